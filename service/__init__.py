@@ -1,0 +1,1 @@
+"""What people and programs talk to: the REST API and the command line."""

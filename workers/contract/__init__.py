@@ -1,0 +1,1 @@
+"""The types that the service, the queue and the pipeline share."""

@@ -1,0 +1,58 @@
+"""The stable error codes, and the one exception that carries them to the edge."""
+
+from enum import StrEnum
+
+from pydantic import BaseModel, Field
+
+
+class ErrorCode(StrEnum):
+    # The request alone shows these.
+    INVALID_MODEL_ID = "invalid_model_id"
+    UNKNOWN_FIELD = "unknown_field"
+    INVALID_VALUE = "invalid_value"
+    UNSUPPORTED_TASK = "unsupported_task"
+
+    # The model.
+    MODEL_NOT_FOUND = "model_not_found"
+    MODEL_PRIVATE = "model_private"
+    MODEL_GATED = "model_gated"
+    REVISION_NOT_FOUND = "revision_not_found"
+    HUB_UNREACHABLE = "hub_unreachable"
+    UNSUPPORTED_ARCHITECTURE = "unsupported_architecture"
+    NEEDS_TRANSFORMERS_5 = "needs_transformers_5"
+    UNTRANSLATABLE_SETTING = "untranslatable_setting"
+    NEEDS_REMOTE_CODE = "needs_remote_code"
+    NO_WEIGHTS = "no_weights"
+    CORRUPT_WEIGHTS = "corrupt_weights"
+    MISSING_HEAD = "missing_head"
+
+    # The run.
+    EXPORT_FAILED = "export_failed"
+    PARITY_FAILED = "parity_failed"
+    PROVIDER_UNAVAILABLE = "provider_unavailable"
+    INVALID_WORKLOAD = "invalid_workload"
+    TIMED_OUT = "timed_out"
+    CRASHED = "crashed"
+    INTERNAL = "internal_error"
+
+    # Files named on the command line.
+    OUTPUT_NOT_EMPTY = "output_not_empty"
+    NOT_ONNX = "not_onnx"
+
+
+class ErrorInfo(BaseModel):
+    code: ErrorCode
+    message: str = Field(description="The cause and what to do about it.")
+
+
+class KilnError(Exception):
+    """A failure whose message is fit for a user: it names the cause and the way out."""
+
+    def __init__(self, code: ErrorCode, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+        self.message = message
+
+    @property
+    def info(self) -> ErrorInfo:
+        return ErrorInfo(code=self.code, message=self.message)

@@ -1,0 +1,1 @@
+"""The job store, the queue and the child process that runs a job."""

@@ -1,0 +1,1 @@
+"""Per task: sample inputs, workloads, and what it means to agree with PyTorch."""
