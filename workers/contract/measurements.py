@@ -1,5 +1,7 @@
 """The figures in a report: parity with PyTorch, and speed against the plain export."""
 
+from collections.abc import Iterable
+
 from pydantic import BaseModel, Field
 
 from workers.contract.graphs import Provider
@@ -9,7 +11,9 @@ from workers.contract.request import Workload
 class ParityCase(BaseModel):
     name: str
     output: str
-    error: float | None = Field(description="Null where no number applies; see `detail`.")
+    error: float | None = Field(
+        description="Relative to the output's scale. Null where no number applies; see `detail`."
+    )
     bound: float
     passed: bool
     detail: str | None = None
@@ -18,6 +22,27 @@ class ParityCase(BaseModel):
 class Parity(BaseModel):
     passed: bool
     cases: list[ParityCase]
+
+    @classmethod
+    def of(cls, cases: Iterable[ParityCase]) -> "Parity":
+        """A check that compared nothing has not passed."""
+        cases = list(cases)
+        return cls(passed=bool(cases) and all(case.passed for case in cases), cases=cases)
+
+    @classmethod
+    def join(cls, *parts: "Parity") -> "Parity":
+        cases = [case for part in parts for case in part.cases]
+        return cls(passed=bool(parts) and all(part.passed for part in parts), cases=cases)
+
+    @property
+    def failure(self) -> str | None:
+        """The first failed case, in a sentence."""
+        for case in self.cases:
+            if not case.passed:
+                off = f"off by {case.error:.1e} of its scale" if case.error is not None else None
+                cause = f"{off}, where {case.bound:.0e} is allowed" if off else case.detail
+                return f"In the case '{case.name}', {case.output}: {cause}."
+        return None if self.passed else "No case could be run."
 
 
 class Interval(BaseModel):

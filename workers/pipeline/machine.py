@@ -1,0 +1,104 @@
+"""What this process may use of its machine: the container's limits, not the host's size."""
+
+import math
+import os
+import platform
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from workers.contract.graphs import Provider
+from workers.contract.report import Machine
+
+ROOT = Path("/")
+
+
+def cpu_limit() -> int:
+    """The number of threads worth running: physical cores, within affinity and quota."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    # onnxruntime's default is a thread per physical core; two on one core only compete.
+    limits = (allowed, psutil.cpu_count(logical=False), cpu_quota())
+    return min((limit for limit in limits if limit), default=1)
+
+
+def cpu_quota(root: Path = ROOT) -> int | None:
+    """Whole cores that the tightest cgroup above this process allows, if any limits it."""
+    shares = []
+    for folder in _cgroup_folders("cpu", root):
+        fields = _words(folder / "cpu.max") or (
+            _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
+        )
+        if len(fields) == 2 and all(field.isdigit() for field in fields):
+            shares.append(int(fields[0]) / int(fields[1]))
+    # Rounded down: a thread that is throttled holds up all the others.
+    return max(1, math.floor(min(shares))) if shares else None
+
+
+def memory_limit(root: Path = ROOT) -> int:
+    limits = [
+        int(word)
+        for folder in _cgroup_folders("memory", root)
+        for word in _words(folder / "memory.max") + _words(folder / "memory.limit_in_bytes")
+        if word.isdigit()
+    ]
+    return min([psutil.virtual_memory().total, *limits])
+
+
+def describe_machine(provider: Provider = "cpu") -> Machine:
+    return Machine(
+        cpu=_cpu_name(),
+        cores=cpu_limit(),
+        memory_bytes=memory_limit(),
+        platform=f"{platform.system()} {platform.machine()}",
+        gpu=_gpu_name() if provider == "cuda" else None,
+    )
+
+
+def _cgroup_folders(controller: str, root: Path) -> Iterator[Path]:
+    """This process's cgroup and its ancestors, under v1 and v2.
+
+    Inside a container the mount point is the cgroup itself, and the deeper folders do not exist.
+    """
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers and controller not in controllers.split(","):
+            continue
+        own = Path(group.lstrip("/"))
+        for mount in {controllers, controller} if controllers else {""}:
+            for folder in (own, *own.parents):
+                yield root / "sys/fs/cgroup" / mount / folder
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
+
+
+def _words(path: Path) -> list[str]:
+    return _text(path).split()
+
+
+def _cpu_name() -> str:
+    for line in _text(ROOT / "proc/cpuinfo").splitlines():
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+def _gpu_name() -> str | None:
+    command = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+    try:
+        answer = subprocess.run(command, capture_output=True, text=True, timeout=10, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return answer.stdout.partition("\n")[0].strip() or None
+
+
+def limit_torch_threads() -> None:
+    import torch  # `rewrite` uses this module and never loads torch
+
+    torch.set_num_threads(cpu_limit())

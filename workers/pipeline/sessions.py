@@ -1,0 +1,78 @@
+"""Open onnxruntime sessions as a user would, on the provider asked for and on no other."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+
+from workers.contract.errors import ErrorCode, KilnError
+from workers.contract.graphs import Provider
+from workers.pipeline.machine import cpu_limit
+
+CPU = "CPUExecutionProvider"
+CUDA = "CUDAExecutionProvider"
+FATAL_ONLY = 4  # errors arrive as exceptions; the log would repeat them in red
+
+
+def require_provider(provider: Provider) -> None:
+    """Fail now, before any download, unless the provider can run a node."""
+    if provider == "cpu":
+        return
+    if CUDA not in ort.get_available_providers():
+        raise _no_cuda("the installed onnxruntime has no CUDA provider")
+    x, y = (onnx.helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, [2, 2]) for n in "xy")
+    graph = onnx.helper.make_graph([onnx.helper.make_node("MatMul", "xx", "y")], "probe", [x], [y])
+    probe = onnx.helper.make_model(
+        graph, ir_version=8, opset_imports=[onnx.helper.make_opsetid("", 17)]
+    )
+    try:
+        open_session(probe.SerializeToString(), provider).run(None, {"x": np.eye(2, dtype="f")})
+    except KilnError:
+        raise
+    except Exception as error:
+        raise _no_cuda(first_line(error)) from error
+
+
+def open_session(
+    model: Path | bytes, provider: Provider = "cpu", *, timed: bool = False
+) -> ort.InferenceSession:
+    """A session with the default graph optimizations, which are part of what gets checked."""
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = cpu_limit()
+    options.log_severity_level = FATAL_ONLY
+    # By default threads spin on after a run, and take the cores from whatever runs next.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    providers: list[Any] = [CPU]
+    if provider == "cuda":
+        # TF32 keeps 10 bits of the mantissa: fine for a timing, too coarse for parity.
+        providers.insert(0, (CUDA, {} if timed else {"use_tf32": "0"}))
+    source = model if isinstance(model, bytes) else str(model)
+    session = ort.InferenceSession(source, options, providers=providers, enable_fallback=False)
+    if provider == "cuda" and CUDA not in session.get_providers():
+        raise _no_cuda("onnxruntime could not load it and fell back to the CPU")
+    return session
+
+
+def numpy_type(declared: str) -> np.dtype | None:
+    """The dtype of a session's input, from a name such as `tensor(float)`; None if no tensor."""
+    if not declared.startswith("tensor("):
+        return None
+    element = onnx.TensorProto.DataType.Value(declared[len("tensor(") : -1].upper())
+    return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(element))
+
+
+def first_line(error: BaseException) -> str:
+    """An exception in a line that fits a report."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    text = text.removeprefix("[ONNXRuntimeError] : ")
+    return (text if len(text) <= 400 else f"{text[:200]} ... {text[-195:]}").rstrip(".")
+
+
+def _no_cuda(cause: str) -> KilnError:
+    return KilnError(
+        ErrorCode.PROVIDER_UNAVAILABLE,
+        f"CUDA was asked for, but {cause}. Install onnxruntime-gpu with its CUDA and cuDNN "
+        "libraries on a machine with an NVIDIA GPU, or use the provider cpu.",
+    )
