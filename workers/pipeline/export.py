@@ -1,0 +1,134 @@
+"""The export stage: a loaded PyTorch model in, Optimum's plain fp32 graphs out."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import torch
+from optimum.exporters.onnx.convert import export_models
+from optimum.exporters.onnx.utils import _get_submodels_and_onnx_configs
+from optimum.utils import DEFAULT_DUMMY_SHAPES
+from transformers import PreTrainedModel
+
+from workers.contract.errors import ErrorCode, KilnError
+from workers.pipeline.architectures import exported_task
+from workers.pipeline.causes import first_line
+from workers.pipeline.model_files import save_configs
+from workers.pipeline.quiet import quiet
+from workers.pipeline.tracing import (
+    add_sentence_embedding,
+    trace_at_the_configured_image_size,
+    trace_on_a_real_cache,
+)
+
+
+def export_model(
+    model: PreTrainedModel,
+    task: str,
+    folder: Path,
+    *,
+    sentence_head: torch.nn.Module | None = None,
+    preprocessors: list[Any] | None = None,
+) -> list[Path]:
+    """Write the graphs and configs into `folder`, and return the graphs' paths.
+
+    The attention is the one that the model was loaded with, and the model is left as it came.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with _restored(model), quiet():
+            files = _export(model, task, folder, sentence_head, preprocessors)
+    except (KilnError, MemoryError, OSError):
+        raise
+    except Exception as error:
+        raise KilnError(
+            ErrorCode.EXPORT_FAILED,
+            f"Optimum could not export this {model.config.model_type} model for {task} "
+            f"({first_line(error)}). Check that the task suits the model; if it does, the "
+            "exporter cannot trace this configuration.",
+        ) from error
+    save_configs(model, folder)
+    return [folder / name for name in files]
+
+
+def _export(
+    model: PreTrainedModel,
+    task: str,
+    folder: Path,
+    sentence_head: torch.nn.Module | None,
+    preprocessors: list[Any] | None,
+) -> list[str]:
+    config, parts = _get_submodels_and_onnx_configs(
+        model=model,
+        task=exported_task(model.config, task),
+        monolith=False,
+        custom_onnx_configs={},
+        custom_architecture=False,
+        _variant="default",
+        library_name="transformers",
+        preprocessors=preprocessors,
+    )
+    for part, part_config in parts.values():
+        if getattr(part_config, "use_past_in_inputs", False):
+            trace_on_a_real_cache(part, part_config)
+        if not preprocessors:
+            trace_at_the_configured_image_size(part_config)
+    if task == "feature-extraction" and model.config.model_type != "sam":
+        _read_the_encoder_alone(model, parts)
+    if sentence_head is not None:
+        add_sentence_embedding(*parts["model"], sentence_head)
+
+    traced = [f"{name}.onnx" for name in parts]
+    export_models(
+        parts,
+        output_dir=folder,
+        opset=config.DEFAULT_ONNX_OPSET,
+        output_names=traced,
+        input_shapes=_dummy_shapes(model),
+        dtype="fp32",
+    )
+    _, delivered = config.post_process_exported_models(folder, parts, traced)
+    for name in set(traced) - set(delivered):
+        (folder / name).unlink()
+        (folder / f"{name}_data").unlink(missing_ok=True)
+    return list(dict.fromkeys(delivered))
+
+
+def _read_the_encoder_alone(model: PreTrainedModel, parts: dict[str, Any]) -> None:
+    """Optimum expects a decoder in every T5; sentence encoders of that family have none."""
+    part, config = parts["model"]
+    if type(model).__name__.endswith("EncoderModel") and hasattr(config, "with_behavior"):
+        parts["model"] = (part, config.with_behavior("encoder"))
+
+
+def _dummy_shapes(model: PreTrainedModel) -> dict[str, int]:
+    shapes = dict(DEFAULT_DUMMY_SHAPES)
+    if model.config.model_type == "whisper":
+        # Its encoder takes one length only, and halves it.
+        shapes["nb_max_frames"] = 2 * model.config.max_source_positions
+    return shapes
+
+
+@contextmanager
+def _restored(model: PreTrainedModel) -> Iterator[None]:
+    """Undo what exporting does to a model, which is afterwards the reference for parity."""
+    modules = list(model.modules())
+    configs = {id(m.config): m.config for m in modules if hasattr(m, "config")}.values()
+    settings = [
+        (config, {k: v if hasattr(v, "to_dict") else deepcopy(v) for k, v in vars(config).items()})
+        for config in configs
+    ]
+    unpatched = [module for module in modules if "forward" not in vars(module)]
+    children = dict(model._modules)
+    try:
+        yield
+    finally:
+        for config, values in settings:
+            vars(config).clear()
+            vars(config).update(values)
+        for module in unpatched:
+            vars(module).pop("forward", None)
+        for name in set(model._modules) - set(children):
+            delattr(model, name)
