@@ -11,6 +11,7 @@ class ErrorCode(StrEnum):
     UNKNOWN_FIELD = "unknown_field"
     INVALID_VALUE = "invalid_value"
     UNSUPPORTED_TASK = "unsupported_task"
+    PATH_NOT_ALLOWED = "path_not_allowed"
 
     # The model.
     MODEL_NOT_FOUND = "model_not_found"
@@ -33,11 +34,33 @@ class ErrorCode(StrEnum):
     INVALID_WORKLOAD = "invalid_workload"
     TIMED_OUT = "timed_out"
     CRASHED = "crashed"
+    OUT_OF_MEMORY = "out_of_memory"
+    DISK_FULL = "disk_full"
     INTERNAL = "internal_error"
 
     # Files named on the command line.
     OUTPUT_NOT_EMPTY = "output_not_empty"
     NOT_ONNX = "not_onnx"
+    NOT_WRITABLE = "not_writable"
+
+    # HTTP.
+    MALFORMED_REQUEST = "malformed_request"
+    UNSUPPORTED_MEDIA_TYPE = "unsupported_media_type"
+    REQUEST_TOO_LARGE = "request_too_large"
+    UNAUTHORIZED = "unauthorized"
+    ROUTE_NOT_FOUND = "route_not_found"
+    METHOD_NOT_ALLOWED = "method_not_allowed"
+    JOB_NOT_FOUND = "job_not_found"
+    JOB_NOT_FINISHED = "job_not_finished"
+    JOB_FINISHED = "job_finished"
+    NO_REPORT = "no_report"
+    NO_ARTIFACT = "no_artifact"
+    UNAVAILABLE = "unavailable"
+
+    # Starting the service.
+    INVALID_SETTING = "invalid_setting"
+    CANNOT_LISTEN = "cannot_listen"
+    DATABASE_UNUSABLE = "database_unusable"
 
 
 class ErrorInfo(BaseModel):
