@@ -41,6 +41,8 @@ class ErrorCode(StrEnum):
     # Files named on the command line.
     OUTPUT_NOT_EMPTY = "output_not_empty"
     NOT_ONNX = "not_onnx"
+    BAD_EXTERNAL_DATA = "bad_external_data"
+    UNRUNNABLE_MODEL = "unrunnable_model"
     NOT_WRITABLE = "not_writable"
 
     # HTTP.
