@@ -1,0 +1,183 @@
+"""Use a packaged folder as its model card says, and compare what comes out with PyTorch."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from copy import deepcopy
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import LogitsProcessorList
+
+from workers.contract.graphs import Provider
+from workers.contract.measurements import Parity, ParityCase
+from workers.pipeline.sessions import first_line
+from workers.tasks.agreement import BOUND, Finding, Tensors, compare, expect, judge
+from workers.tasks.case import Case
+from workers.tasks.cases import Sampler
+from workers.tasks.form import Form, form_of
+from workers.tasks.masks import mask_of
+from workers.tasks.reference import as_torch, reference_of
+from workers.tasks.subject import Subject
+from workers.tasks.text_samples import PROSE
+from workers.tasks.usage import usage_snippet
+
+SNIPPET = "the model card's snippet"
+PROMPT_LENGTHS = (19, 6, 11)
+NEW_TOKENS = 8
+SEARCHES = {"generate, greedy": 1, "generate, 3 beams": 3}
+# The snippet's one short input may give a lone score near zero; scores live on a scale of 1.
+USUAL_PEAK = 1.0
+# A user's CUDA session multiplies in TF32, with 10 bits of mantissa. `verify` turns that off.
+TF32_BOUND = 2e-2
+
+
+@dataclass
+class Search:
+    """One run of `generate`: the scores that it chose from at each step, and what it chose."""
+
+    scores: list[torch.Tensor] = field(default_factory=list)
+    tokens: torch.Tensor | None = None
+
+    def record(self, _: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        self.scores.append(scores.clone())
+        return scores
+
+
+class UsageCheck:
+    def __init__(self, subject: Subject, provider: Provider) -> None:
+        self._subject = subject
+        self._provider = provider
+        self._bound = TF32_BOUND if provider == "cuda" else BOUND
+        self._searches: dict[int, Search] = {}
+        self.notes: list[str] = []
+
+    def run(self, folder: Path) -> Parity:
+        with warnings.catch_warnings(action="ignore"):
+            return Parity.of(self._cases(folder))
+
+    def _cases(self, folder: Path) -> Iterator[ParityCase]:
+        subject, form = self._subject, form_of(self._subject)
+        names: dict[str, Any] = {"print": lambda *_: None}
+        try:
+            exec(usage_snippet(subject, self._provider, str(folder)), names)
+        except MemoryError:
+            raise
+        except Exception as error:
+            cause = first_line(error).replace(str(folder), ".")
+            yield judge(SNIPPET, "the run", [Finding(None, cause)])
+            return
+        yield judge(SNIPPET, "the run", [Finding(0.0)])
+        if form.source == "text" and subject.tokenizer is not None:
+            yield judge(SNIPPET, "token ids", [_same_ids(subject.tokenizer, names["tokenizer"])])
+        if "outputs" in names:
+            yield from self._outputs(form, names["inputs"], names["outputs"])
+        if "tokens" in names:
+            yield from self._generation(form, names["model"])
+
+    def _outputs(self, form: Form, inputs: Any, outputs: Any) -> Iterator[ParityCase]:
+        case = Case(SNIPPET, {name: value.numpy() for name, value in inputs.items()})
+        (expected,) = reference_of(self._subject, form, case, case.inputs)
+        for name in form.outputs:
+            if name in outputs:
+                actual = torch.as_tensor(outputs[name]).cpu().numpy()
+                finding = compare(actual, expected[name], USUAL_PEAK)
+            else:
+                finding = Finding(None, "the graph lacks this output")
+            yield judge(SNIPPET, name, [finding], self._bound)
+
+    def _generation(self, form: Form, model: Any) -> Iterator[ParityCase]:
+        encoder = getattr(model, "encoder", model)
+        sampler = Sampler(self._subject, set(encoder.input_names) & {"attention_mask"})
+        inputs = _prompts(sampler)
+        for name, beams in SEARCHES.items():
+            settings = {"num_beams": beams} | _settings(sampler)
+            if beams not in self._searches:
+                search = Search()
+                try:
+                    search.tokens = _generate(self._subject.model, inputs, settings, search.record)
+                except MemoryError:
+                    raise
+                except Exception as error:
+                    self.notes.append(
+                        f"The check '{name}' was left out, because the PyTorch model does not "
+                        f"take it ({first_line(error)})."
+                    )
+                    continue
+                self._searches[beams] = search
+            try:
+                finding = same_tokens(model, inputs, settings, self._searches[beams], self._bound)
+            except MemoryError:
+                raise
+            except Exception as error:
+                finding = Finding(None, first_line(error))
+            yield judge(name, "tokens", [finding], self._bound)
+
+
+def same_tokens(
+    model: Any, inputs: Tensors, settings: dict[str, Any], reference: Search, bound: float = BOUND
+) -> Finding:
+    """Whether `model` generates the reference's tokens, but for ties within rounding.
+
+    When the tokens differ, it generates again and is steered: at each step its scores are compared
+    with the reference's, then replaced by them. If every step agrees, only a tie split the two.
+    """
+    if torch.equal(_generate(model, inputs, settings), reference.tokens):
+        return Finding(0.0)
+    findings: list[Finding] = []
+
+    def steer(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        if len(findings) == len(reference.scores):
+            return scores
+        theirs = reference.scores[len(findings)]
+        findings.append(compare(scores.cpu().numpy(), expect(theirs.numpy())))
+        return theirs.to(scores.device, copy=True) if theirs.shape == scores.shape else scores
+
+    steered = _generate(model, inputs, settings, steer)
+    worst = max((np.inf if f.error is None else f.error for f in findings), default=np.inf)
+    if worst <= bound and torch.equal(steered, reference.tokens):
+        return Finding(worst, "A near-tie changed a token; the scores agree at every step.")
+    return Finding(None, "they are not PyTorch's, and no tie explains it")
+
+
+def _generate(
+    model: Any, inputs: Tensors, settings: dict[str, Any], on_scores: Callable | None = None
+) -> torch.Tensor:
+    tensors = {name: value.to(model.device) for name, value in as_torch(inputs).items()}
+    processors = LogitsProcessorList([on_scores] if on_scores else [])
+    with torch.no_grad():
+        result = model.generate(**tensors, **settings, logits_processor=processors)
+    return getattr(result, "sequences", result).cpu()
+
+
+def _prompts(sampler: Sampler) -> Tensors:
+    """A padded batch."""
+    form = sampler.form
+    if form.source == "audio":
+        return sampler.clips(2.2, 0.9)
+    room = (form.max_length or np.inf) - NEW_TOKENS * (form.decoder == "causal")
+    lengths = [int(max(1, min(length, room))) for length in PROMPT_LENGTHS]
+    if form.decoder == "cross":
+        return sampler.text(mask_of(lengths))
+    mask = mask_of(lengths, "left")
+    return {"input_ids": sampler.decoder_vocabulary.fill(mask), "attention_mask": mask}
+
+
+def _settings(sampler: Sampler) -> dict[str, Any]:
+    """Everything else comes from each side's own generation config, which is thereby checked."""
+    settings = {
+        "do_sample": False,
+        "num_return_sequences": 1,
+        "max_new_tokens": NEW_TOKENS,
+        "min_new_tokens": NEW_TOKENS,
+    }
+    if sampler.subject.model.generation_config.pad_token_id is None:
+        settings["pad_token_id"] = sampler.decoder_vocabulary.pad
+    return settings
+
+
+def _same_ids(source: Any, packaged: Any) -> Finding:
+    ids = [t(PROSE, verbose=False)["input_ids"] for t in (deepcopy(source), packaged)]
+    return Finding(0.0) if ids[0] == ids[1] else Finding(None, "the packaged tokenizer's differ")
