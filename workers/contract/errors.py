@@ -26,6 +26,7 @@ class ErrorCode(StrEnum):
     NO_WEIGHTS = "no_weights"
     CORRUPT_WEIGHTS = "corrupt_weights"
     MISSING_HEAD = "missing_head"
+    INVALID_MODEL_FILE = "invalid_model_file"
 
     # The run.
     EXPORT_FAILED = "export_failed"
