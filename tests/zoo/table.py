@@ -4,6 +4,7 @@ from copy import deepcopy
 from dataclasses import dataclass
 
 import transformers
+from packaging.version import Version
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 VOCAB_SIZE = 320
@@ -11,6 +12,7 @@ POSITIONS = 256
 BOS, PAD, EOS = 0, 1, 2
 IMAGE_SIZE = 32
 MEL_BINS = 16
+EXPORTS_SINCE = {"gemma2": "4.53"}  # Optimum refuses it under an older transformers.
 
 MODEL_CLASSES = {
     "feature-extraction": "AutoModel",
@@ -43,8 +45,9 @@ class Entry:
 
     @property
     def available(self):
-        """False where the installed transformers lacks the architecture."""
-        return self.model_type in CONFIG_MAPPING_NAMES
+        """False where the installed transformers lacks the architecture, or cannot export it."""
+        recent = Version(transformers.__version__) >= Version(EXPORTS_SINCE.get(self.name, "4"))
+        return recent and self.model_type in CONFIG_MAPPING_NAMES
 
     @property
     def attentions(self):

@@ -115,7 +115,7 @@ def _dummy_shapes(model: PreTrainedModel) -> dict[str, int]:
 def _restored(model: PreTrainedModel) -> Iterator[None]:
     """Undo what exporting does to a model, which is afterwards the reference for parity."""
     modules = list(model.modules())
-    configs = {id(m.config): m.config for m in modules if hasattr(m, "config")}.values()
+    configs = {id(m.config): m.config for m in modules if getattr(m, "config", None)}.values()
     settings = [
         (config, {k: v if hasattr(v, "to_dict") else deepcopy(v) for k, v in vars(config).items()})
         for config in configs

@@ -1,0 +1,59 @@
+"""Read and write one ONNX file, whatever its size. Imports no model library."""
+
+from pathlib import Path
+
+import onnx_ir as ir
+
+# Protobuf holds 2 GiB; the rest is room for the graph itself.
+MAX_INLINE_BYTES = 2**31 - 2**26
+# onnxruntime's shape inference reads small tensors, and cannot read them from another file.
+_MIN_EXTERNAL_BYTES = 1024
+
+
+def load_graph(path: Path) -> ir.Model:
+    """External weights stay on disk until something reads them."""
+    return ir.load(path)
+
+
+def save_graph(model: ir.Model, path: Path) -> list[Path]:
+    """Write `path`, and past protobuf's limit `<path>_data`, the name that Optimum looks for.
+
+    Returns the files written. `path` must not be the file that the model was loaded from.
+    """
+    _forget_origin(model)
+    _inline_attributes(model)
+    data = path.with_name(f"{path.name}_data")
+    data.unlink(missing_ok=True)
+    weights = [value for graph in model.graphs() for value in graph.initializers.values()]
+    if sum(w.const_value.nbytes for w in weights if w.const_value is not None) > MAX_INLINE_BYTES:
+        ir.save(model, path, external_data=data.name, size_threshold_bytes=_MIN_EXTERNAL_BYTES)
+        return [path, data]
+    for weight in weights:
+        if isinstance(weight.const_value, ir.ExternalTensor):
+            weight.const_value = _in_memory(weight.const_value)
+    ir.save(model, path)
+    return [path]
+
+
+def _nodes(model: ir.Model) -> list[ir.Node]:
+    return [node for body in (model.graph, *model.functions.values()) for node in body.all_nodes()]
+
+
+def _forget_origin(model: ir.Model) -> None:
+    """Exporters write stack traces, with the paths of their machine, into these fields."""
+    model.doc_string = None
+    for holder in (*model.graphs(), *model.functions.values(), *_nodes(model)):
+        holder.doc_string = None
+        holder.metadata_props.clear()
+
+
+def _inline_attributes(model: ir.Model) -> None:
+    """A Constant's tensor may lie in the source's data file, which does not travel with us."""
+    for node in _nodes(model):
+        for name, attribute in list(node.attributes.items()):
+            if isinstance(attribute.value, ir.ExternalTensor):
+                node.attributes[name] = ir.AttrTensor(name, _in_memory(attribute.value))
+
+
+def _in_memory(tensor: ir.ExternalTensor) -> ir.TensorProtocol:
+    return ir.external_data.convert_tensors_from_external([tensor])[0]

@@ -1,0 +1,97 @@
+"""Write the artifact's README.md from its report."""
+
+import re
+
+import yaml
+
+from workers.contract.measurements import Benchmark
+from workers.contract.report import Report
+
+# The Hub refuses a card whose metadata holds a licence that is not an identifier.
+_LICENSE_ID = re.compile(r"[a-z0-9][a-z0-9.+-]*")
+
+
+def model_card(report: Report) -> str:
+    source, needs = report.source, report.requires
+    assert needs is not None and report.usage is not None
+    blocks = [block for graph in report.graphs for block in graph.attention]
+    origin = f"commit {plain(source.commit)}" if source.commit else "a local folder"
+    opsets = ", ".join(f"{plain(domain)} {version}" for domain, version in needs.opsets.items())
+    lines = [
+        _metadata(report),
+        f"# {plain(source.model_id)}, optimized for ONNX Runtime",
+        "",
+        f"Made by onnxkiln from {origin}, for {source.task} in {report.precision}. "
+        f"{sum(block.fused for block in blocks)} of {len(blocks)} attention blocks are fused, and "
+        f"all {len(report.parity.cases)} comparisons with PyTorch passed. `report.json` has the "
+        "details.",
+        "",
+        "## Usage",
+        "",
+        "Run it in this folder.",
+        "",
+        "```python",
+        report.usage.strip(),
+        "```",
+        "",
+        "## Requirements",
+        "",
+        f"- onnxruntime {needs.min_onnxruntime} or later, with the {needs.provider.upper()} "
+        "provider. Other runtimes may not know its operators.",
+        f"- Opsets: {opsets}.",
+        "- For the snippet: `optimum-onnx` and `transformers`.",
+        *(_speed(report, report.benchmark) if report.benchmark else []),
+        *_notes(report),
+        "",
+        "## Licence",
+        "",
+        f"The source's licence applies: {plain(source.license)}."
+        if source.license
+        else "The source states no licence. Ask its authors before you pass this on.",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def plain(text: str) -> str:
+    """Text that Markdown shows as it is, on one line."""
+    line = " ".join("".join(c if c.isprintable() else " " for c in text).split())
+    line = line.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    return re.sub(r"[\\`*_\[\]|#~$!]|(?<=\w):(?=//)", r"\\\g<0>", line)
+
+
+def _metadata(report: Report) -> str:
+    source = report.source
+    data: dict[str, object] = {"library_name": "optimum", "tags": ["onnx", "onnxkiln", source.task]}
+    if source.commit:
+        data["base_model"] = source.model_id
+    if source.license:
+        names = source.license.split(", ")
+        names = names if all(_LICENSE_ID.fullmatch(name) for name in names) else ["other"]
+        data["license"] = names[0] if len(names) == 1 else names
+    return f"---\n{yaml.safe_dump(data)}---\n"
+
+
+def _speed(report: Report, benchmark: Benchmark) -> list[str]:
+    device = report.machine.gpu if benchmark.provider == "cuda" else report.machine.cpu
+    return [
+        "",
+        "## Speed",
+        "",
+        f"Median latency beside Optimum's plain export, on {plain(device or 'the GPU')} with "
+        f"{benchmark.threads} threads.",
+        "",
+        f"| Workload | Plain, ms | This, ms | Speed-up ({benchmark.confidence:.0%} interval) |",
+        "|---|---|---|---|",
+        *(
+            f"| {plain(r.workload.name)} | {r.baseline.p50_ms.value:.2f} "
+            f"| {r.optimized.p50_ms.value:.2f} "
+            f"| {r.speedup.value:.2f}x ({r.speedup.low:.2f} to {r.speedup.high:.2f}) |"
+            for r in benchmark.workloads
+        ),
+    ]
+
+
+def _notes(report: Report) -> list[str]:
+    notes = [f"The pass {p.name} was left out: {p.reason}" for p in report.dropped_passes]
+    notes += report.notes
+    return ["", "## Notes", "", *(f"- {plain(note)}" for note in notes)] if notes else []

@@ -1,0 +1,54 @@
+"""The optimize stage: run the passes over each exported graph, and save the result."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from transformers import PretrainedConfig
+
+from workers.contract.graphs import GraphReport, PassName, Provider
+from workers.passes.options import PassOptions
+from workers.passes.run import count_operators, run_passes
+from workers.pipeline.first_cache import accept_the_loaders_cache
+from workers.pipeline.graph_files import load_graph, save_graph
+
+
+def optimize_graphs(
+    exported: Sequence[Path],
+    folder: Path,
+    passes: Sequence[PassName],
+    config: PretrainedConfig,
+    provider: Provider,
+) -> list[GraphReport]:
+    """Write each graph into `folder` under its own name, holding one in memory at a time."""
+    return [_optimize(path, folder / path.name, passes, config, provider) for path in exported]
+
+
+def _optimize(
+    source: Path,
+    target: Path,
+    passes: Sequence[PassName],
+    config: PretrainedConfig,
+    provider: Provider,
+) -> GraphReport:
+    model = load_graph(source)
+    report = run_passes(model, passes, pass_options(config, source.name, provider), source.name)
+    # After the passes, which learn the head count from the cache's declared shape.
+    if accept_the_loaders_cache(model, config):
+        report.operators_after = count_operators(model)
+        report.nodes_after = sum(report.operators_after.values())
+    save_graph(model, target)
+    return report
+
+
+def pass_options(config: PretrainedConfig, file: str, provider: Provider) -> PassOptions:
+    """The config's head count and width for the stack in `file`, where it has one of each."""
+    stack = "decoder" if file.startswith("decoder") else "encoder"
+    if isinstance(inner := getattr(config, stack, None), PretrainedConfig):
+        config = inner
+    heads = getattr(config, f"{stack}_attention_heads", None)
+    heads = heads or getattr(config, "num_attention_heads", None)
+    width = getattr(config, "hidden_size", None)
+    if not isinstance(heads, int) or not isinstance(width, int):
+        return PassOptions(provider)
+    head_size = getattr(config, "head_dim", None) or getattr(config, "d_kv", None)
+    return PassOptions(provider, heads, heads * head_size if head_size else width)

@@ -1,0 +1,100 @@
+"""Fetch and load what accompanies the weights: tokenizer, processor, licence."""
+
+import shutil
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from workers.contract.errors import KilnError
+from workers.pipeline.architectures import needs_remote_code
+from workers.pipeline.causes import first_line
+from workers.pipeline.model_files import write_json
+from workers.pipeline.repository import Repository, invalid_file
+from workers.pipeline.transformers5 import translate_preprocessors
+
+_VOCABULARIES = (
+    *("tokenizer.json", "*vocab*.json", "vocab*.txt", "merges.txt", "dict.txt", "bpe.codes"),
+    *("*.model", "*.spm", "*.tokenizer"),
+)
+_SETTINGS = (
+    *("generation_config.json", "tokenizer_config.json", "special_tokens_map.json"),
+    *("preprocessor_config.json", "processor_config.json"),
+    *("sentence_*_config.json", "config_sentence_transformers.json"),
+)
+_OTHERS = (
+    *("added_tokens.json", "normalizer.json", "emoji.json", "chat_template.*"),
+    *("additional_chat_templates/*.jinja", "licen[cs]e*", "notice", "notice.*"),
+)
+
+
+def stage_companions(repository: Repository, folder: Path) -> None:
+    for file in sorted(repository.files):
+        if _matches(file, _SETTINGS):
+            settings = repository.read_json(file)
+            # A tokenizer would open the paths in these, which belong to another machine.
+            paths = [key for key in settings if key.endswith(("_file", "_files", "_spm"))]
+            kept = {key: value for key, value in settings.items() if key not in paths}
+            _refuse_custom_class(repository, kept)
+            write_json(folder / file, kept)
+        elif _matches(file, _VOCABULARIES + _OTHERS):
+            (folder / file).parent.mkdir(exist_ok=True)
+            shutil.copyfile(repository.fetch(file), folder / file)
+
+
+def load_preprocessors(name: str, folder: Path) -> tuple[Any, Any, list[str]]:
+    """The tokenizer and the processor, each None where the model has none, and notes."""
+    try:
+        translate_preprocessors(folder)
+        tokenizer, notes = _tokenizer(folder)
+        return tokenizer, _processor(folder), notes
+    except (KilnError, MemoryError):
+        raise
+    except Exception as error:
+        cause = first_line(error).replace(str(folder), name)
+        raise invalid_file(
+            name, "a tokenizer or processor file", f"is unusable ({cause})"
+        ) from error
+
+
+def _tokenizer(folder: Path) -> tuple[Any, list[str]]:
+    has_vocabulary = any(_matches(path.name, _VOCABULARIES) for path in folder.iterdir())
+    if not has_vocabulary and not (folder / "tokenizer_config.json").exists():
+        return None, []
+    try:
+        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False), []
+    except ImportError as error:
+        return None, [f"The tokenizer is packaged but could not be tried ({first_line(error)})."]
+    except Exception:
+        if has_vocabulary:
+            raise
+        return None, ["The model has a tokenizer config but no vocabulary."]
+
+
+def _processor(folder: Path) -> Any:
+    if not (folder / "preprocessor_config.json").exists():
+        return None
+    # A full processor can fail for want of a tokenizer, or of a language model for CTC decoding.
+    failure: Exception = ValueError("no processor class fits it")
+    for loader in ("AutoProcessor", "AutoImageProcessor", "AutoFeatureExtractor"):
+        try:
+            found = getattr(transformers, loader).from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:
+            failure = error
+            continue
+        if not isinstance(found, transformers.PreTrainedTokenizerBase):
+            return found
+    raise failure
+
+
+def _refuse_custom_class(repository: Repository, settings: dict[str, Any]) -> None:
+    if not settings.get("auto_map"):
+        return
+    for key in ("tokenizer_class", "image_processor_type", "feature_extractor_type"):
+        if settings.get(key) and not hasattr(transformers, str(settings[key])):
+            raise needs_remote_code(repository.name, settings[key])
+
+
+def _matches(file: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatch(file.lower(), p) and file.count("/") == p.count("/") for p in patterns)

@@ -1,0 +1,69 @@
+"""Where a model's files come from: a Hub repository at one commit, or a folder."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
+from typing import Any, Self
+
+from workers.contract.errors import ErrorCode, KilnError
+from workers.pipeline.causes import first_line
+
+
+@dataclass(frozen=True)
+class Repository:
+    name: str
+    # Relative, with forward slashes. Nothing else is ever fetched, whatever a model's files name.
+    files: frozenset[str]
+    # A file's name -> where it lies on this machine, once it is there.
+    locate: Callable[[str], Path]
+    commit: str | None = None
+    pipeline_tag: str | None = None
+    license: str | None = None
+
+    def fetch(self, file: str) -> Path:
+        if file not in self.files or not stays_inside(file):
+            raise invalid_file(self.name, file, "is not one of its files")
+        return self.locate(file)
+
+    def read_json(self, file: str, kind: type = dict) -> Any:
+        try:
+            content = json.loads(self.fetch(file).read_bytes())
+        except ValueError as error:
+            raise invalid_file(self.name, file, f"is not JSON ({first_line(error)})") from error
+        if not isinstance(content, kind):
+            raise invalid_file(self.name, file, f"does not hold a JSON {kind.__name__}")
+        return content
+
+    def below(self, folder: str) -> Self:
+        """The same repository, seen from one of its folders."""
+        if folder in ("", "."):
+            return self
+        prefix = f"{folder.rstrip('/')}/"
+        files = frozenset(f.removeprefix(prefix) for f in self.files if f.startswith(prefix))
+        return replace(self, files=files, locate=lambda file: self.fetch(prefix + file))
+
+
+def local_repository(folder: Path, name: str | None = None) -> Repository:
+    if not folder.is_dir():
+        raise KilnError(
+            ErrorCode.MODEL_NOT_FOUND,
+            f"{folder} is not a folder. Name the folder that holds the model's config.json.",
+        )
+    # No model keeps a file deeper than this, and a training run's folder can be huge.
+    paths = [*folder.glob("*"), *folder.glob("[!.]*/*")]
+    files = frozenset(path.relative_to(folder).as_posix() for path in paths if path.is_file())
+    return Repository(name or folder.name, files, folder.joinpath)
+
+
+def stays_inside(file: str) -> bool:
+    path = PurePosixPath(file)
+    return not path.is_absolute() and ".." not in path.parts and "\\" not in file
+
+
+def invalid_file(model: str, file: str, fault: str) -> KilnError:
+    return KilnError(
+        ErrorCode.INVALID_MODEL_FILE,
+        f"In {model}, {file} {fault}. Repair that file, or save the model again with "
+        "save_pretrained.",
+    )

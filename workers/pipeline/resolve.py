@@ -1,0 +1,148 @@
+"""The resolve stage: from a model's name to a checked folder that transformers 4 reads rightly.
+
+Whatever the config alone can show is refused before any weights are downloaded.
+"""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from huggingface_hub import metadata_load
+from transformers import PretrainedConfig
+
+from workers.contract.errors import ErrorCode, KilnError
+from workers.contract.progress import Emit
+from workers.contract.report import Source
+from workers.contract.request import OptimizeRequest
+from workers.pipeline import sentence_modules, transformers5
+from workers.pipeline.architectures import FEATURES, check_architecture
+from workers.pipeline.hub import hub_repository
+from workers.pipeline.loading import load_config, load_model
+from workers.pipeline.preprocessors import load_preprocessors, stage_companions
+from workers.pipeline.quiet import quiet
+from workers.pipeline.repository import Repository, local_repository
+from workers.pipeline.sentence_head import SentenceHead
+from workers.pipeline.task_choice import choose_task
+from workers.pipeline.weights import choose_weights, stage_weights
+from workers.tasks.subject import Subject
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    source: Source
+    # The small files, translated, and links to the weights.
+    folder: Path
+    # The files in `folder` that go into the artifact as they are.
+    companions: list[Path]
+    config: PretrainedConfig
+    tokenizer: Any
+    processor: Any
+    sentence_head: SentenceHead | None
+    head_from_embeddings: bool
+    notes: list[str]
+
+    @quiet()
+    def load(self) -> Subject:
+        model = load_model(
+            self.source.model_id,
+            self.folder,
+            self.config,
+            self.source.task,
+            embeds_sentences=self.sentence_head is not None,
+            head_from_embeddings=self.head_from_embeddings,
+        )
+        return Subject(model, self.source.task, self.tokenizer, self.processor, self.sentence_head)
+
+
+@quiet()
+def resolve(request: OptimizeRequest, folder: Path, emit: Emit) -> Checkpoint:
+    whole = _open(request, emit)
+    modules = sentence_modules.read_modules(whole)
+    embeds = sentence_modules.embeds_sentences(modules)
+    # Early sentence-transformers models keep their encoder in a folder of its own.
+    repository = whole.below(modules[0].path) if modules else whole
+    name = repository.name
+
+    settings = _read_config(repository)
+    check_architecture(name, settings)
+    settings = transformers5.translate_config(settings)
+    folder.mkdir(parents=True)
+    full = settings | {"is_encoder_decoder": load_config(name, settings, folder).is_encoder_decoder}
+    task = choose_task(repository, full, request.task, embeds)
+    weights = choose_weights(repository)
+
+    stage_companions(repository, folder)
+    tokenizer, processor, notes = load_preprocessors(name, folder)
+    head = None
+    if embeds and task == FEATURES:
+        head, head_notes = sentence_modules.stage_sentence_head(whole, modules, folder)
+        notes += head_notes
+    elif len(modules) > 1:
+        notes.append("The modules that follow the encoder in modules.json are not exported.")
+    configs = {folder / "config.json", folder / "generation_config.json"}
+    companions = sorted(p for p in folder.rglob("*") if p.is_file() and p not in configs)
+
+    tensors = stage_weights(repository, weights, folder)
+    head_from_embeddings = transformers5.settle_output_head(settings, tensors)
+    config = load_config(name, settings, folder)
+    notes += _ensure_pad_token(config, task, tokenizer)
+    if transformers5.saved_by_version_5(settings):
+        notes.append("The checkpoint was saved by transformers 5, and translated for version 4.")
+    if settings.get("auto_map"):
+        notes.append("The repository's own code was not run; transformers' class was used.")
+    source = Source(
+        model_id=name,
+        commit=repository.commit,
+        task=task,
+        model_type=config.model_type,
+        license=_license(whole),
+    )
+    return Checkpoint(
+        source, folder, companions, config, tokenizer, processor, head, head_from_embeddings, notes
+    )
+
+
+def _open(request: OptimizeRequest, emit: Emit) -> Repository:
+    if not Path(request.model_id).is_absolute():
+        return hub_repository(request.model_id, request.revision, emit)
+    if request.revision:
+        raise KilnError(
+            ErrorCode.REVISION_NOT_FOUND, "A local folder has no revisions. Leave the revision out."
+        )
+    return local_repository(Path(request.model_id))
+
+
+def _read_config(repository: Repository) -> dict[str, Any]:
+    if "config.json" in repository.files:
+        return repository.read_json("config.json")
+    if "model_index.json" in repository.files:
+        fault = "is a diffusers pipeline. Name a transformers model."
+    elif inner := sorted(f for f in repository.files if f.endswith("/config.json")):
+        fault = f"has no config.json at its top, but has {inner[0]}. Name a folder like that one."
+    else:
+        choose_weights(repository)  # Where it has none either, that error says more.
+        fault = "has no config.json. Name a transformers model saved with save_pretrained."
+    raise KilnError(ErrorCode.UNSUPPORTED_ARCHITECTURE, f"{repository.name} {fault}")
+
+
+def _ensure_pad_token(config: PretrainedConfig, task: str, tokenizer: Any) -> list[str]:
+    """A decoder classifies from each row's last real token, which it finds by the pad token."""
+    if task != "text-classification" or config.pad_token_id is not None:
+        return []
+    candidates = getattr(tokenizer, "pad_token_id", None), config.eos_token_id
+    config.pad_token_id = next((token for token in candidates if isinstance(token, int)), None)
+    if config.pad_token_id is None:
+        return []
+    return [f"The config names no pad token; batches must be padded with {config.pad_token_id}."]
+
+
+def _license(repository: Repository) -> str | None:
+    if repository.license or "README.md" not in repository.files:
+        return repository.license
+    with suppress(ValueError, yaml.YAMLError):  # A broken card must not fail the job.
+        stated = (metadata_load(repository.fetch("README.md")) or {}).get("license")
+        names = stated if isinstance(stated, list) else [stated]
+        return ", ".join(name for name in names if isinstance(name, str)) or None
+    return None

@@ -1,0 +1,176 @@
+"""The main job: join the stages, from a request to an artifact and its report."""
+
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+
+from workers.contract.errors import ErrorCode
+from workers.contract.graphs import GraphReport, PassName, Provider
+from workers.contract.measurements import Parity
+from workers.contract.progress import Emit, Log, Stage, StageFinished, StageStarted
+from workers.contract.report import CheckFailed, DroppedPass, Report
+from workers.contract.request import OptimizeRequest
+from workers.pipeline import package, provenance
+from workers.pipeline.benchmark import benchmark
+from workers.pipeline.export import export_model
+from workers.pipeline.faulty_pass import keep_sound_passes
+from workers.pipeline.host_lock import heavy_work
+from workers.pipeline.machine import describe_machine, limit_torch_threads
+from workers.pipeline.optimize import optimize_graphs
+from workers.pipeline.quiet import quiet
+from workers.pipeline.resolve import resolve
+from workers.pipeline.sessions import require_provider
+from workers.pipeline.verify import Verifier
+from workers.tasks.subject import Subject
+from workers.tasks.usage import usage_snippet
+from workers.tasks.workloads import plan_workloads
+
+
+def run_pipeline(request: OptimizeRequest, output: Path, scratch: Path, emit: Emit) -> Report:
+    """`output` appears, complete, only on success. Nothing is left in `scratch` either way."""
+    require_provider(request.provider)
+    limit_torch_threads()
+    scratch.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=scratch) as work, quiet():
+        return _run(request, output, Path(work), emit)
+
+
+def _run(request: OptimizeRequest, output: Path, work: Path, emit: Emit) -> Report:
+    provider, passes = request.provider, request.passes.names()
+    plain, artifact = work / "plain", work / "artifact"
+    stages = _Stages(emit)
+
+    with stages.run("resolve"):
+        checkpoint = resolve(request, work / "checkpoint", emit)
+        source = checkpoint.source
+        at = f" at {source.commit[:12]}" if source.commit else ""
+        emit(Log(message=f"{source.model_id}{at}: {source.model_type}, {source.task}"))
+        with heavy_work(emit):
+            subject = checkpoint.load()
+        workloads = plan_workloads(subject, request.workloads)
+
+    with stages.run("export"), heavy_work(emit):
+        exported = export_model(
+            subject.model,
+            subject.task,
+            plain,
+            sentence_head=checkpoint.sentence_head,
+            preprocessors=[p for p in (subject.tokenizer, subject.processor) if p is not None],
+        )
+        package.add_model_files(checkpoint, subject.model, artifact)
+
+    candidate = _Candidate(subject, exported, artifact, provider)
+    with stages.run("optimize"), heavy_work(emit):
+        candidate.prepare(passes)
+
+    with stages.run("verify"), heavy_work(emit):
+        verifier = Verifier(subject, provider)
+
+        def attempt(names: Sequence[PassName]) -> tuple[list[GraphReport], Parity]:
+            graphs = candidate.build(names)
+            parity = verifier.verify(artifact)
+            if parity.passed:
+                parity = Parity.join(parity, verifier.verify_usage(artifact))
+            return graphs, parity
+
+        sound = keep_sound_passes(passes, attempt)
+        for dropped in sound.dropped:
+            emit(Log(level="warning", message=f"Left out {dropped.name}: {dropped.reason}"))
+        report = Report(
+            created_at=datetime.now(UTC),
+            source=source,
+            precision=request.precision,
+            versions=provenance.library_versions(
+                provenance.GRAPH_LIBRARIES + provenance.EXPORT_LIBRARIES
+            ),
+            machine=describe_machine(provider),
+            graphs=_blame_dropped_fusion(sound.result, sound.dropped),
+            dropped_passes=sound.dropped,
+            parity=sound.parity,
+            stage_seconds=stages.so_far(),
+            notes=list(dict.fromkeys([*checkpoint.notes, *verifier.notes])),
+        )
+        if not sound.parity.passed:
+            raise CheckFailed(
+                ErrorCode.PARITY_FAILED,
+                f"Optimum's export of {source.model_id} disagrees with PyTorch before any pass, "
+                f"so there is no artifact. {sound.parity.failure} The report lists every case; "
+                "check that the task suits the model.",
+                report,
+            )
+
+    with stages.run("benchmark"):
+        report.benchmark = benchmark(subject, plain, artifact, workloads, provider, emit)
+
+    with stages.run("package"), heavy_work(emit):
+        shutil.rmtree(plain)
+        report.requires = provenance.requirements(report.graphs, provider)
+        report.usage = usage_snippet(subject, provider)
+        report.files = package.add_card(report, artifact)
+        report.stage_seconds = stages.so_far()
+        package.deliver(report, artifact, output)
+    return report
+
+
+@dataclass
+class _Stages:
+    """Announces each stage and keeps its time."""
+
+    emit: Emit
+    seconds: dict[Stage, float] = field(default_factory=dict)
+    _started: dict[Stage, float] = field(default_factory=dict)
+
+    @contextmanager
+    def run(self, stage: Stage) -> Iterator[None]:
+        self.emit(StageStarted(stage=stage))
+        self._started[stage] = time.perf_counter()
+        yield
+        self.seconds = self.so_far()
+        self.emit(StageFinished(stage=stage, seconds=self.seconds[stage]))
+
+    def so_far(self) -> dict[Stage, float]:
+        """The running stage included."""
+        now = time.perf_counter()
+        return {s: self.seconds.get(s, round(now - t, 3)) for s, t in self._started.items()}
+
+
+@dataclass
+class _Candidate:
+    """The artifact's graphs, built again whenever the check asks for other passes."""
+
+    subject: Subject
+    exported: list[Path]
+    folder: Path
+    provider: Provider
+    _prepared: dict[tuple[PassName, ...], list[GraphReport] | Exception] = field(
+        default_factory=dict
+    )
+
+    def prepare(self, passes: Sequence[PassName]) -> None:
+        """Build ahead of the check. A pass that raises is the check's to find and leave out."""
+        try:
+            self._prepared = {tuple(passes): self.build(passes)}
+        except Exception as error:
+            self._prepared = {tuple(passes): error}
+
+    def build(self, passes: Sequence[PassName]) -> list[GraphReport]:
+        prepared, self._prepared = self._prepared.get(tuple(passes)), {}
+        if isinstance(prepared, Exception):
+            raise prepared
+        return prepared or optimize_graphs(
+            self.exported, self.folder, passes, self.subject.config, self.provider
+        )
+
+
+def _blame_dropped_fusion(
+    graphs: list[GraphReport], dropped: list[DroppedPass]
+) -> list[GraphReport]:
+    for fusion in (entry for entry in dropped if entry.name == "attention-fusion"):
+        for block in (block for graph in graphs for block in graph.attention):
+            block.reason = f"Attention fusion was left out. {fusion.reason}"
+    return graphs
