@@ -1,0 +1,60 @@
+import os
+
+import pytest
+
+from workers.contract.errors import KilnError
+from workers.contract.settings import load_settings, unknown_variables
+
+
+@pytest.fixture(autouse=True)
+def no_settings(monkeypatch):
+    for name in [name for name in os.environ if name.startswith("ONNXKILN_")]:
+        monkeypatch.delenv(name)
+
+
+def test_lists_are_split_and_paths_made_absolute(monkeypatch, tmp_path):
+    (tmp_path / "a").mkdir()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("ONNXKILN_HOME", "data")
+    monkeypatch.setenv("ONNXKILN_API_KEYS", " first, 12345 ,")
+    monkeypatch.setenv("ONNXKILN_MODEL_ROOTS", f"a,{tmp_path}:a/..")
+    settings = load_settings()
+    assert settings.home == tmp_path / "data"
+    assert [key.get_secret_value() for key in settings.api_keys] == ["first", "12345"]
+    assert settings.model_roots == (tmp_path / "a", tmp_path, tmp_path)
+    assert "12345" not in repr(settings.api_keys)
+
+
+def test_an_empty_variable_is_unset(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
+    for name in ("HOME", "API_KEYS", "MODEL_ROOTS"):
+        monkeypatch.setenv(f"ONNXKILN_{name}", "")
+    settings = load_settings()
+    assert (settings.home, settings.api_keys, settings.model_roots) == (
+        tmp_path / "onnxkiln",
+        (),
+        (),
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("ONNXKILN_API_KEYS", " , "),
+        ("ONNXKILN_API_KEYS", "secret-one secret-two"),
+        ("ONNXKILN_MODEL_ROOTS", "no-such-folder"),
+        ("ONNXKILN_JOB_TIMEOUT_SECONDS", "0"),
+        ("ONNXKILN_JOB_TIMEOUT_SECONDS", "2h"),
+    ],
+)
+def test_a_wrong_setting_is_named_and_a_key_never_shown(monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    with pytest.raises(KilnError, match=name) as caught:
+        load_settings()
+    assert "secret-one" not in caught.value.message
+
+
+def test_a_misspelt_setting_is_noticed(monkeypatch):
+    for name in ("ONNXKILN_APIKEYS", "ONNXKILN_HOME", "ONNXKILN_BENCHMARK_LOCK"):
+        monkeypatch.setenv(name, "x")
+    assert unknown_variables() == ["ONNXKILN_APIKEYS"]
