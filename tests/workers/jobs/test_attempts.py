@@ -1,0 +1,61 @@
+"""The instants between two writes, which a killed process cannot be aimed at."""
+
+import pytest
+
+from workers.contract.errors import ErrorCode, ErrorInfo
+from workers.contract.progress import Log
+from workers.contract.request import OptimizeRequest
+from workers.contract.settings import Settings
+from workers.jobs.artifacts import artifact_key
+from workers.jobs.attempts import Superseded, begin_attempt
+from workers.jobs.claims import claimed_folder
+from workers.jobs.home import open_home
+from workers.jobs.queue import Queue
+from workers.jobs.reconcile import SCRATCH_PREFIX, reconcile
+
+REQUEST = OptimizeRequest(model_id="a/b")
+
+
+@pytest.fixture
+def home(tmp_path):
+    with open_home(Settings(home=tmp_path)) as home:
+        yield home
+
+
+def test_only_the_latest_attempt_may_write(home):
+    job = home.jobs.submit(REQUEST)
+    old, new = (begin_attempt(home.engine, job.id, worker) for worker in ("one", "two"))
+    error = ErrorInfo(code=ErrorCode.CRASHED, message="It broke.")
+    for write in (lambda: old.record(Log(message="late")), lambda: old.fail(error), old.hand_back):
+        with pytest.raises(Superseded):
+            write()
+    new.fail(error)
+    assert (home.jobs.get(job.id).status, home.jobs.get(job.id).attempts) == ("failed", 2)
+    assert begin_attempt(home.engine, job.id, "three") is None
+
+
+def test_an_artifact_stored_by_a_worker_that_died_before_publishing_is_removed(home, tmp_path):
+    job = home.jobs.submit(REQUEST)
+    attempt = begin_attempt(home.engine, job.id, "dies")
+    (tmp_path / "packed.zip").touch()
+    home.artifacts.put(artifact_key(attempt.id), tmp_path / "packed.zip")
+    reconcile(home)
+    assert len(list(home.artifacts.folder.iterdir())) == 1
+    begin_attempt(home.engine, job.id, "takes over")
+    reconcile(home)
+    assert list(home.artifacts.folder.iterdir()) == []
+
+
+def test_a_job_that_could_not_be_queued_is_not_stored(home, monkeypatch):
+    monkeypatch.setattr(Queue, "enqueue", lambda *_, **__: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        home.jobs.submit(REQUEST)
+    assert home.jobs.page((), None, 10).jobs == []
+
+
+def test_only_abandoned_scratch_folders_are_swept(home):
+    for name in (f"{SCRATCH_PREFIX}abandoned", "the-user's"):
+        (home.scratch / name).mkdir()
+    with claimed_folder(home.scratch / f"{SCRATCH_PREFIX}in-use") as in_use:
+        reconcile(home)
+        assert set(home.scratch.iterdir()) == {in_use, home.scratch / "the-user's"}

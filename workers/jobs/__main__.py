@@ -1,0 +1,29 @@
+"""A worker that `onnxkiln serve` keeps. It stops when its standard input closes."""
+
+import os
+import sys
+import threading
+
+from workers.contract.errors import KilnError
+from workers.contract.settings import load_settings
+from workers.jobs.logs import start_logging
+from workers.jobs.worker import run_worker
+
+
+def main() -> None:
+    stopping = threading.Event()
+
+    def stop_with_parent() -> None:
+        os.read(0, 1)
+        stopping.set()
+
+    threading.Thread(target=stop_with_parent, daemon=True).start()
+    start_logging()
+    try:
+        run_worker(load_settings(), stopping)
+    except KilnError as error:
+        sys.exit(error.message)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Alembic's scripts. `workers.jobs.database` runs them at start-up."""

@@ -1,0 +1,77 @@
+"""The tables as they are today. A change here needs a migration in `migrations/versions`."""
+
+from datetime import UTC, datetime
+
+import sqlalchemy as sa
+
+
+class UtcTime(sa.TypeDecorator[datetime]):
+    """SQLite forgets the zone, so every database stores UTC without one."""
+
+    impl = sa.DateTime
+    cache_ok = True
+
+    def process_bind_param(self, value: datetime | None, dialect: sa.Dialect) -> datetime | None:
+        return value and value.astimezone(UTC).replace(tzinfo=None)
+
+    def process_result_value(self, value: datetime | None, dialect: sa.Dialect) -> datetime | None:
+        return value and value.replace(tzinfo=UTC)
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+metadata = sa.MetaData()
+
+jobs = sa.Table(
+    "jobs",
+    metadata,
+    # The order of arrival: the place in the queue, and the cursor of a page.
+    sa.Column("number", sa.Integer, primary_key=True),
+    sa.Column("id", sa.String, nullable=False, unique=True),
+    sa.Column("request", sa.JSON, nullable=False),
+    sa.Column("status", sa.String, nullable=False),
+    sa.Column("stage", sa.String),
+    sa.Column("verdict", sa.String),
+    sa.Column("error", sa.JSON(none_as_null=True)),
+    sa.Column("attempts", sa.Integer, nullable=False),
+    # Set while it runs. Only the attempt named here may write to the job.
+    sa.Column("attempt_id", sa.String),
+    sa.Column("worker_id", sa.String),
+    sa.Column("has_report", sa.Boolean, nullable=False),
+    sa.Column("artifact_key", sa.String),
+    sa.Column("created_at", UtcTime, nullable=False),
+    sa.Column("started_at", UtcTime),
+    sa.Column("finished_at", UtcTime),
+    sa.Index("jobs_by_status", "status", "number"),
+    sqlite_autoincrement=True,
+)
+
+events = sa.Table(
+    "job_events",
+    metadata,
+    sa.Column("job_id", sa.ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True),
+    sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("type", sa.String, nullable=False),
+    sa.Column("body", sa.Text, nullable=False),
+)
+
+reports = sa.Table(
+    "job_reports",
+    metadata,
+    sa.Column("job_id", sa.ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True),
+    sa.Column("body", sa.Text, nullable=False),
+)
+
+workers = sa.Table(
+    "workers",
+    metadata,
+    sa.Column("id", sa.String, primary_key=True),
+    sa.Column("heartbeat_at", UtcTime, nullable=False),
+)
+
+# Storage and database share no transaction, so an artifact that must go is noted here first.
+discarded_artifacts = sa.Table(
+    "discarded_artifacts", metadata, sa.Column("key", sa.String, primary_key=True)
+)

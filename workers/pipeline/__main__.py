@@ -1,0 +1,92 @@
+"""The child process: carry out the one order on standard input (see `workers.contract.orders`)."""
+
+import errno
+import faulthandler
+import os
+import sys
+import threading
+import traceback
+
+from workers.contract.errors import ErrorCode, KilnError
+from workers.contract.orders import (
+    ORDER,
+    Failed,
+    Message,
+    Optimized,
+    OptimizeOrder,
+    Order,
+    Result,
+    Rewritten,
+)
+from workers.contract.progress import Emit
+from workers.contract.report import CheckFailed
+
+_MAX_CAUSE_CHARACTERS = 500
+
+
+def main() -> None:
+    # Libraries print, also from C. Keep the real standard output for messages alone.
+    channel = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    faulthandler.enable()
+    lock = threading.Lock()
+
+    def send(message: Message) -> None:
+        with lock:
+            channel.write(message.model_dump_json().encode() + b"\n")
+            channel.flush()
+
+    text = sys.stdin.buffer.read()
+    if not text:  # The parent died first.
+        return
+    try:
+        result = _carry_out(ORDER.validate_json(text), send)
+    except Exception as error:
+        traceback.print_exc()
+        report = error.report if isinstance(error, CheckFailed) else None
+        result = Failed(error=_explain(error).info, report=report)
+    sys.stdout.flush()
+    send(result)
+
+
+def _carry_out(order: Order, emit: Emit) -> Result:
+    # Imported here: each takes seconds, and a rewrite needs no PyTorch.
+    if isinstance(order, OptimizeOrder):
+        from workers.pipeline.run import run_pipeline
+
+        return Optimized(report=run_pipeline(order.request, order.output, order.scratch, emit))
+
+    from workers.pipeline.rewrite import rewrite_file
+
+    report = rewrite_file(
+        order.source,
+        order.target,
+        passes=None if order.passes.only is order.passes.skip is None else order.passes.names(),
+        provider=order.provider,
+        num_heads=order.num_heads,
+        hidden_size=order.hidden_size,
+        emit=emit,
+    )
+    return Rewritten(report=report)
+
+
+def _explain(error: Exception) -> KilnError:
+    if isinstance(error, KilnError):
+        return error
+    if isinstance(error, MemoryError):
+        return KilnError(
+            ErrorCode.OUT_OF_MEMORY,
+            "The run is out of memory. Use a machine with more, or smaller workloads.",
+        )
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return KilnError(ErrorCode.DISK_FULL, "The disk is full. Free some space and run it again.")
+    cause = " ".join(f"{type(error).__name__}: {error}".split())[:_MAX_CAUSE_CHARACTERS]
+    return KilnError(
+        ErrorCode.INTERNAL,
+        f"onnxkiln met an error that it did not expect ({cause}). Please report it, with the "
+        "worker's log or the output of --verbose.",
+    )
+
+
+if __name__ == "__main__":
+    main()
