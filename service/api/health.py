@@ -1,0 +1,37 @@
+"""Liveness and readiness. Neither needs a key."""
+
+import os
+from typing import Literal
+
+from fastapi import APIRouter
+from pydantic import BaseModel, Field
+
+from service.api.problems import documented
+from service.api.state import OpenHome
+from workers.contract.errors import ErrorCode, KilnError
+from workers.jobs.heartbeats import living_workers
+
+router = APIRouter(tags=["health"])
+
+
+class Alive(BaseModel):
+    status: Literal["ok"] = "ok"
+
+
+class Ready(Alive):
+    workers: int = Field(description="How many are alive. With none, jobs wait in the queue.")
+
+
+@router.get("/healthz", summary="Is the process alive?")
+async def liveness() -> Alive:
+    return Alive()
+
+
+@router.get("/readyz", summary="Can it take jobs?", responses=documented(ErrorCode.UNAVAILABLE))
+def readiness(home: OpenHome) -> Ready:
+    if not os.access(home.artifacts.folder, os.R_OK | os.W_OK):
+        raise KilnError(
+            ErrorCode.UNAVAILABLE,
+            "The folder of artifacts is missing or read-only. Check ONNXKILN_HOME.",
+        )
+    return Ready(workers=len(living_workers(home.engine)))

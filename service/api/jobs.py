@@ -1,0 +1,88 @@
+"""The `/jobs` routes, but for the event stream."""
+
+import re
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Response
+from fastapi.responses import FileResponse
+
+from service.api.download import Download
+from service.api.problems import documented
+from service.api.state import Jobs
+from workers.contract.errors import ErrorCode
+from workers.contract.job import Job, JobPage, Status
+from workers.contract.report import Report
+
+MAX_PAGE_SIZE = 500
+
+router = APIRouter(prefix="/jobs", tags=["jobs"])
+
+
+@router.get("", summary="List jobs", responses=documented(ErrorCode.INVALID_VALUE))
+def list_jobs(
+    jobs: Jobs,
+    status: Annotated[
+        list[Status] | None, Query(description="Only jobs with this status; may be repeated.")
+    ] = None,
+    cursor: Annotated[str | None, Query(description="`next` of the page before.")] = None,
+    limit: Annotated[int, Query(ge=1, le=MAX_PAGE_SIZE)] = 50,
+) -> JobPage:
+    """The newest first. Jobs that arrive or go meanwhile never shift a page."""
+    return jobs.page(status or (), cursor, limit)
+
+
+@router.get("/{id}", summary="Read a job", responses=documented(ErrorCode.JOB_NOT_FOUND))
+def read_job(id: str, jobs: Jobs) -> Job:
+    return jobs.get(id)
+
+
+@router.get(
+    "/{id}/report",
+    summary="Read a job's report",
+    response_model=Report,
+    responses=documented(ErrorCode.JOB_NOT_FOUND, ErrorCode.NO_REPORT, ErrorCode.JOB_NOT_FINISHED),
+)
+def read_report(id: str, jobs: Jobs) -> Response:
+    """A job that failed its parity check has one too."""
+    return Response(jobs.report(id), media_type="application/json")
+
+
+@router.get(
+    "/{id}/artifact",
+    summary="Download a job's artifact",
+    response_class=FileResponse,
+    responses={
+        200: {
+            "description": "A zip with the files at its root.",
+            "content": {"application/zip": {}},
+        },
+        206: {"description": "The `Range` that was asked for.", "content": {"application/zip": {}}},
+        **documented(ErrorCode.JOB_NOT_FOUND, ErrorCode.NO_ARTIFACT, ErrorCode.JOB_NOT_FINISHED),
+    },
+)
+def download_artifact(id: str, jobs: Jobs) -> FileResponse:
+    file = jobs.artifact(id)
+    name = jobs.get(id).request.model_id.rpartition("/")[2]
+    name = re.sub(r"[^A-Za-z0-9._-]+", "-", name).strip(".-") or "model"
+    return Download(file, media_type="application/zip", filename=f"{name}-onnx.zip")
+
+
+@router.post(
+    "/{id}/cancel",
+    summary="Cancel a job",
+    responses=documented(ErrorCode.JOB_NOT_FOUND, ErrorCode.JOB_FINISHED),
+)
+def cancel_job(id: str, jobs: Jobs) -> Job:
+    """Cancelling twice is harmless."""
+    return jobs.cancel(id)
+
+
+@router.delete(
+    "/{id}",
+    summary="Delete a job",
+    status_code=204,
+    responses=documented(ErrorCode.JOB_NOT_FOUND, ErrorCode.JOB_NOT_FINISHED),
+)
+def delete_job(id: str, jobs: Jobs) -> None:
+    """Remove a job that has ended, with its events, report and artifact."""
+    jobs.delete(id)

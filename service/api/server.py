@@ -1,0 +1,36 @@
+"""Serve the API, with its workers beside it, until a signal says to stop."""
+
+import logging
+import signal
+import socket
+
+import uvicorn
+
+from service.api.app import create_app
+from service.api.listener import url_of
+from workers.contract.settings import Settings
+from workers.jobs.home import open_home
+from workers.jobs.pool import worker_pool
+
+# A download that is cut can resume; a stop that hangs on a slow client is worse.
+_DRAIN_SECONDS = 5
+
+log = logging.getLogger(__name__)
+
+
+def serve(settings: Settings, listener: socket.socket, workers: int) -> None:
+    with open_home(settings) as home:
+        server = uvicorn.Server(
+            uvicorn.Config(
+                create_app(home), log_config=None, timeout_graceful_shutdown=_DRAIN_SECONDS
+            )
+        )
+        # uvicorn raises the signal again when it has stopped; the workers are still to be ended.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+        with worker_pool(workers):
+            url = url_of(listener)
+            log.info(
+                "Listening on %s (API docs: %s/docs), with data in %s", url, url, settings.home
+            )
+            server.run([listener])

@@ -1,0 +1,36 @@
+"""`onnxkiln serve` and `onnxkiln worker`: refuse a wrong set-up first, then load the rest."""
+
+import logging
+import threading
+
+from service.api.listener import listen
+from service.cli.failures import checking_usage
+from workers.contract.settings import Settings, load_settings, unknown_variables
+from workers.jobs.logs import start_logging
+
+log = logging.getLogger(__name__)
+
+
+def run_server(host: str, port: int, workers: int, allow_anonymous: bool) -> None:
+    settings = _start()
+    with checking_usage():
+        listener = listen(host, port, may_be_public=allow_anonymous or bool(settings.api_keys))
+    with listener:
+        from service.api.server import serve
+
+        serve(settings, listener, workers)
+
+
+def run_lone_worker() -> None:
+    settings = _start()
+    from workers.jobs.worker import run_worker
+
+    run_worker(settings, threading.Event())
+
+
+def _start() -> Settings:
+    start_logging()
+    for name in unknown_variables():
+        log.warning("%s is not a setting of the service, and has no effect on it.", name)
+    with checking_usage():
+        return load_settings()

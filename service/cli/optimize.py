@@ -1,0 +1,64 @@
+"""`onnxkiln optimize`: the worker's pipeline, run here, into a folder."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from service.cli.failures import checking_usage
+from service.cli.output_folder import publish, replaceable_entries
+from service.cli.progress import showing_progress
+from service.cli.results import print_report, raise_failure
+from service.cli.staging import (
+    ignore_interruptions,
+    real_path,
+    staging_folder,
+    sweep_staging,
+    writing_to,
+)
+from workers.contract.errors import ErrorCode, KilnError
+from workers.contract.orders import Failed, OptimizeOrder
+from workers.contract.request import OptimizeRequest
+from workers.contract.validation import validate
+from workers.jobs.child import run_in_child
+
+
+def run_optimize(
+    model: str, fields: dict[str, Any], output: Path, as_json: bool, verbose: bool
+) -> None:
+    output = real_path(output)
+    with checking_usage(), writing_to(output):
+        request = validate(OptimizeRequest, {"model_id": _locate(model, output), **fields})
+        sweep_staging(output)
+        replaceable_entries(output, request.model_id)
+
+    with staging_folder(output) as staging:
+        order = OptimizeOrder(request=request, output=staging / "out", scratch=staging / "work")
+        order.scratch.mkdir()
+        with showing_progress() as emit:
+            result = run_in_child(order, staging, emit, show_log=verbose)
+        ignore_interruptions()
+        if isinstance(result, Failed):
+            raise_failure(result, as_json)
+        publish(order.output, output, request.model_id, staging)
+    print_report(result.report, output, as_json)
+
+
+def _locate(model: str, output: Path) -> str:
+    """A folder wins over a Hub id of the same name, as it does in transformers."""
+    looks_like_path = model.strip().startswith(("/", "./", "../", "~"))
+    for text in (model, model.strip()):
+        folder = real_path(text)
+        # `optimize gpt2 -o gpt2` means the Hub's model also when that folder has been made.
+        if text and os.path.isdir(folder) and (looks_like_path or folder != output):  # noqa: PTH112
+            return str(folder)
+    if os.path.isfile(folder):  # noqa: PTH113
+        advice = "Give the folder that holds config.json; for an ONNX file, use `onnxkiln rewrite`."
+        if looks_like_path or folder.suffix in (".onnx", ".safetensors", ".bin", ".json"):
+            raise KilnError(ErrorCode.INVALID_MODEL_ID, f"{model!r} is a file. {advice}")
+    elif looks_like_path:
+        raise KilnError(
+            ErrorCode.MODEL_NOT_FOUND,
+            f"There is no folder {model!r}. Give the folder that holds the model's config.json, "
+            "or a Hub id.",
+        )
+    return model

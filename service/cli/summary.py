@@ -1,0 +1,77 @@
+"""A report in a few lines."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from service.cli.text import printable, size
+from workers.contract.graphs import GraphReport
+from workers.contract.measurements import Benchmark, Interval, Parity
+from workers.contract.report import Report, RewriteReport
+
+_MAX_LISTED = 5
+
+Line = tuple[str, str]
+
+
+def summarize(report: Report | RewriteReport, output: Path | None) -> str:
+    """`output` is where the files are; None if the run delivered none."""
+    lines: list[Line] = []
+    if isinstance(report, Report):
+        source = report.source
+        commit = f" at {source.commit[:8]}" if source.commit else ""
+        lines.append(("Model", f"{source.model_id}{commit}, {source.task}"))
+    lines += _graphs(report.graphs)
+    lines += [("Dropped", f"{d.name}: {d.reason}") for d in report.dropped_passes]
+    lines += _parity(report.parity)
+    benchmark = report.benchmark if isinstance(report, Report) else None
+    if benchmark:
+        lines += _benchmark(benchmark)
+    elif report.files:
+        lines.append(("Size", size(sum(file.size_bytes for file in report.files))))
+    lines += [("Note", note) for note in report.notes]
+    if output:
+        lines.append(("Files", str(output)))
+    return printable("\n".join(f"{label:<10} {text}" for label, text in lines))
+
+
+def _graphs(graphs: Sequence[GraphReport]) -> Iterator[Line]:
+    if not graphs:
+        return
+    blocks = [block for graph in graphs for block in graph.attention]
+    yield "Attention", f"{sum(block.fused for block in blocks)} of {len(blocks)} blocks fused"
+    reasons = Counter(block.reason for block in blocks if not block.fused)
+    for reason, count in reasons.most_common(_MAX_LISTED):
+        yield "", f"{count} left: {reason}"
+    if expands := [expand for graph in graphs for expand in graph.expands]:
+        yield "Expands", f"{sum(expand.removed for expand in expands)} of {len(expands)} removed"
+    before = sum(graph.nodes_before for graph in graphs)
+    yield "Nodes", f"{before:,} -> {sum(graph.nodes_after for graph in graphs):,}"
+
+
+def _parity(parity: Parity) -> Iterator[Line]:
+    if parity.passed:
+        measured = [(c.error, c.bound) for c in parity.cases if c.error is not None and c.bound > 0]
+        worst = max(measured, key=lambda case: case[0] / case[1], default=None)
+        closest = f"; worst error {worst[0]:.1e} against a bound of {worst[1]:.1e}" if worst else ""
+        yield "Parity", f"passed {len(parity.cases)} checks{closest}"
+        return
+    failed = [case for case in parity.cases if not case.passed]
+    yield "Parity", f"FAILED {len(failed)} of {len(parity.cases)} checks"
+    for case in failed[:_MAX_LISTED]:
+        found = case.detail if case.error is None else f"{case.error:.1e} > {case.bound:.1e}"
+        yield "", f"{case.name}, {case.output}: {found}"
+
+
+def _benchmark(benchmark: Benchmark) -> Iterator[Line]:
+    where = f"on {benchmark.provider} with {benchmark.threads} threads"
+    yield "Speed-up", f"{_ratio(benchmark.speedup)} over the plain export, {where}"
+    for result in benchmark.workloads:
+        times = f"{result.baseline.p50_ms.value:.2f} -> {result.optimized.p50_ms.value:.2f} ms"
+        yield "", f"{result.workload.name}: {times}, {_ratio(result.speedup)}"
+    yield "Size", f"{size(benchmark.baseline.size_bytes)} -> {size(benchmark.optimized.size_bytes)}"
+
+
+def _ratio(interval: Interval) -> str:
+    noise = ", within the noise" if interval.low <= 1 <= interval.high else ""
+    return f"{interval.value:.2f}x ({interval.low:.2f} to {interval.high:.2f}{noise})"

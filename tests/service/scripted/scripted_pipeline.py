@@ -1,0 +1,107 @@
+"""A pipeline that starts in a moment and misbehaves on demand: the model's name says how."""
+
+import errno
+import hashlib
+import json
+import os
+import resource
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from datetime import UTC, datetime
+
+from workers.contract.errors import ErrorCode, KilnError
+from workers.contract.measurements import Parity, ParityCase
+from workers.contract.progress import Log, StageFinished, StageStarted
+from workers.contract.report import (
+    CheckFailed,
+    FileEntry,
+    Machine,
+    Report,
+    Requirements,
+    RewriteReport,
+    Source,
+)
+
+FILES = {"model.onnx": bytes(range(256)) * 64, "1_Pooling/config.json": b"{}"}
+
+
+def run_pipeline(request, output, scratch, emit):
+    name = request.model_id.rpartition("/")[2]
+    print("a library's noise, on standard output")
+    emit(StageStarted(stage="export"))
+    (scratch / "half-written.onnx").write_bytes(b"half")
+    tempfile.mkstemp()
+    misbehave(name, emit)
+    emit(StageFinished(stage="export", seconds=0.5))
+    emit(StageStarted(stage="verify"))
+    report = Report(
+        created_at=datetime.now(UTC),
+        source=Source(model_id=request.model_id, commit=None, task="fill-mask", model_type="bert"),
+        precision="fp32",
+        versions={},
+        machine=Machine(cpu="any", cores=1, memory_bytes=1, platform="any"),
+        graphs=[],
+        parity=parity(passed=name != "disagrees"),
+        notes=[request.model_dump_json()],
+    )
+    if not report.parity.passed:
+        raise CheckFailed(ErrorCode.PARITY_FAILED, "The export disagrees with PyTorch.", report)
+    for path, content in FILES.items():
+        (output / path).parent.mkdir(parents=True, exist_ok=True)
+        (output / path).write_bytes(content)
+        digest = hashlib.sha256(content).hexdigest()
+        report.files.append(FileEntry(path=path, size_bytes=len(content), sha256=digest))
+    (output / "report.json").write_text(report.model_dump_json())
+    return report
+
+
+def rewrite_file(source, target, *, emit, **options):
+    target.write_text(f"weights in {target.name}_data")
+    misbehave(source.stem, emit)
+    target.with_name(f"{target.name}_data").write_text("new weights")
+    return RewriteReport(
+        versions={},
+        graphs=[],
+        parity=parity(passed=True),
+        requires=Requirements(provider="cpu", opsets={}, min_onnxruntime="1.30"),
+        files=[],
+        notes=[json.dumps(options)],
+    )
+
+
+def parity(passed):
+    error = 1e-6 if passed else 0.5
+    case = ParityCase(name="one token", output="logits", error=error, bound=1e-4, passed=passed)
+    return Parity(passed=passed, cases=[case])
+
+
+def misbehave(name, emit):
+    if name == "holds":
+        hold(emit)
+    elif name == "segfaults":
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        os.kill(os.getpid(), signal.SIGSEGV)
+    elif name == "exits":
+        os._exit(0)
+    elif name == "raises":
+        raise RuntimeError(f"a bug, with {os.environ.get('HF_TOKEN')} in its message")
+    elif name == "fills-the-disk":
+        raise OSError(errno.ENOSPC, "No space left on device")
+    elif name == "is-gated":
+        raise KilnError(ErrorCode.MODEL_GATED, "Accept the licence.")
+    elif name == "lists-its-environment":
+        emit(Log(message=json.dumps(sorted(os.environ))))
+
+
+def hold(emit):
+    """Start a process of its own, tell the test who runs, and wait for SIGUSR1."""
+    released = []
+    signal.signal(signal.SIGUSR1, lambda *_: released.append(True))
+    inner = subprocess.Popen([sys.executable, "-S", "-c", "import time; time.sleep(300)"])
+    emit(Log(message=f"holding {os.getppid()} {os.getpid()} {inner.pid}"))
+    deadline = time.monotonic() + 300
+    while not released and time.monotonic() < deadline:
+        time.sleep(0.05)
