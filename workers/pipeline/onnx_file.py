@@ -1,4 +1,4 @@
-"""Read an ONNX file that anyone may have written, and say what is wrong with it if it is not one."""
+"""Read an ONNX file that anyone may have written, or say what is wrong with it."""
 
 import math
 from collections.abc import Iterator

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from copy import deepcopy
+from copy import copy, deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ from workers.tasks.masks import mask_of
 from workers.tasks.reference import as_torch, reference_of
 from workers.tasks.subject import Subject
 from workers.tasks.text_samples import PROSE
-from workers.tasks.usage import usage_snippet
+from workers.tasks.usage import MASK_REPAIR, needs_mask_repair, usage_snippet
 
 SNIPPET = "the model card's snippet"
 PROMPT_LENGTHS = (19, 6, 11)
@@ -92,12 +92,20 @@ class UsageCheck:
         encoder = getattr(model, "encoder", model)
         sampler = Sampler(self._subject, set(encoder.input_names) & {"attention_mask"})
         inputs = _prompts(sampler)
+        original = self._subject.model
+        if needs_mask_repair(form):
+            original = copy(original)  # shares the weights
+            exec("\n".join(MASK_REPAIR), {"model": original})
+            self.notes.append(
+                "`generate` in transformers 4.49 drops an encoder's attention mask. The usage "
+                "snippet restores it, and so did the comparison with PyTorch."
+            )
         for name, beams in SEARCHES.items():
             settings = {"num_beams": beams} | _settings(sampler)
             if beams not in self._searches:
                 search = Search()
                 try:
-                    search.tokens = _generate(self._subject.model, inputs, settings, search.record)
+                    search.tokens = _generate(original, inputs, settings, search.record)
                 except MemoryError:
                     raise
                 except Exception as error:

@@ -6,6 +6,8 @@ Every snippet leaves `model`, and all but the barest leave `inputs` and either `
 
 import json
 
+from optimum.utils import is_transformers_version
+
 from workers.contract.graphs import Provider
 from workers.tasks.dummy_samples import onnx_config_of
 from workers.tasks.form import Form, form_of
@@ -62,6 +64,19 @@ WORDED_RESULTS = {
     ],
     "automatic-speech-recognition": ["print(tokenizer.decode(outputs.logits[0].argmax(-1)))"],
 }
+# Without this, Optimum's class raises, and PyTorch silently attends to the padding.
+MASK_REPAIR = [
+    "# transformers 4.49 forgets the encoder's mask while generating; from 4.50, leave this out.",
+    "prepare = model.prepare_inputs_for_generation",
+    "model.prepare_inputs_for_generation = lambda *args, **kwargs: (",
+    '    prepare(*args, **kwargs) | {"attention_mask": kwargs.get("attention_mask")}',
+    ")",
+]
+
+
+def needs_mask_repair(form: Form) -> bool:
+    reads_mask = form.decoder == "cross" and form.source == "text"
+    return reads_mask and is_transformers_version("<", "4.50")
 
 
 def usage_snippet(subject: Subject, provider: Provider = "cpu", folder: str = ".") -> str:
@@ -83,6 +98,9 @@ def usage_snippet(subject: Subject, provider: Provider = "cpu", folder: str = ".
     if subject.processor is not None and form.source != "text":
         classes.append("AutoImageProcessor" if form.source == "image" else "AutoFeatureExtractor")
         setup.append(f"processor = {classes[-1]}.from_pretrained(folder)")
+
+    if needs_mask_repair(form):
+        setup += MASK_REPAIR
 
     body = _inputs(subject, form, names)
     if provider == "cuda" and form.decoder:

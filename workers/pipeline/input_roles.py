@@ -1,0 +1,172 @@
+"""What each input of an unknown graph is for, from its name, its type and where it flows."""
+
+import math
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import onnx_ir as ir
+
+Role = Literal["data", "ids", "positions", "lengths", "mask", "cache", "flag"]
+
+# Operators that hand an input's values on, give or take an offset.
+FORWARDING = {
+    *("Add", "Cast", "Concat", "Div", "Expand", "Flatten", "Identity", "Mul", "Pad", "Reshape"),
+    *("Slice", "Squeeze", "Sub", "Transpose", "Unsqueeze"),
+}
+CACHE_NAME = re.compile(r"past|(^|[._])(k|v|kv|key|value)_?cache|^cache", re.IGNORECASE)
+# For ids that reach no table that we can see.
+UNKNOWN_TABLE = 100
+# Sizes that images, spectrograms and sounds commonly have, for when the graph gives no hint.
+COMMON_SIZES = (224, 256, 384, 128, 64, 32, 512, 3000, 16000)
+MAX_SIZE_HINTS, MAX_SIDE = 12, 1100
+
+
+@dataclass(frozen=True)
+class Slot:
+    name: str
+    dtype: np.dtype
+    # A size, a symbol or an expression of symbols, or None where the axis has no name.
+    dims: tuple[int | str | None, ...]
+    role: Role
+    # For `ids`: the rows of the smallest table that they index.
+    table: int = UNKNOWN_TABLE
+
+
+def slots_of(model: ir.Model) -> list[Slot]:
+    """The inputs that a caller must feed."""
+    outputs = {value.name: value for value in model.graph.outputs}
+    slots = []
+    for value in model.graph.inputs:
+        if value.is_initializer():
+            continue
+        if not isinstance(value.type, ir.TensorType):
+            raise ValueError(f"its input {value.name!r} is not a tensor")
+        name, dtype, dims = value.name or "", value.type.dtype.numpy(), _dims(value)
+        uses = list(_uses(model, value))
+        tables = [size for node, index in uses if (size := _table_size(model, node, index))]
+        role = _role(name.lower(), dtype, dims, bool(tables))
+        if role == "cache" and (twin := outputs.get(name.replace("past_key_values", "present"))):
+            dims = _filled(dims, _dims(twin))
+        for node, index in uses:
+            if (
+                node.op_type == "Conv"
+                and index == 0
+                and len(dims) == len(_dims(node.inputs[1])) > 2
+            ):
+                groups = node.attributes.get_int("group", 1)
+                channels = _dims(node.inputs[1])[1]
+                if isinstance(channels, int) and not isinstance(dims[1], int):
+                    dims = (dims[0], channels * groups, *dims[2:])
+        slots.append(Slot(name, dtype, dims, role, min(tables, default=UNKNOWN_TABLE)))
+    return slots
+
+
+def size_hints(model: ir.Model, slots: Iterable[Slot]) -> list[int]:
+    """Sizes to try for an axis that is declared dynamic, though only one size works.
+
+    A graph that cuts its input into patches adds a table with a row for each patch, so the
+    input's size is the table's length, or its root, times the stride of the convolutions.
+    """
+    strides, rows = [1], set()
+    for node in model.graph.all_nodes():
+        if node.op_type == "Conv" and len(strides) < 4:
+            strides.append(strides[-1] * (node.attributes.get_ints("strides") or [1])[-1])
+        for value in node.inputs if node.op_type in ("Add", "Gather", "Slice") else ():
+            dims = _dims(value) if value is not None and _is_constant(value) else ()
+            if len(dims) in (2, 3) and isinstance(dims[-2], int) and dims[-2] > 3:
+                rows.add(dims[-2])
+    square = any(slot.role == "data" and len(slot.dims) >= 4 for slot in slots)
+    hints = [
+        stride * (math.isqrt(count) if square else count)
+        for stride in reversed(strides[1:])
+        for count in sorted(rows)
+    ]
+    sizes = dict.fromkeys([*list(dict.fromkeys(hints))[:MAX_SIZE_HINTS], *COMMON_SIZES])
+    return [size for size in sizes if not square or size <= MAX_SIDE]
+
+
+def _role(name: str, dtype: np.dtype, dims: tuple, indexes_a_table: bool) -> Role:
+    if dtype.kind == "b":
+        return "flag" if all(size == 1 for size in dims) else "mask"
+    if "mask" in name and len(dims) > 1:
+        return "mask"
+    if dtype.kind not in "iu":
+        return "cache" if CACHE_NAME.search(name) and len(dims) > 2 else "data"
+    if "position" in name:
+        return "positions"
+    if indexes_a_table or re.search("ids|token", name):
+        return "ids"
+    if dtype.itemsize == 1 and len(dims) > 2:
+        return "data"  # pixels
+    return "mask" if len(dims) > 1 else "lengths"
+
+
+def _dims(value: ir.Value | None) -> tuple[int | str | None, ...]:
+    if value is None:
+        return ()
+    shape = value.shape
+    if shape is None and _is_constant(value):
+        shape = ir.convenience.get_const_tensor(value).shape  # type: ignore[union-attr]
+    sizes = (size if isinstance(size, int) else size.value for size in shape or ())
+    return tuple(None if isinstance(size, int) and size < 0 else size for size in sizes)
+
+
+def _is_constant(value: ir.Value) -> bool:
+    producer = value.producer()
+    if producer is not None and producer.op_type == "Constant":
+        return all(not attribute.is_ref() for attribute in producer.attributes.values())
+    return value.const_value is not None
+
+
+def _filled(dims: tuple, twin: tuple) -> tuple:
+    """A cache's head count and size, where only the matching output declares them."""
+    if len(dims) != 4 or len(twin) != 4:
+        return dims
+    return tuple(
+        twin[axis] if axis in (1, 3) and isinstance(twin[axis], int) else size
+        for axis, size in enumerate(dims)
+    )
+
+
+def _uses(model: ir.Model, value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
+    """Where the values end up, also inside branches and local functions."""
+    pending, seen = [value], {value}
+    while pending:
+        for node, index in pending.pop().uses():
+            yield node, index
+            onward: list[ir.Value] = []
+            if function := model.functions.get(node.op_identifier()):
+                onward = list(function.inputs[index : index + 1])
+            elif node.op_type in FORWARDING:
+                onward = list(node.outputs)
+            pending += [item for item in onward if item not in seen]
+            seen.update(onward)
+
+
+def _table_size(model: ir.Model, node: ir.Node, index: int) -> int | None:
+    if node.op_type != "Gather" or index != 1 or node.inputs[0] is None:
+        return None
+    dims = _dims(_origin(model, node.inputs[0]))
+    axis = node.attributes.get_int("axis", 0) if dims else 0
+    size = dims[axis] if dims else None
+    return size if isinstance(size, int) else None
+
+
+def _origin(model: ir.Model, value: ir.Value) -> ir.Value:
+    """The weight behind a function's argument, a Cast or a dequantization."""
+    if _dims(value):
+        return value
+    producer = value.producer()
+    if producer is not None and producer.op_type in ("Cast", "Identity", "DequantizeLinear"):
+        return _origin(model, producer.inputs[0])  # type: ignore[arg-type]
+    for identifier, function in model.functions.items():
+        if value in function.inputs:
+            index = function.inputs.index(value)
+            for body in (model.graph, *model.functions.values()):
+                for node in body.all_nodes():
+                    if node.op_identifier() == identifier and any(node.inputs[index : index + 1]):
+                        return _origin(model, node.inputs[index])  # type: ignore[arg-type]
+    return value

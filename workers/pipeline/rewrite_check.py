@@ -1,0 +1,184 @@
+"""Compare a rewritten graph with the original, on generated inputs."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime as ort
+
+from workers.contract.errors import ErrorCode, KilnError
+from workers.contract.graphs import Provider
+from workers.contract.measurements import Parity
+from workers.pipeline.input_roles import Slot, size_hints, slots_of
+from workers.pipeline.probes import Plan, Probe, plans_for, probe_of, readings
+from workers.pipeline.sessions import first_line, open_session
+from workers.tasks.agreement import (
+    BOUND,
+    MAX_KEPT_VALUES,
+    Expected,
+    Finding,
+    Tensors,
+    compare,
+    expect,
+    judge,
+)
+
+# One rounding step of fp16 is 1e-3, and fused operators round at other places.
+HALF_PRECISION_BOUND = 2e-2
+HALF_PRECISION = {ir.DataType.FLOAT16, ir.DataType.BFLOAT16}
+
+
+@dataclass(frozen=True)
+class Original:
+    """What the original graph answered. Padded positions are kept apart from the real ones."""
+
+    probes: list[tuple[Probe, dict[str, Expected], dict[str, Expected]]]
+    bound: float
+    notes: list[str]
+
+
+def run_original(source: Path, model: ir.Model, provider: Provider) -> Original:
+    try:
+        session = open_session(source, provider)
+        slots = slots_of(model)
+    except (KilnError, MemoryError):
+        raise
+    except Exception as error:
+        raise _unrunnable(source, f"onnxruntime cannot use it ({first_line(error)})") from error
+    extents = size_hints(model, slots)
+    probes, ran, refusals = {}, set(), {}
+    for plan in plans_for(slots):
+        answer = _first_reading(session, plan, slots, extents)
+        if isinstance(answer, str):
+            refusals[plan] = answer
+            continue
+        probe, outputs = answer
+        ran.add(plan.flag)
+        key = (probe.name, plan.padding, plan.length if _is_static(slots) else 0)
+        probes[key] = (probe, *_split(probe, outputs))
+
+    switched = any(slot.role == "flag" for slot in slots)
+    for plan, cause in refusals.items():
+        if not ran or (switched and plan.flag not in ran):
+            raise _unrunnable(source, f"it takes none of the inputs generated for it ({cause})")
+    notes = [
+        f"The input graph refused {len(refusals)} of the generated inputs, so they were left out "
+        f"({cause})."
+        for cause in list(refusals.values())[:1]
+    ]
+    values = [*model.graph.inputs, *model.graph.outputs]
+    values += [value for graph in model.graphs() for value in graph.initializers.values()]
+    half = any(value.dtype in HALF_PRECISION for value in values)
+    return Original(list(probes.values()), HALF_PRECISION_BOUND if half else BOUND, notes)
+
+
+def check_rewrite(path: Path, original: Original, provider: Provider) -> tuple[Parity, bool]:
+    """Parity at the real positions, and whether the padded positions kept their values too."""
+    try:
+        session = open_session(path, provider)
+    except (KilnError, MemoryError):
+        raise
+    except Exception as error:
+        cause = first_line(error).replace(f"{path.parent}/", "")
+        return Parity.of([judge("loading", "the graph", [Finding(None, cause)])]), False
+
+    peaks: dict[str, float] = defaultdict(float)
+    for _, real, _ in original.probes:
+        for name, expected in real.items():
+            if expected.values.dtype.kind == "f":
+                peaks[name] = max(peaks[name], expected.peak)
+    findings: dict[tuple[str, str], list[Finding]] = defaultdict(list)
+    at_padding = [Finding(0.0)]
+    for probe, real, padded in original.probes:
+        try:
+            outputs = _run(session, probe.feed)
+        except MemoryError:
+            raise
+        except Exception as error:
+            findings[probe.name, "the run"].append(Finding(None, first_line(error)))
+            continue
+        for name, expected in real.items():
+            group = "present" if name.startswith("present") else name
+            if name not in outputs:
+                findings[probe.name, group].append(Finding(None, "the graph lacks this output"))
+                continue
+            findings[probe.name, group].append(compare(outputs[name], expected, peaks[name]))
+            if name in padded:
+                at_padding.append(compare(outputs[name], padded[name], peaks[name]))
+    cases = [judge(*key, found, original.bound) for key, found in findings.items()]
+    return Parity.of(cases), judge("", "", at_padding, original.bound).passed
+
+
+def _first_reading(
+    session: ort.InferenceSession, plan: Plan, slots: list[Slot], extents: list[int]
+) -> tuple[Probe, Tensors] | str:
+    """The first reading of the plan that runs and gives numbers, or why the first one did not."""
+    causes = []
+    for reading in readings(plan, slots, extents):
+        probe = probe_of(reading, slots)
+        try:
+            outputs = _run(session, probe.feed)
+        except MemoryError:
+            raise
+        except Exception as error:
+            causes.append(f"{probe.name}: {first_line(error)}")
+            continue
+        real, _ = _split(probe, outputs)
+        if not any(e.values.dtype.kind == "f" and np.isnan(e.values).any() for e in real.values()):
+            return probe, outputs
+        causes.append(f"{probe.name}: it gives NaN")
+    return causes[0]
+
+
+def _run(session: ort.InferenceSession, feed: Tensors) -> Tensors:
+    names = [output.name for output in session.get_outputs()]
+    return dict(_flat(dict(zip(names, session.run(None, feed), strict=True))))
+
+
+def _flat(outputs: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, np.ndarray]]:
+    """Sequences and maps become one array for each element."""
+    for name, value in outputs.items():
+        if isinstance(value, list | dict):
+            items = value if isinstance(value, dict) else dict(enumerate(value))
+            yield f"{prefix}{name}.length", np.array(len(items))
+            yield from _flat(items, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", np.asarray(value)
+
+
+def _split(probe: Probe, outputs: Tensors) -> tuple[dict[str, Expected], dict[str, Expected]]:
+    real, padded = {}, {}
+    for name, value in outputs.items():
+        limit = MAX_KEPT_VALUES // (len(outputs) if name.startswith("present") else 1)
+        marks = _marks(probe, value)
+        real[name] = expect(value, marks, limit)
+        if marks is not None and not marks.all():
+            padded[name] = expect(value, marks == 0, limit // 8)
+    return real, padded
+
+
+def _marks(probe: Probe, value: np.ndarray) -> np.ndarray | None:
+    for mask in probe.marks:
+        if value.ndim == 4 and value.shape[::2] == mask.shape:
+            return mask[:, None]
+        for layout in (mask, mask.T):
+            if value.shape[:2] == layout.shape:
+                return layout
+    return None
+
+
+def _is_static(slots: list[Slot]) -> bool:
+    """Then plans of different lengths give the same shapes, with other values."""
+    return all(isinstance(size, int) for slot in slots for size in slot.dims)
+
+
+def _unrunnable(source: Path, cause: str) -> KilnError:
+    return KilnError(
+        ErrorCode.UNRUNNABLE_MODEL,
+        f"{source.name} cannot be rewritten, because the result could not be checked: {cause}. "
+        "Make sure that onnxruntime runs the file as it is, and that it declares its input shapes.",
+    )
