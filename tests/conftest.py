@@ -9,3 +9,31 @@ def private_benchmark_lock(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ONNXKILN_BENCHMARK_LOCK", str(tmp_path_factory.mktemp("lock") / "benchmark"))
         yield
+
+
+@pytest.fixture(scope="session")
+def plain_export(tmp_path_factory):
+    """`plain_export("bert")` gives a zoo model's Subject and its export, which must not be edited."""
+    made = {}
+
+    def export(name, task=None, *, preprocessor=True, **overrides):
+        from tests.zoo import ZOO, build_model, build_preprocessor
+        from workers.pipeline.export import export_model
+        from workers.tasks.subject import Subject
+
+        key = repr((name, task, preprocessor, overrides))
+        if key not in made:
+            task = task or ZOO[name].task
+            model = build_model(name, task=task, **overrides)
+            folder = tmp_path_factory.mktemp("export")
+            export_model(model, task, folder)
+            tokenizer = processor = None
+            if preprocessor:
+                tokenizer = build_preprocessor(name)
+                tokenizer.save_pretrained(folder)
+                if ZOO[name].family in ("vision", "speech"):
+                    tokenizer, processor = getattr(tokenizer, "tokenizer", None), tokenizer
+            made[key] = Subject(model, task, tokenizer, processor), folder
+        return made[key]
+
+    return export

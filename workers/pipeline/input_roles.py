@@ -33,6 +33,8 @@ class Slot:
     role: Role
     # For `ids`: the rows of the smallest table that they index.
     table: int = UNKNOWN_TABLE
+    # A waveform: convolutions turn hundreds of its samples into one position.
+    is_sound: bool = False
 
 
 def slots_of(model: ir.Model) -> list[Slot]:
@@ -60,7 +62,8 @@ def slots_of(model: ir.Model) -> list[Slot]:
                 channels = _dims(node.inputs[1])[1]
                 if isinstance(channels, int) and not isinstance(dims[1], int):
                     dims = (dims[0], channels * groups, *dims[2:])
-        slots.append(Slot(name, dtype, dims, role, min(tables, default=UNKNOWN_TABLE)))
+        is_sound = len(dims) == 2 and role == "data" and any(n.op_type == "Conv" for n, _ in uses)
+        slots.append(Slot(name, dtype, dims, role, min(tables, default=UNKNOWN_TABLE), is_sound))
     return slots
 
 

@@ -56,6 +56,7 @@ CACHED_PLANS = (
 )
 # For graphs whose tables of positions are shorter than a plan.
 SHORT_LENGTHS = (29, 7)
+SAMPLES_PER_POSITION = 200
 
 
 def plans_for(slots: Sequence[Slot]) -> list[Plan]:
@@ -128,6 +129,8 @@ def _shapes(plan: Plan, slots: Sequence[Slot]) -> dict[str, tuple[int, ...]]:
             return plan.batch
         if plan.extent and _is_signal(slot):
             return plan.extent
+        if slot.is_sound:
+            return (plan.length + 2) * SAMPLES_PER_POSITION
         return plan.length + 3 * plan.distinct * lengths.setdefault(symbol, len(lengths))
 
     def resolve(slot: Slot, axis: int, declared: int | str | None) -> int:

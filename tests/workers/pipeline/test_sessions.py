@@ -1,0 +1,39 @@
+import onnxruntime as ort
+import pytest
+
+from workers.contract.errors import ErrorCode, KilnError
+from workers.pipeline import sessions
+
+without_cuda = pytest.mark.skipif(
+    sessions.CUDA in ort.get_available_providers(), reason="this onnxruntime has CUDA"
+)
+
+
+@without_cuda
+def test_cuda_without_its_provider_is_an_error():
+    with pytest.raises(KilnError, match="onnxruntime-gpu") as caught:
+        sessions.require_provider("cuda")
+    assert caught.value.code == ErrorCode.PROVIDER_UNAVAILABLE
+
+
+@without_cuda
+@pytest.mark.filterwarnings("ignore:Specified provider")
+def test_a_silent_fall_back_to_the_cpu_is_an_error(monkeypatch):
+    # As with onnxruntime-gpu and no CUDA libraries: the provider is listed, and does not load.
+    monkeypatch.setattr(ort, "get_available_providers", lambda: [sessions.CUDA, sessions.CPU])
+    with pytest.raises(KilnError, match="fell back to the CPU") as caught:
+        sessions.require_provider("cuda")
+    assert caught.value.code == ErrorCode.PROVIDER_UNAVAILABLE
+
+
+@pytest.mark.parametrize(("timed", "options"), [(False, {"use_tf32": "0"}), (True, {})])
+def test_tf32_is_off_for_parity_and_left_alone_for_timing(monkeypatch, timed, options):
+    class Recorder:
+        def __init__(self, *_, providers, **__):
+            self.providers = providers
+
+        def get_providers(self):
+            return [sessions.CUDA]
+
+    monkeypatch.setattr(ort, "InferenceSession", Recorder)
+    assert sessions.open_session(b"", "cuda", timed=timed).providers[0] == (sessions.CUDA, options)

@@ -1,0 +1,109 @@
+import json
+import shutil
+import subprocess
+import sys
+from copy import deepcopy
+
+import pytest
+import torch
+
+from tests.workers.pipeline.faults import edited, on_output, wrong_scale
+from workers.pipeline.export import export_model
+from workers.pipeline.verify import Verifier
+from workers.tasks.subject import Subject
+from workers.tasks.usage import usage_snippet
+
+
+def generation(parity):
+    cases = [case for case in parity.cases if case.output == "tokens"]
+    assert [case.name for case in cases] == ["generate, greedy", "generate, 3 beams"]
+    return cases
+
+
+def edit_json(path, change):
+    content = json.loads(path.read_text())
+    change(content)
+    path.write_text(json.dumps(content))
+
+
+def test_other_tokens_fail_greedy_and_beam_search(plain_export, tmp_path):
+    subject, folder = plain_export("gpt2")
+    parity = Verifier(subject).verify_usage(edited(folder, tmp_path, wrong_scale(-3.0)))
+    assert not any(case.passed for case in generation(parity))
+
+
+def test_a_near_tie_that_changes_tokens_passes_and_says_so(plain_export, tmp_path):
+    subject, _ = plain_export("gpt2")
+    model = deepcopy(subject.model)
+    # Every token has a twin with the same score, and rounding favours the other twin.
+    weights = model.lm_head.weight.detach().clone()
+    weights[1::2] = weights[::2]
+    model.lm_head.weight = torch.nn.Parameter(weights)
+    model.config.tie_word_embeddings = False
+    export_model(model, subject.task, tmp_path / "plain")
+    nudge = [0.0, 5e-6] * (len(weights) // 2)
+    fault = on_output("logits", lambda op, logits, _: op("Add", logits, nudge))
+    folder = edited(tmp_path / "plain", tmp_path / "nudged", fault)
+
+    greedy, beams = generation(Verifier(Subject(model, subject.task)).verify_usage(folder))
+    assert greedy.passed
+    assert beams.passed
+    assert "near-tie" in greedy.detail
+
+
+def test_a_packaged_generation_config_that_differs_is_caught(plain_export, tmp_path):
+    subject, folder = plain_export("gpt2")
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    suppressed = {"suppress_tokens": list(range(10, 320))}
+    edit_json(tmp_path / "generation_config.json", lambda config: config.update(suppressed))
+    assert not any(case.passed for case in generation(Verifier(subject).verify_usage(tmp_path)))
+
+
+def test_a_packaged_tokenizer_that_differs_is_caught(plain_export, tmp_path):
+    subject, folder = plain_export("bert")
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    edit_json(tmp_path / "tokenizer.json", lambda file: file["model"].update(merges=[]))
+    assert "token ids" in Verifier(subject).verify_usage(tmp_path).failure
+
+
+def test_a_folder_that_optimum_cannot_load_fails(plain_export, tmp_path):
+    subject, folder = plain_export("bert")
+    shutil.copy(folder / "model.onnx", tmp_path)
+    assert "snippet" in Verifier(subject).verify_usage(tmp_path).failure
+
+
+def test_the_snippets_outputs_are_compared(plain_export, tmp_path):
+    subject, folder = plain_export("bert")
+    parity = Verifier(subject).verify_usage(edited(folder, tmp_path, wrong_scale(1.1)))
+    assert "last_hidden_state" in parity.failure
+
+
+class MeanPooling(torch.nn.Module):
+    def forward(self, hidden, mask):
+        return (hidden * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+
+
+def test_a_sentence_embedding_is_checked_and_shown(plain_export, tmp_path):
+    plain, plain_folder = plain_export("bert")
+    subject = Subject(plain.model, plain.task, plain.tokenizer, sentence_head=MeanPooling())
+    export_model(plain.model, plain.task, tmp_path, sentence_head=subject.sentence_head)
+    plain.tokenizer.save_pretrained(tmp_path)
+    for parity in (Verifier(subject).verify(tmp_path), Verifier(subject).verify_usage(tmp_path)):
+        assert parity.passed
+        assert "sentence_embedding" in {case.output for case in parity.cases}
+    assert "sentence_embedding" in usage_snippet(subject)
+    assert "sentence_embedding: the graph lacks" in Verifier(subject).verify(plain_folder).failure
+
+
+def test_a_folders_name_stays_text_in_the_snippet(plain_export, tmp_path):
+    subject, folder = plain_export("bert")
+    odd = shutil.copytree(folder, tmp_path / 'é "); 1 \\ (')
+    assert Verifier(subject).verify_usage(odd).passed
+
+
+@pytest.mark.wide
+def test_the_snippet_runs_as_pasted_in_the_artifacts_folder(plain_export):
+    subject, folder = plain_export("distilbert")
+    command = [sys.executable, "-c", usage_snippet(subject)]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
+    assert done.stdout.strip() in subject.config.id2label.values()
