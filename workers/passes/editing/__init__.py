@@ -1,0 +1,1 @@
+"""Changing a graph: new nodes, replaced values, a higher opset."""
