@@ -5,11 +5,32 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass, NameFixPass
 
-from workers.contract.graphs import GraphReport, PassName, PassReport
+from workers.contract.graphs import (
+    AttentionBlock,
+    ExpandDecision,
+    GraphReport,
+    PassName,
+    PassReport,
+)
+from workers.passes.analysis import nodes
+from workers.passes.attention.fusion import fuse_attention, list_blocks
+from workers.passes.clean_up import clean_up
+from workers.passes.expand_removal import remove_expands
 from workers.passes.options import Outcome, PassOptions
+from workers.passes.rms_norm import fuse_rms_norms
+from workers.passes.rotary import fuse_rotary_embeddings
 
-PASSES: dict[PassName, Callable[[ir.Model, PassOptions], Outcome]] = {}
+PASSES: dict[PassName, Callable[[ir.Model, PassOptions], Outcome]] = {
+    "clean-up": clean_up,
+    "rms-norm-fusion": fuse_rms_norms,
+    "rotary-fusion": fuse_rotary_embeddings,
+    "attention-fusion": fuse_attention,
+    "expand-removal": remove_expands,
+}
+# One pass makes work for another, so they repeat until none has any; real graphs need three rounds.
+MAX_ROUNDS = 6
 
 
 def count_operators(model: ir.Model) -> dict[str, int]:
@@ -23,13 +44,30 @@ def run_passes(
 ) -> GraphReport:
     """Rewrite `model` in place."""
     before = count_operators(model)
-    passes, outcomes = [], []
-    for name, rewrite in PASSES.items():
-        if name in names:
-            start = time.perf_counter()
-            outcomes.append(rewrite(model, options))
-            seconds = time.perf_counter() - start
-            passes.append(PassReport(name=name, changes=+outcomes[-1].changes, seconds=seconds))
+    if names:
+        _prepare(model)
+    expands = _expands(model)
+    reports = {
+        name: PassReport(name=name, changes={}, seconds=0) for name in PASSES if name in names
+    }
+    attention: list[AttentionBlock] = []
+    decisions: dict[tuple[str | None, str], ExpandDecision] = {}
+    idle = 0
+    for report in [*reports.values()] * MAX_ROUNDS:
+        start = time.perf_counter()
+        outcome = PASSES[report.name](model, options)
+        report.seconds += time.perf_counter() - start
+        report.changes = dict(Counter(report.changes) + outcome.changes)
+        if report.name == "attention-fusion":
+            attention = _updated(attention, outcome.attention)
+        decisions |= {(each.branch, each.name): each for each in outcome.expands}
+        idle = 0 if +outcome.changes else idle + 1
+        if idle == len(reports):
+            break
+    if "attention-fusion" not in names:
+        attention = list_blocks(model, "The attention-fusion pass did not run.")
+    if any(report.changes for report in reports.values()):
+        _drop_annotations(model)
     after = count_operators(model)
     return GraphReport(
         file=file,
@@ -38,7 +76,57 @@ def run_passes(
         operators_before=before,
         operators_after=after,
         opsets={domain or "ai.onnx": version for domain, version in model.opset_imports.items()},
-        passes=passes,
-        attention=[block for outcome in outcomes for block in outcome.attention],
-        expands=[decision for outcome in outcomes for decision in outcome.expands],
+        passes=list(reports.values()),
+        attention=attention,
+        expands=_account_for_expands(expands, _expands(model), decisions),
     )
+
+
+def _prepare(model: ir.Model) -> None:
+    """Inline local functions, and give every node and value a name of its own."""
+    if model.functions:
+        InlinePass()(model)
+    NameFixPass()(model)
+    # Before IR version 4, a new constant would have to be a graph input as well.
+    model.ir_version = max(model.ir_version, 4)
+
+
+def _updated(old: list[AttentionBlock], new: list[AttentionBlock]) -> list[AttentionBlock]:
+    return list({(block.branch, block.name): block for block in (*old, *new)}.values())
+
+
+def _expands(model: ir.Model) -> list[tuple[str | None, str]]:
+    return [
+        (branch, nodes.label(node))
+        for graph, branch in nodes.scopes(model.graph)
+        for node in graph
+        if nodes.kind(node) == "Expand"
+    ]
+
+
+def _account_for_expands(
+    before: list[tuple[str | None, str]],
+    after: list[tuple[str | None, str]],
+    decisions: dict[tuple[str | None, str], ExpandDecision],
+) -> list[ExpandDecision]:
+    """Each Expand of the input or of the output, also those that another pass disposed of."""
+    result, kept = [], set(after)
+    for branch, name in dict.fromkeys((*before, *after)):
+        removed, decision = (branch, name) not in kept, decisions.get((branch, name))
+        if decision is None or decision.removed != removed:
+            reason = (
+                "Clean-up or fusion left nothing that needs it."
+                if removed
+                else "The expand-removal pass did not run."
+            )
+            decision = ExpandDecision(name=name, branch=branch, removed=removed, reason=reason)
+        result.append(decision)
+    return result
+
+
+def _drop_annotations(model: ir.Model) -> None:
+    """Inner shapes may be stale or wrong. Only another domain's operator needs its own."""
+    for node in model.graph.all_nodes():
+        for value in node.outputs:
+            if not node.domain and not value.is_graph_output():
+                value.type = value.shape = None
