@@ -6,7 +6,7 @@ import optimum.exporters.onnx.model_configs  # noqa: F401  (registers the archit
 import transformers
 from optimum.exporters.tasks import TasksManager
 from packaging.version import Version
-from transformers import PretrainedConfig
+from transformers import PretrainedConfig, PreTrainedModel
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 from workers.contract.errors import ErrorCode, KilnError
@@ -84,6 +84,13 @@ def model_class(config: PretrainedConfig, task: str, embeds_sentences: bool) -> 
     return TasksManager.get_model_class_for_task(
         task, framework="pt", model_type=config.model_type, library="transformers"
     )
+
+
+def encoder_alone_config(model: PreTrainedModel) -> Any:
+    """Optimum's description of a T5 that has no decoder, which it would expect; else None."""
+    if not type(model).__name__.endswith("T5EncoderModel"):
+        return None
+    return _exporters(model.config.model_type)[FEATURES](model.config).with_behavior("encoder")
 
 
 def needs_remote_code(name: str, what: str) -> KilnError:

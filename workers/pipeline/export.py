@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -13,8 +14,10 @@ from optimum.utils import DEFAULT_DUMMY_SHAPES
 from transformers import PreTrainedModel
 
 from workers.contract.errors import ErrorCode, KilnError
-from workers.pipeline.architectures import exported_task
+from workers.pipeline.architectures import encoder_alone_config, exported_task
 from workers.pipeline.causes import first_line
+from workers.pipeline.graph_files import load_graph, save_graph
+from workers.pipeline.merging import merge_decoders, share_tied_weights
 from workers.pipeline.model_files import save_configs
 from workers.pipeline.quiet import quiet
 from workers.pipeline.tracing import (
@@ -22,6 +25,10 @@ from workers.pipeline.tracing import (
     trace_at_the_configured_image_size,
     trace_on_a_real_cache,
 )
+
+_FIRST_STEP = "decoder_model.onnx"
+_CACHED_STEP = "decoder_with_past_model.onnx"
+_MERGED = "decoder_model_merged.onnx"
 
 
 def export_model(
@@ -38,8 +45,9 @@ def export_model(
     """
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        with _restored(model), quiet():
-            files = _export(model, task, folder, sentence_head, preprocessors)
+        with TemporaryDirectory(dir=folder) as traced, _restored(model), quiet():
+            names = _trace(model, task, Path(traced), sentence_head, preprocessors)
+            files = [_finish(Path(traced), name, folder) for name in names if name != _CACHED_STEP]
     except (KilnError, MemoryError, OSError):
         raise
     except Exception as error:
@@ -50,10 +58,10 @@ def export_model(
             "exporter cannot trace this configuration.",
         ) from error
     save_configs(model, folder)
-    return [folder / name for name in files]
+    return files
 
 
-def _export(
+def _trace(
     model: PreTrainedModel,
     task: str,
     folder: Path,
@@ -75,32 +83,35 @@ def _export(
             trace_on_a_real_cache(part, part_config)
         if not preprocessors:
             trace_at_the_configured_image_size(part_config)
-    if task == "feature-extraction" and model.config.model_type != "sam":
-        _read_the_encoder_alone(model, parts)
+    if (encoder_alone := encoder_alone_config(model)) is not None:
+        parts = {"model": (model, encoder_alone)}
     if sentence_head is not None:
         add_sentence_embedding(*parts["model"], sentence_head)
 
-    traced = [f"{name}.onnx" for name in parts]
     export_models(
         parts,
         output_dir=folder,
         opset=config.DEFAULT_ONNX_OPSET,
-        output_names=traced,
+        output_names=[f"{name}.onnx" for name in parts],
         input_shapes=_dummy_shapes(model),
         dtype="fp32",
     )
-    _, delivered = config.post_process_exported_models(folder, parts, traced)
-    for name in set(traced) - set(delivered):
-        (folder / name).unlink()
-        (folder / f"{name}_data").unlink(missing_ok=True)
-    return list(dict.fromkeys(delivered))
+    return [f"{name}.onnx" for name in parts]
 
 
-def _read_the_encoder_alone(model: PreTrainedModel, parts: dict[str, Any]) -> None:
-    """Optimum expects a decoder in every T5; sentence encoders of that family have none."""
-    part, config = parts["model"]
-    if type(model).__name__.endswith("EncoderModel") and hasattr(config, "with_behavior"):
-        parts["model"] = (part, config.with_behavior("encoder"))
+def _finish(traced: Path, name: str, folder: Path) -> Path:
+    model = load_graph(traced / name)
+    changed = share_tied_weights(model)
+    if name == _FIRST_STEP and (traced / _CACHED_STEP).exists():
+        cached = load_graph(traced / _CACHED_STEP)
+        share_tied_weights(cached)
+        model, name, changed = merge_decoders(model, cached), _MERGED, True
+    if changed:
+        save_graph(model, folder / name)
+    else:
+        for file in traced.glob(f"{name}*"):  # With its external data.
+            file.replace(folder / file.name)
+    return folder / name
 
 
 def _dummy_shapes(model: PreTrainedModel) -> dict[str, int]:

@@ -17,7 +17,7 @@ from workers.contract.progress import Emit
 from workers.contract.report import Source
 from workers.contract.request import OptimizeRequest
 from workers.pipeline import sentence_modules, transformers5
-from workers.pipeline.architectures import FEATURES, check_architecture
+from workers.pipeline.architectures import FEATURES, check_architecture, encoder_alone_config
 from workers.pipeline.hub import hub_repository
 from workers.pipeline.loading import load_config, load_model
 from workers.pipeline.preprocessors import load_preprocessors, stage_companions
@@ -53,7 +53,14 @@ class Checkpoint:
             embeds_sentences=self.sentence_head is not None,
             head_from_embeddings=self.head_from_embeddings,
         )
-        return Subject(model, self.source.task, self.tokenizer, self.processor, self.sentence_head)
+        return Subject(
+            model,
+            self.source.task,
+            self.tokenizer,
+            self.processor,
+            self.sentence_head,
+            onnx_config=encoder_alone_config(model),
+        )
 
 
 @quiet()

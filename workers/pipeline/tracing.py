@@ -29,26 +29,27 @@ def trace_on_a_real_cache(model: PreTrainedModel, config: OnnxConfig) -> None:
         )
 
     config.overwrite_shape_and_generate_input = full_length
-    if config.task != "text-generation":
-        return
-
-    layers = _cache_of(model)
     generate = config.generate_dummy_inputs
+    real = _cache_of(model) if config.task == "text-generation" else None
 
     def with_real_cache(framework: str = "pt", **shapes: int) -> dict[str, Any]:
         inputs = generate(framework=framework, **shapes)
+        dummy = inputs.get("past_key_values")
+        if not dummy or not all(isinstance(t, tuple) and t[0].ndim == 4 for t in dummy):
+            return inputs
+        # Cross-attention has the decoder's heads; Optimum gives it the encoder's.
+        layers = real or [(*layer[:2], *layer[:2]) for layer in dummy]
         zeros = torch.zeros if framework == "pt" else functools.partial(np.zeros, dtype=np.float32)
         inputs["past_key_values"] = [
             tuple(
-                zeros((dummy.shape[0], real.shape[1], dummy.shape[2], real.shape[3]))
-                for dummy, real in zip(dummies, reals, strict=True)
+                zeros((given.shape[0], right.shape[1], given.shape[2], right.shape[3]))
+                for given, right in zip(*pair, strict=False)
             )
-            for dummies, reals in zip(inputs["past_key_values"], layers, strict=True)
+            for pair in zip(dummy, layers, strict=True)
         ]
         return inputs
 
-    if all(isinstance(layer, tuple) and layer[0].ndim == 4 for layer in layers):
-        config.generate_dummy_inputs = with_real_cache
+    config.generate_dummy_inputs = with_real_cache
 
 
 def _cache_of(model: PreTrainedModel) -> list[Any]:

@@ -1,0 +1,98 @@
+"""Finish traced graphs as Optimum does: a tied weight once, and one decoder in place of two.
+
+Optimum's own versions serialise the model with its weights, which protobuf refuses past 2 GB.
+These leave the weights where they are, and give the same graphs.
+"""
+
+import hashlib
+from collections.abc import Hashable
+
+import numpy as np
+import onnx_ir as ir
+
+
+def share_tied_weights(model: ir.Model) -> bool:
+    """Tracing stores an output head as a transposed copy of its embedding; transpose on load."""
+    graph = model.graph
+    matrices = [w for w in graph.initializers.values() if len(_tensor(w).shape) == 2]
+    tables = [w for w in matrices if any(node.op_type == "Gather" for node in w.consumers())]
+    shared = False
+    for copy in matrices:
+        table = next((t for t in tables if _is_transpose(copy, t)), None)
+        if table is not None and copy not in tables:
+            transpose = ir.node("Transpose", [table], {"perm": [1, 0]}, name=f"{copy.name}/tie")
+            transpose.outputs[0].name = f"{copy.name}_transposed"
+            graph.insert_before(graph[0], transpose)
+            copy.replace_all_uses_with(transpose.outputs[0])
+            del graph.initializers[str(copy.name)]
+            shared = True
+    return shared
+
+
+def merge_decoders(first: ir.Model, cached: ir.Model) -> ir.Model:
+    """`If(use_cache_branch)` around the two, with their inputs and weights in common."""
+    _match_outputs(first.graph, cached.graph)
+    inputs: dict[Hashable, ir.Value] = {}
+    weights: dict[Hashable, ir.Value] = {}
+    for graph, name in ((first.graph, "no_past"), (cached.graph, "with_past")):
+        graph.name = name
+        for value in list(graph.inputs):
+            graph.inputs.remove(value)
+            _unify(value, inputs.setdefault(value.name, value))
+        for value in list(graph.initializers.values()):
+            # Shape inference does not look outside a branch for the values of sizes and axes.
+            if _tensor(value).size > 1 and _tensor(value).dtype.is_floating_point():
+                del graph.initializers[str(value.name)]
+                value.name = f"{value.name}_{name}"  # Both traces draw on the same numbered names.
+                _unify(value, weights.setdefault(_fingerprint(value), value))
+
+    flag = ir.val("use_cache_branch", ir.DataType.BOOL, [1])
+    outputs = [ir.Value(name=v.name, type=v.type, shape=v.shape) for v in first.graph.outputs]
+    branches = {"then_branch": cached.graph, "else_branch": first.graph}
+    merged = ir.Graph(
+        [*inputs.values(), flag],
+        outputs,
+        nodes=[ir.node("If", [flag], branches, outputs=outputs, name="optimum::if")],
+        initializers=list(weights.values()),
+        opset_imports=cached.opset_imports | first.opset_imports,
+        name="merged",
+    )
+    return ir.Model(merged, ir_version=first.ir_version, producer_name=first.producer_name)
+
+
+def _match_outputs(first: ir.Graph, cached: ir.Graph) -> None:
+    """A cached step computes no cross-attention keys and values, so it returns empty ones."""
+    computed = {value.name: value for value in cached.outputs}
+    cached.outputs.clear()
+    for wanted in first.outputs:
+        assert wanted.shape is not None and wanted.dtype is not None
+        if (value := computed.get(wanted.name)) is None:
+            sizes = [0, *(size if isinstance(size, int) else 1 for size in wanted.shape[1:])]
+            empty = ir.tensor(np.empty(sizes, wanted.dtype.numpy()))
+            constant = ir.node("Constant", [], {"value": empty}, name=f"{wanted.name}/empty")
+            cached.append(constant)
+            value = constant.outputs[0]
+        value.name, value.type, value.shape = wanted.name, wanted.type, wanted.shape.copy()
+        cached.outputs.append(value)
+
+
+def _unify(value: ir.Value, kept: ir.Value) -> None:
+    if value is not kept:
+        value.replace_all_uses_with(kept)
+
+
+def _is_transpose(copy: ir.Value, table: ir.Value) -> bool:
+    if tuple(_tensor(copy).shape) != tuple(_tensor(table).shape)[::-1]:
+        return False
+    a, b = _tensor(copy).numpy(), _tensor(table).numpy().T
+    return a.dtype == b.dtype and np.array_equal(a[0], b[0]) and np.array_equal(a, b)
+
+
+def _fingerprint(weight: ir.Value) -> Hashable:
+    array = np.ascontiguousarray(_tensor(weight).numpy())
+    return array.dtype, array.shape, hashlib.sha256(array.data).digest()
+
+
+def _tensor(weight: ir.Value) -> ir.TensorProtocol:
+    assert weight.const_value is not None
+    return weight.const_value
