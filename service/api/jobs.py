@@ -5,6 +5,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
 from fastapi.responses import FileResponse
+from pydantic import BaseModel, Field
 
 from service.api.download import Download
 from service.api.problems import documented
@@ -18,17 +19,18 @@ MAX_PAGE_SIZE = 500
 router = APIRouter(prefix="/jobs", tags=["jobs"])
 
 
-@router.get("", summary="List jobs", responses=documented(ErrorCode.INVALID_VALUE))
-def list_jobs(
-    jobs: Jobs,
-    status: Annotated[
-        list[Status] | None, Query(description="Only jobs with this status; may be repeated.")
-    ] = None,
-    cursor: Annotated[str | None, Query(description="`next` of the page before.")] = None,
-    limit: Annotated[int, Query(ge=1, le=MAX_PAGE_SIZE)] = 50,
-) -> JobPage:
+class JobFilter(BaseModel, extra="forbid"):
+    status: list[Status] = Field([], description="Only jobs with this status; may be repeated.")
+    cursor: str | None = Field(None, description="`next` of the page before.")
+    limit: int = Field(50, ge=1, le=MAX_PAGE_SIZE)
+
+
+@router.get(
+    "", summary="List jobs", responses=documented(ErrorCode.INVALID_VALUE, ErrorCode.UNKNOWN_FIELD)
+)
+def list_jobs(jobs: Jobs, wanted: Annotated[JobFilter, Query()]) -> JobPage:
     """The newest first. Jobs that arrive or go meanwhile never shift a page."""
-    return jobs.page(status or (), cursor, limit)
+    return jobs.page(wanted.status, wanted.cursor, wanted.limit)
 
 
 @router.get("/{id}", summary="Read a job", responses=documented(ErrorCode.JOB_NOT_FOUND))

@@ -67,7 +67,8 @@ def complete_document(app: FastAPI) -> None:
     """Add the types that no signature names, and drop the error body that we never send."""
     document = app.openapi()  # FastAPI keeps this very object.
     schemas = document["components"]["schemas"]
-    for name, kind in (("Problem", Problem), ("Event", Event)):
+    unnamed: dict[str, Any] = {"Problem": Problem, "Event": Event}
+    for name, kind in unnamed.items():
         schema = TypeAdapter(kind).json_schema(ref_template=_REFERENCE)
         for inner_name, inner in schema.pop("$defs").items():
             schemas.setdefault(inner_name, inner)

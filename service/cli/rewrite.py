@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,9 @@ from workers.contract.errors import ErrorCode, KilnError
 from workers.contract.orders import Failed, RewriteOrder
 from workers.contract.validation import validate
 from workers.jobs.child import run_in_child
+
+# A tensor's external data entry as protobuf writes it: the key, then the length of the value.
+_LOCATION = re.compile(rb"\x0a\x08location\x12([\x01-\x7f])")
 
 
 def run_rewrite(
@@ -46,33 +50,32 @@ def _check_files(source: Path, target: Path) -> None:
         return
     if target.is_dir():
         raise _in_the_way(target, "is a folder")
-    if target.samefile(source):
-        raise _in_the_way(target, "is the input, which is never changed")
+    if target.samefile(source) or real_path(target) in _data_of(source):
+        raise _in_the_way(target, "is the input or its data, which are never changed")
     if target.suffix != ".onnx":
         raise _in_the_way(target, "exists, and only an .onnx file is replaced")
 
 
 def _publish(written: Path, source: Path, target: Path) -> None:
     data_files = [file for file in written.iterdir() if file.name != target.name]
-    for file in data_files:
+    for place in (target.with_name(file.name) for file in data_files):
         # Existing external data may go only with the graph that it belongs to.
-        place = target.with_name(file.name)
-        shared = source.parent == target.parent and _mentions(source, file.name)
-        if place.exists() and (shared or not _mentions(target, file.name)):
-            raise _in_the_way(
-                place, "belongs to another model, and the output's weights need its name"
-            )
+        if place.exists() and real_path(place) not in _data_of(target) - _data_of(source):
+            raise _in_the_way(place, "belongs to another model, and the new weights need its name")
     target.parent.mkdir(parents=True, exist_ok=True)
     for file in (*data_files, written / target.name):
         file.replace(target.with_name(file.name))
 
 
-def _mentions(graph: Path, name: str) -> bool:
+def _data_of(graph: Path) -> set[Path]:
+    """The files of external data that a graph names, found without loading it."""
     try:
         with graph.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
-            return content.find(os.fsencode(name)) >= 0
+            spans = [(found.end(), found[1][0]) for found in _LOCATION.finditer(content)]
+            names = {os.fsdecode(content[start : start + length]) for start, length in spans}
     except (FileNotFoundError, ValueError):  # An empty file cannot be mapped.
-        return False
+        return set()
+    return {real_path(graph.parent / name) for name in names if "\0" not in name}
 
 
 def _in_the_way(path: Path, why: str) -> KilnError:

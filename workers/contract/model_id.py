@@ -78,8 +78,8 @@ def _from_url(path: str, url: str) -> ModelReference:
     ownerless = len(parts) > 2 and parts[1] in pages and parts[2] not in pages
     length = 1 if ownerless else 2
     model_id = "/".join(parts[:length]).removesuffix(".git")
-    page, *rest = parts[length:] or [None]
-    if page is None or (page in _REVISION_PAGES and not rest):
+    page, *rest = parts[length:] or [""]
+    if not page or (page in _REVISION_PAGES and not rest):
         return ModelReference(model_id)
     if page not in pages or not rest:
         raise _malformed(url)
@@ -87,7 +87,7 @@ def _from_url(path: str, url: str) -> ModelReference:
         rest = rest[:3] if rest[0] == "refs" else rest[:1]
     # A branch may hold slashes. If the tail is a subfolder, the Hub refuses the revision, which
     # is better than optimizing the model at the root in its place.
-    return ModelReference(model_id, parse_revision("/".join(map(str, rest))))
+    return ModelReference(model_id, parse_revision("/".join(rest)))
 
 
 def _malformed(text: str) -> KilnError:

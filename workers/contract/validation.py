@@ -52,7 +52,8 @@ def _describe(finding: Mapping[str, Any], model: type[BaseModel] | None) -> Fiel
         code = ErrorCode.UNKNOWN_FIELD
         known = _field_names(model, location[:-1])
         close = get_close_matches(str(location[-1])[:_SHOWN_CHARACTERS].lower(), known, n=1)
-        advice = f"Did you mean {close[0]!r}?" if close else f"The fields are: {', '.join(known)}."
+        others = f"The fields are: {', '.join(known)}." if known else "/docs lists the fields."
+        advice = f"Did you mean {close[0]!r}?" if close else others
         message = f"There is no field {field!r}. {advice}"
     elif kind == "missing":
         message = f"{field} is required."

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 def reconcile(home: Home) -> None:
     _recover_from_dead_workers(home)
-    _follow_up_deliveries(home)
+    follow_up_deliveries(home)
     sweep(home.scratch, SCRATCH_PREFIX + "*")
     home.artifacts.remove_discarded()
 
@@ -36,7 +36,8 @@ def _recover_from_dead_workers(home: Home) -> None:
         home.queue.redeliver([worker_id])
 
 
-def _follow_up_deliveries(home: Home) -> None:
+def follow_up_deliveries(home: Home) -> None:
+    """Queue again each job whose delivery ended before it did."""
     for delivery in home.queue.ended_deliveries():
         with writing(home.engine) as connection:
             row = find_row(connection, delivery.job_id)

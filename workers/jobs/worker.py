@@ -10,7 +10,7 @@ from workers.contract.settings import Settings
 from workers.jobs.claims import claimed_folder
 from workers.jobs.heartbeats import HEARTBEAT_SECONDS, beat, sign_off
 from workers.jobs.home import Home, open_home
-from workers.jobs.reconcile import WORKER_PREFIX, reconcile
+from workers.jobs.reconcile import WORKER_PREFIX, follow_up_deliveries, reconcile
 from workers.jobs.runner import run_job
 
 log = logging.getLogger(__name__)
@@ -30,6 +30,7 @@ def run_worker(settings: Settings, stopping: threading.Event) -> None:
                 while not stopping.is_set():
                     _keep_house(home, worker_id)
                     stopping.wait(HEARTBEAT_SECONDS)
+            follow_up_deliveries(home)
         finally:
             sign_off(home.engine, worker_id)
     log.info("Worker %s has stopped.", worker_id)

@@ -18,7 +18,7 @@ from workers.contract.orders import (
     Result,
     Rewritten,
 )
-from workers.contract.progress import Emit
+from workers.contract.progress import Emit, Log
 from workers.contract.report import CheckFailed
 
 _MAX_CAUSE_CHARACTERS = 500
@@ -52,6 +52,11 @@ def main() -> None:
 def _carry_out(order: Order, emit: Emit) -> Result:
     # Imported here: each takes seconds, and a rewrite needs no PyTorch.
     if isinstance(order, OptimizeOrder):
+        if order.request.provider != "cpu":  # Refuse before the long import, not after it.
+            from workers.pipeline.sessions import require_provider
+
+            require_provider(order.request.provider)
+        emit(Log(message="Loading PyTorch and Optimum."))
         from workers.pipeline.run import run_pipeline
 
         return Optimized(report=run_pipeline(order.request, order.output, order.scratch, emit))

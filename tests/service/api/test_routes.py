@@ -80,7 +80,8 @@ def test_a_download_resumes(service, succeeded):
 def test_events_tell_the_whole_job_and_end_with_it(service, succeeded):
     events = list(service.events(succeeded["id"]))
     TypeAdapter(list[Event]).validate_python(events)
-    assert [event["id"] for event in events] == [1, 2, 3, 4, 5, 6]
+    assert [event["id"] for event in events] == [1, 2, 3, 4, 5, 6, 7]
+    assert events.pop(2)["type"] == "log"
     assert [event.get("stage") or event["job"]["status"] for event in events] == [
         *("queued", "running", "export", "export", "verify", "succeeded")
     ]
@@ -89,9 +90,9 @@ def test_events_tell_the_whole_job_and_end_with_it(service, succeeded):
 
 def test_events_resume_after_the_last_one_seen(service, succeeded):
     resumed = service.events(succeeded["id"], {"Last-Event-ID": "4"})
-    assert [event["id"] for event in resumed] == [5, 6]
+    assert [event["id"] for event in resumed] == [5, 6, 7]
     link = succeeded["links"]["events"]
-    assert service.http.get(link, headers={"Last-Event-ID": "6"}).status_code == 204
+    assert service.http.get(link, headers={"Last-Event-ID": "7"}).status_code == 204
     assert_problem(service.http.get(link, headers={"Last-Event-ID": "x"}), 422, "invalid_value")
 
 
@@ -176,7 +177,7 @@ def test_a_killed_child_takes_its_own_children_with_it(service):
 
 def test_the_child_gets_no_secret_but_the_hub_token(service):
     events = service.events(service.submit("test/lists-its-environment"))
-    (names,) = [json.loads(event["message"]) for event in events if event["type"] == "log"]
+    names = json.loads([event["message"] for event in events if event["type"] == "log"][-1])
     assert {"HF_TOKEN", "ORT_DISABLE_TELEMETRY", "HF_HUB_DISABLE_TELEMETRY"} <= set(names)
     assert not {"ONNXKILN_API_KEYS", "AWS_SECRET_ACCESS_KEY", "HF_WEBHOOK_SECRET"} & set(names)
 
@@ -215,6 +216,7 @@ def test_a_body_that_is_no_request_is_refused(service, content, headers, status,
         ("GET", "/optimize", 405, "method_not_allowed"),
         ("GET", "/jobs/%00", 404, "job_not_found"),
         ("GET", "/jobs?status=done", 422, "invalid_value"),
+        ("GET", "/jobs?state=failed", 422, "unknown_field"),
         ("GET", "/jobs?limit=0", 422, "invalid_value"),
         ("GET", "/jobs?cursor=99999999999999999999999", 422, "invalid_value"),
     ],

@@ -28,6 +28,10 @@ from workers.contract.report import (
 FILES = {"model.onnx": bytes(range(256)) * 64, "1_Pooling/config.json": b"{}"}
 
 
+def require_provider(provider):
+    """It has them all."""
+
+
 def run_pipeline(request, output, scratch, emit):
     name = request.model_id.rpartition("/")[2]
     print("a library's noise, on standard output")
@@ -59,7 +63,7 @@ def run_pipeline(request, output, scratch, emit):
 
 
 def rewrite_file(source, target, *, emit, **options):
-    target.write_text(f"weights in {target.name}_data")
+    target.write_bytes(source.read_bytes().replace(b"one.onnx_data", b"out.onnx_data"))
     misbehave(source.stem, emit)
     target.with_name(f"{target.name}_data").write_text("new weights")
     return RewriteReport(

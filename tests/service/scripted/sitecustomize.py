@@ -5,6 +5,5 @@ import sys
 if "workers.pipeline" in sys.orig_argv:
     import scripted_pipeline
 
-    sys.modules["workers.pipeline.run"] = sys.modules["workers.pipeline.rewrite"] = (
-        scripted_pipeline
-    )
+    for name in ("run", "rewrite", "sessions"):
+        sys.modules[f"workers.pipeline.{name}"] = scripted_pipeline

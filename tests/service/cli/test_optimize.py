@@ -1,0 +1,163 @@
+"""`onnxkiln optimize` around a scripted pipeline: flags, streams, exit status and files."""
+
+import json
+import re
+import signal
+import sys
+
+import pytest
+
+from tests.service.bad_requests import BAD_REQUESTS
+from tests.service.processes import SCRIPTED, Held, assert_refused, eventually, onnxkiln, running
+from workers.contract.request import OptimizeRequest
+
+ARTIFACT = ["1_Pooling", "model.onnx", "report.json"]
+
+
+def optimize(*arguments, cwd):
+    return onnxkiln("optimize", *arguments, cwd=cwd, **SCRIPTED)
+
+
+def names(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_help_and_version_import_nothing_heavy():
+    traced = (sys.executable, "-X", "importtime", "-m", "service.cli")
+    for arguments in (["--help"], ["optimize", "--help"], ["--version"]):
+        result = onnxkiln(*arguments, command=traced)
+        imported = set(re.findall(r"\|\s+(\w+)$", result.stderr, re.MULTILINE))
+        assert (result.returncode, "typer" in imported) == (0, True)
+        assert not imported & {"workers", "fastapi", "sqlalchemy", "dbos", "numpy", "rich"}
+    assert re.fullmatch(r"onnxkiln \d+\.\d+\.\d+\S*\n", result.stdout)
+
+
+def test_progress_goes_to_stderr_and_the_summary_to_stdout(tmp_path):
+    (tmp_path / "workers").mkdir()
+    (tmp_path / "workers" / "__init__.py").write_text("raise SystemExit('not ours')")
+    result = optimize("test/works", "-o", "new/out", cwd=tmp_path)
+    assert result.returncode == 0
+    assert "export done in 0.5 s" in result.stderr
+    assert "passed 1 checks" in result.stdout and str(tmp_path / "new/out") in result.stdout
+    assert "noise" not in result.stdout + result.stderr
+    assert (names(tmp_path), names(tmp_path / "new/out")) == (["new", "workers"], ARTIFACT)
+
+
+def test_every_request_field_has_a_flag_and_json_is_alone_on_stdout(tmp_path):
+    result = optimize(
+        *("hf.co/test/works", "-o", ".", "--json", "--verbose", "--revision", "v2"),
+        *("--task", "ner", "--precision", "fp32", "--provider", "cuda"),
+        *("--skip-passes", "clean-up, expand-removal"),
+        *("--workload", '{"name": "a", "lengths": [3]}'),
+        *("--workload", '[{"name": "b", "batch_size": 2}]'),
+        cwd=tmp_path,
+    )
+    report = json.loads(result.stdout)
+    assert report == json.loads((tmp_path / "report.json").read_text())
+    assert (names(tmp_path), "noise" in result.stderr) == (ARTIFACT, True)
+    expected = OptimizeRequest(
+        model_id="test/works",
+        revision="v2",
+        task="token-classification",
+        precision="fp32",
+        provider="cuda",
+        passes={"skip": ["clean-up", "expand-removal"]},
+        workloads=[{"name": "a", "lengths": [3]}, {"name": "b", "batch_size": 2}],
+    )
+    assert expected.model_fields_set == set(OptimizeRequest.model_fields)
+    assert report["notes"] == [expected.model_dump_json()]
+
+
+@pytest.mark.parametrize(
+    ("body", "flags", "code"),
+    [
+        *BAD_REQUESTS,
+        (None, ["./missing"], "model_not_found"),
+        (None, ["a/b", "--workload", "lengths=3"], "invalid_value"),
+        (None, [], "invalid_value"),
+    ],
+)
+def test_a_mistake_has_the_code_that_rest_gives_and_writes_nothing(tmp_path, body, flags, code):
+    result = optimize(*flags, "-o", "out", "--json", cwd=tmp_path)
+    assert_refused(result, 2, code)
+    assert (result.stdout, names(tmp_path)) == ("", [])
+
+
+@pytest.mark.parametrize(
+    ("model", "code"),
+    [("segfaults", "crashed"), ("raises", "internal_error"), ("is-gated", "model_gated")],
+)
+def test_a_failed_run_exits_1_and_writes_nothing(tmp_path, model, code):
+    assert_refused(optimize(f"test/{model}", "-o", "new/out", cwd=tmp_path), 1, code)
+    assert names(tmp_path) == []
+
+
+def test_a_failed_parity_check_still_prints_its_report(tmp_path):
+    result = optimize("test/disagrees", "-o", "out", "--json", cwd=tmp_path)
+    assert_refused(result, 1, "parity_failed")
+    assert json.loads(result.stdout)["error"]["code"] == "parity_failed"
+    assert ("FAILED 1 of 1" in result.stderr, names(tmp_path)) == (True, [])
+
+
+@pytest.mark.parametrize(
+    ("output", "code"),
+    [(".", "output_not_empty"), ("notes", "output_not_empty"), ("notes/out", "not_writable")],
+)
+def test_an_output_in_the_way_is_refused_before_any_work(tmp_path, output, code):
+    (tmp_path / "notes").write_text("mine")
+    result = optimize("test/works", "-o", output, cwd=tmp_path)
+    assert_refused(result, 2, code)
+    assert "export" not in result.stderr.partition("error [")[0]
+    assert contents(tmp_path) == {tmp_path / "notes": b"mine"}
+
+
+def test_only_an_unchanged_artifact_of_the_same_model_is_replaced(tmp_path):
+    out = tmp_path / "works"  # Named like the model, which must not turn into a local folder.
+    optimize("works", "-o", "works", cwd=tmp_path)
+    first = contents(out)
+    assert optimize("works", "-o", "works", cwd=tmp_path).returncode == 0
+    assert names(out) == ARTIFACT and contents(out) != first
+
+    assert_refused(optimize("test/other", "-o", out, cwd=tmp_path), 2, "output_not_empty")
+    for mine in (out / "1_Pooling" / "notes.txt", out / "model.onnx"):
+        mine.write_text("mine")
+        result = optimize("works", "-o", out, cwd=tmp_path)
+        assert_refused(result, 2, "output_not_empty")
+        assert mine.name in result.stderr and mine.read_text() == "mine"
+        mine.unlink()
+
+
+@pytest.fixture
+def holding(tmp_path):
+    log, out = tmp_path / "log", tmp_path / "place" / "out"
+    out.parent.mkdir()
+    with running("optimize", "test/holds", "-o", out, log=log, **SCRIPTED) as process:
+        message = eventually(lambda: re.search(r"holding \d+ \d+ \d+\n", log.read_text()))
+        yield process, Held.named_in(message[0]), out
+    assert "Traceback" not in log.read_text()
+
+
+@pytest.mark.parametrize(
+    ("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)]
+)
+def test_an_interrupted_run_leaves_no_process_and_no_file(holding, number, status):
+    process, held, out = holding
+    process.send_signal(number)
+    assert process.wait(120) == status
+    held.wait_until_gone()
+    if number == signal.SIGKILL:
+        eventually(lambda: names(out.parent) == [])
+    assert names(out.parent) == []
+
+
+def test_a_file_that_appears_in_the_output_during_the_run_is_kept(holding):
+    process, held, out = holding
+    out.mkdir()
+    (out / "model.onnx").write_text("mine")
+    held.release()
+    assert process.wait(120) == 1
+    assert contents(out.parent) == {out / "model.onnx": b"mine"}
