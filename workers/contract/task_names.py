@@ -13,7 +13,6 @@ TASKS = (
     "audio-xvector",
     "automatic-speech-recognition",
     "depth-estimation",
-    "document-question-answering",
     "feature-extraction",
     "fill-mask",
     "image-classification",
@@ -33,7 +32,6 @@ TASKS = (
     "text2text-generation",
     "time-series-forecasting",
     "token-classification",
-    "visual-question-answering",
     "zero-shot-image-classification",
     "zero-shot-object-detection",
 )
@@ -43,6 +41,7 @@ SYNONYMS = {
     "causal-lm": "text-generation",
     "conversational": "text-generation",
     "default": "feature-extraction",
+    "document-question-answering": "image-to-text",
     "image-feature-extraction": "feature-extraction",
     "image-text-to-text": "image-to-text",
     "mask-generation": "feature-extraction",
@@ -59,7 +58,8 @@ SYNONYMS = {
     "text-to-speech": "text-to-audio",
     "translation": "text2text-generation",
     "vision2seq-lm": "image-to-text",
-    "vqa": "visual-question-answering",
+    "visual-question-answering": "image-to-text",
+    "vqa": "image-to-text",
     "zero-shot-classification": "text-classification",
 }
 

@@ -16,7 +16,7 @@ from huggingface_hub.utils import disable_progress_bars
 
 from workers.contract.errors import ErrorCode, KilnError
 from workers.contract.progress import Download, Emit
-from workers.pipeline.repository import Repository, local_repository
+from workers.pipeline.repository import Repository, local_repository, stays_inside
 
 # A Hub that has not described a model by then counts as unreachable.
 _ANSWER_SECONDS = 30
@@ -36,6 +36,7 @@ def hub_repository(model_id: str, revision: str | None, emit: Emit) -> Repositor
         info = api.model_info(model_id, revision=revision, timeout=_ANSWER_SECONDS)
     if not info.sha:
         raise _unreachable(model_id, "its answer names no commit")
+    _remember(model_id, revision or "main", info.sha)
     licenses = [t.removeprefix("license:") for t in info.tags or () if t.startswith("license:")]
     return Repository(
         name=model_id,
@@ -72,8 +73,7 @@ class _Downloader:
         """The client has no progress callback, so watch its partial file grow."""
         url = hf.hf_hub_url(self.model_id, file, revision=self.commit, endpoint=self.api.endpoint)
         about = hf.get_hf_file_metadata(url, token=self.api.token, timeout=_ANSWER_SECONDS)
-        cache = repo_folder_name(repo_id=self.model_id, repo_type="model")
-        partial = Path(hf.constants.HF_HUB_CACHE, cache, "blobs", f"{about.etag}.incomplete")
+        partial = _cache_folder(self.model_id) / "blobs" / f"{about.etag}.incomplete"
         self.emit(Download(file=file, done_bytes=0, total_bytes=about.size))
         result, reported = _in_background(download), 0
         while wait([result], _PROGRESS_SECONDS).not_done:
@@ -96,6 +96,20 @@ def _in_background(work: Callable[[], str]) -> Future[str]:
 
     threading.Thread(target=run, daemon=True).start()
     return result
+
+
+def _cache_folder(model_id: str) -> Path:
+    return Path(hf.constants.HF_HUB_CACHE, repo_folder_name(repo_id=model_id, repo_type="model"))
+
+
+def _remember(model_id: str, revision: str, commit: str) -> None:
+    """Offline, the client finds a branch by this file; it writes none when asked for a commit."""
+    if revision != commit and stays_inside(revision):
+        reference = _cache_folder(model_id) / "refs" / revision
+        with suppress(OSError):  # The cache may be read-only.
+            if not reference.exists() or reference.read_text() != commit:
+                reference.parent.mkdir(parents=True, exist_ok=True)
+                reference.write_text(commit)
 
 
 def _from_the_cache(model_id: str, revision: str | None) -> Repository:

@@ -1,0 +1,42 @@
+"""Short ways to change a saved checkpoint and to send it through the pipeline."""
+
+import json
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from workers.contract.errors import KilnError
+from workers.contract.request import OptimizeRequest
+from workers.pipeline import run
+from workers.pipeline.resolve import resolve
+
+
+def edit_json(path, drop=(), **changes):
+    content = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: value for key, value in content.items() if key not in drop}))
+
+
+def resolved(model, tmp_path, emit=lambda event: None, **request):
+    folder = Path(tempfile.mkdtemp(dir=tmp_path), "checkpoint")
+    return resolve(OptimizeRequest(model_id=str(model), **request), folder, emit)
+
+
+def refusal(model, tmp_path, **request):
+    with pytest.raises(KilnError) as caught:
+        resolved(model, tmp_path, **request).load()
+    return caught.value
+
+
+def optimized(model, tmp_path, **request):
+    """The artifact and its report, from every stage but the benchmark, which takes seconds."""
+    output = tmp_path / "artifact"
+    with mock.patch.object(run, "benchmark", return_value=None):
+        report = run.run_pipeline(
+            OptimizeRequest(model_id=str(model), **request),
+            output,
+            tmp_path / "scratch",
+            lambda event: None,
+        )
+    return output, report

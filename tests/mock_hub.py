@@ -1,0 +1,97 @@
+"""A Hub on loopback that serves local folders, and refuses as the real one does."""
+
+import hashlib
+import json
+import threading
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+
+@dataclass
+class Repo:
+    folder: Path
+    commit: str = "c0ffee" + "0" * 34
+    token: str | None = None  # Needed for everything; if `gated`, only for the files.
+    gated: bool = False
+    info: dict = field(default_factory=dict)
+    status: int | None = None  # The answer to every request.
+    cut: str | None = None  # A file of which only a half is sent.
+    pause: threading.Event | None = None  # Weights stop before their last byte until it is set.
+
+
+@dataclass
+class MockHub:
+    url: str
+    repos: dict = field(default_factory=dict)
+    requests: list = field(default_factory=list)  # (method, path, Authorization header)
+
+    def downloaded(self):
+        paths = [path for method, path, _ in self.requests if method == "GET"]
+        return {path.split("/", 5)[5] for path in paths if "/resolve/" in path}
+
+
+@contextmanager
+def serve_hub():
+    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
+        server.hub = MockHub(f"http://127.0.0.1:{server.server_port}")
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield server.hub
+        finally:
+            server.shutdown()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server.hub, unquote(urlsplit(self.path).path)
+        given = self.headers.get("Authorization")
+        hub.requests.append((self.command, path, given))
+        describing = path.startswith("/api/models/")
+        owner, name, *rest = path.removeprefix("/api/models").strip("/").split("/", 4)
+        repo = hub.repos.get(f"{owner}/{name}")
+        revision = rest[1] if rest else "main"
+        if repo is None:
+            return self._answer(404, {"X-Error-Code": "RepoNotFound"})
+        if repo.status:
+            return self._answer(repo.status)
+        if repo.token and given != f"Bearer {repo.token}":
+            if not repo.gated:
+                return self._answer(401)
+            if not describing:
+                return self._answer(403 if given else 401, {"X-Error-Code": "GatedRepo"})
+        if revision not in ("main", repo.commit):
+            return self._answer(404, {"X-Error-Code": "RevisionNotFound"})
+        if not describing:
+            return self._send_file(repo, rest[2])
+        files = [p.relative_to(repo.folder) for p in repo.folder.rglob("*") if p.is_file()]
+        siblings = [{"rfilename": file.as_posix()} for file in files]
+        info = {"id": f"{owner}/{name}", "sha": repo.commit, "siblings": siblings} | repo.info
+        self._answer(200, body=json.dumps(info).encode())
+
+    do_HEAD = do_GET
+
+    def _send_file(self, repo, file):
+        body = (repo.folder / file).read_bytes()
+        headers = {"X-Repo-Commit": repo.commit, "ETag": f'"{hashlib.sha256(body).hexdigest()}"'}
+        if self.command == "GET" and file == repo.cut:
+            body = body[: len(body) // 2]
+        if self.command == "GET" and repo.pause and file.endswith(".safetensors"):
+            self._answer(200, headers | {"Content-Length": len(body)}, body[:-1])
+            repo.pause.wait(60)
+            self.wfile.write(body[-1:])
+        else:
+            self._answer(200, headers, body)
+
+    def _answer(self, status, headers=None, body=b""):
+        self.send_response(status)
+        for name, value in ({"Content-Length": len(body)} | (headers or {})).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass

@@ -1,0 +1,50 @@
+"""The main job on a tiny checkpoint laid out like facebook/bart-base, under any transformers."""
+
+import onnx_ir as ir
+import pytest
+import torch
+from optimum.onnxruntime import ORTModelForSeq2SeqLM
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+from tests.zoo import ZOO, save_model
+from workers.contract.request import OptimizeRequest
+from workers.pipeline.run import run_pipeline
+
+pytestmark = pytest.mark.wide
+
+TEXTS = ["The kiln was lit at dawn, and burned until the glaze ran.", "Clay.", "It cooled slowly."]
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    root = tmp_path_factory.mktemp("bart")
+    # Saved without a head, which is tied to the embedding.
+    source = save_model("bart", root / "source", task="feature-extraction")
+    request = OptimizeRequest(model_id=str(source), task="text2text-generation")
+    return source, root / "out", run_pipeline(request, root / "out", root / "work", lambda _: None)
+
+
+def test_every_block_is_fused_and_no_softmax_remains(job):
+    _, output, report = job
+    assert report.dropped_passes == []
+    fused = [block.fused for graph in report.graphs for block in graph.attention]
+    assert fused == [True] * ZOO["bart"].blocks
+    graphs = sorted(output.glob("*.onnx"))
+    assert [path.name for path in graphs] == ["decoder_model_merged.onnx", "encoder_model.onnx"]
+    for path in graphs:
+        assert "Softmax" not in {node.op_type for node in ir.load(path).graph.all_nodes()}
+
+
+@pytest.mark.parametrize("beams", [1, 4])
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_a_padded_batch_generates_pytorchs_tokens(job, side, beams):
+    source, output, _ = job
+    tokenizer = AutoTokenizer.from_pretrained(output, padding_side=side)
+    inputs = tokenizer(TEXTS, padding=True, return_tensors="pt")
+    settings = {"num_beams": beams, "max_new_tokens": 12, "no_repeat_ngram_size": 2}
+
+    expected = AutoModelForSeq2SeqLM.from_pretrained(source).generate(**inputs, **settings)
+    tokens = ORTModelForSeq2SeqLM.from_pretrained(output).generate(**inputs, **settings)
+
+    assert len(expected.unique(dim=0)) > 1, "the tokens must depend on the input"
+    assert torch.equal(tokens, expected)
