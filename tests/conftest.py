@@ -13,7 +13,7 @@ def private_benchmark_lock(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def plain_export(tmp_path_factory):
-    """`plain_export("bert")` gives a zoo model's Subject and its export, which must not be edited."""
+    """`plain_export("bert")` gives a zoo model's Subject and export. Edit only copies."""
     made = {}
 
     def export(name, task=None, *, preprocessor=True, **overrides):

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import onnx_ir as ir
+
 from workers.contract.errors import ErrorCode, KilnError
 from workers.contract.graphs import PASS_NAMES, GraphReport, PassName, Provider
 from workers.contract.measurements import Parity
@@ -22,7 +24,7 @@ from workers.pipeline.onnx_file import read_model
 from workers.pipeline.provenance import file_entry, library_versions, requirements
 from workers.pipeline.rewrite_check import check_rewrite, run_original
 from workers.pipeline.sessions import require_provider
-from workers.tasks.agreement import BOUND
+from workers.tasks.agreement import BOUND, widening_note
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ def rewrite_file(
             with _stage("optimize", emit):
                 fresh, _ = read_model(source)
                 graph = run_passes(fresh, chosen, options, target.name)
+                _declare_weights(fresh)
                 files = save_graph(fresh, staging / target.name)
                 del fresh
             with _stage("verify", emit):
@@ -82,7 +85,7 @@ def rewrite_file(
 
     for dropped in sound.dropped:
         emit(Log(level="warning", message=f"Left out the pass {dropped.name}. {dropped.reason}"))
-    notes = list(original.notes)
+    notes = original.notes + widening_note(sound.parity.cases, original.bound)
     if not candidate.same_at_padding:
         notes.append("Outputs at padded positions differ from the input graph's; no others do.")
     if original.bound != BOUND:
@@ -96,6 +99,14 @@ def rewrite_file(
         files=entries,
         notes=notes,
     )
+
+
+def _declare_weights(model: ir.Model) -> None:
+    """Loading declares every weight's type and shape; so must saving, to be a fixed point."""
+    for graph in model.graphs():
+        for value in graph.initializers.values():
+            if (tensor := value.const_value) is not None and not value.is_graph_input():
+                value.dtype, value.shape = tensor.dtype, ir.Shape(tensor.shape)
 
 
 def _protect(inputs: set[Path], target: Path) -> None:

@@ -1,8 +1,9 @@
 """Compare a rewritten graph with the original, on generated inputs."""
 
+import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,32 +14,45 @@ import onnxruntime as ort
 from workers.contract.errors import ErrorCode, KilnError
 from workers.contract.graphs import Provider
 from workers.contract.measurements import Parity
+from workers.pipeline.graph_files import save_graph
 from workers.pipeline.input_roles import Slot, size_hints, slots_of
+from workers.pipeline.onnx_file import read_model
 from workers.pipeline.probes import Plan, Probe, plans_for, probe_of, readings
 from workers.pipeline.sessions import first_line, open_session
 from workers.tasks.agreement import (
     BOUND,
+    JITTER,
     MAX_KEPT_VALUES,
     Expected,
     Finding,
     Tensors,
+    bound_for,
     compare,
     expect,
+    is_near_miss,
     judge,
 )
 
 # One rounding step of fp16 is 1e-3, and fused operators round at other places.
 HALF_PRECISION_BOUND = 2e-2
 HALF_PRECISION = {ir.DataType.FLOAT16, ir.DataType.BFLOAT16}
+# The operators whose long sums make most of a graph's rounding.
+ROUNDING = {"Conv", "Gemm", "LayerNormalization", "MatMul", "Softmax"}
+
+# A line of the report: the probe and the output.
+Line = tuple[str, str]
 
 
 @dataclass(frozen=True)
 class Original:
     """What the original graph answered. Padded positions are kept apart from the real ones."""
 
+    source: Path
     probes: list[tuple[Probe, dict[str, Expected], dict[str, Expected]]]
     bound: float
     notes: list[str]
+    # How far rounding alone moves the outputs. Measured only after a near miss.
+    noise: dict[Line, list[Finding]] = field(default_factory=dict)
 
 
 def run_original(source: Path, model: ir.Model, provider: Provider) -> Original:
@@ -57,14 +71,15 @@ def run_original(source: Path, model: ir.Model, provider: Provider) -> Original:
             refusals[plan] = answer
             continue
         probe, outputs = answer
-        ran.add(plan.flag)
+        if plan.length > 1 or plan.past:  # attention over one token checks next to nothing
+            ran.add(plan.flag)
         key = (probe.name, plan.padding, plan.length if _is_static(slots) else 0)
         probes[key] = (probe, *_split(probe, outputs))
 
     switched = any(slot.role == "flag" for slot in slots)
     for plan, cause in refusals.items():
         if not ran or (switched and plan.flag not in ran):
-            raise _unrunnable(source, f"it takes none of the inputs generated for it ({cause})")
+            raise _unrunnable(source, f"it refuses the inputs generated for it ({cause})")
     notes = [
         f"The input graph refused {len(refusals)} of the generated inputs, so they were left out "
         f"({cause})."
@@ -73,26 +88,41 @@ def run_original(source: Path, model: ir.Model, provider: Provider) -> Original:
     values = [*model.graph.inputs, *model.graph.outputs]
     values += [value for graph in model.graphs() for value in graph.initializers.values()]
     half = any(value.dtype in HALF_PRECISION for value in values)
-    return Original(list(probes.values()), HALF_PRECISION_BOUND if half else BOUND, notes)
+    return Original(source, list(probes.values()), HALF_PRECISION_BOUND if half else BOUND, notes)
 
 
 def check_rewrite(path: Path, original: Original, provider: Provider) -> tuple[Parity, bool]:
     """Parity at the real positions, and whether the padded positions kept their values too."""
+    findings, at_padding = _findings(path, original, provider)
+    cases = [judge(*line, found, original.bound) for line, found in findings.items()]
+    if any(map(is_near_miss, cases)):
+        if not original.noise:
+            original.noise.update(_noise(original, path.parent, provider))
+        cases = [
+            judge(*line, found, bound_for(original.noise.get(line, ())))
+            for line, found in findings.items()
+        ]
+    return Parity.of(cases), judge("", "", at_padding, max(c.bound for c in cases)).passed
+
+
+def _findings(
+    path: Path, original: Original, provider: Provider
+) -> tuple[dict[Line, list[Finding]], list[Finding]]:
+    """At the real positions, by line of the report, and at the padded ones."""
+    at_padding = [Finding(0.0)]
     try:
         session = open_session(path, provider)
     except (KilnError, MemoryError):
         raise
     except Exception as error:
         cause = first_line(error).replace(f"{path.parent}/", "")
-        return Parity.of([judge("loading", "the graph", [Finding(None, cause)])]), False
+        return {("loading", "the graph"): [Finding(None, cause)]}, at_padding
 
     peaks: dict[str, float] = defaultdict(float)
     for _, real, _ in original.probes:
         for name, expected in real.items():
-            if expected.values.dtype.kind == "f":
-                peaks[name] = max(peaks[name], expected.peak)
-    findings: dict[tuple[str, str], list[Finding]] = defaultdict(list)
-    at_padding = [Finding(0.0)]
+            peaks[name] = max(peaks[name], expected.peak)
+    findings: dict[Line, list[Finding]] = defaultdict(list)
     for probe, real, padded in original.probes:
         try:
             outputs = _run(session, probe.feed)
@@ -109,8 +139,28 @@ def check_rewrite(path: Path, original: Original, provider: Provider) -> tuple[P
             findings[probe.name, group].append(compare(outputs[name], expected, peaks[name]))
             if name in padded:
                 at_padding.append(compare(outputs[name], padded[name], peaks[name]))
-    cases = [judge(*key, found, original.bound) for key, found in findings.items()]
-    return Parity.of(cases), judge("", "", at_padding, original.bound).passed
+    return findings, at_padding
+
+
+def _noise(original: Original, scratch: Path, provider: Provider) -> dict[Line, list[Finding]]:
+    """How far the original moves when its layers round their outputs differently."""
+    model, _ = read_model(original.source)
+    for graph in (model.graph, *model.functions.values()):
+        for index, node in enumerate([n for n in graph.all_nodes() if n.op_type in ROUNDING]):
+            value, uses = node.outputs[0], list(node.outputs[0].uses())
+            settings = {"mean": 1.0, "scale": JITTER, "seed": float(index)}
+            factor = ir.node("RandomNormalLike", [value], settings)
+            product = ir.node("Mul", [value, factor.outputs[0]])
+            factor.outputs[0].name, product.outputs[0].name = (f"{value.name}~{n}" for n in (0, 1))
+            factor.name, product.name = factor.outputs[0].name, product.outputs[0].name
+            node.append([factor, product])
+            for reader, position in uses:
+                reader.replace_input_with(position, product.outputs[0])
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        path = Path(folder, "jittered.onnx")
+        save_graph(model, path)
+        del model
+        return _findings(path, original, provider)[0]
 
 
 def _first_reading(

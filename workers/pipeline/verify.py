@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from workers.contract.errors import KilnError
@@ -11,19 +11,34 @@ from workers.contract.measurements import Parity, ParityCase
 from workers.pipeline.exported_model import PRESENT, ExportedModel
 from workers.pipeline.sessions import first_line
 from workers.pipeline.verify_usage import UsageCheck
-from workers.tasks.agreement import Expected, Finding, Tensors, compare, judge
+from workers.tasks.agreement import (
+    Expected,
+    Finding,
+    Tensors,
+    bound_for,
+    compare,
+    distance,
+    is_near_miss,
+    judge,
+    widening_note,
+)
 from workers.tasks.case import Case
 from workers.tasks.cases import Sampler, case_notes, parity_cases
-from workers.tasks.reference import Reference, reference_of
+from workers.tasks.reference import Reference, jittered_references, reference_of
 from workers.tasks.subject import Subject
 
+# A line of the report: the case with its kind of call, and the output.
+Line = tuple[str, str]
 
-@dataclass(frozen=True)
+
+@dataclass
 class _Prepared:
-    cases: list[tuple[Case, Reference]]
+    sampler: Sampler
+    cases: list[tuple[Case, Reference]] = field(default_factory=list)
     # The largest magnitude of each output, over all cases.
-    peaks: dict[str, float]
-    required: tuple[str, ...]
+    peaks: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    # By case: how far rounding alone moves PyTorch. Measured only after a near miss.
+    noise: dict[str, dict[Line, list[Finding]]] = field(default_factory=dict)
 
 
 class Verifier:
@@ -35,11 +50,12 @@ class Verifier:
         self._prepared: dict[frozenset[str], _Prepared] = {}
         self._usage = UsageCheck(subject, provider)
         self._notes = case_notes(subject)
+        self._widened: list[str] = []
 
     @property
     def notes(self) -> list[str]:
         """What the checks left out, for the report."""
-        return list(dict.fromkeys(self._notes + self._usage.notes))
+        return list(dict.fromkeys(self._notes + self._widened + self._usage.notes))
 
     def verify(self, folder: Path) -> Parity:
         """Compare the graphs in `folder` with PyTorch. A bad graph fails; it does not raise."""
@@ -54,19 +70,16 @@ class Verifier:
         if names not in self._prepared:
             self._prepared[names] = self._prepare(Sampler(self._subject, names))
         prepared = self._prepared[names]
-        return Parity.of(
-            line
-            for case, reference in prepared.cases
-            for line in _check(model, case, reference, prepared)
-        )
+        cases = [line for item in prepared.cases for line in _check(model, *item, prepared)]
+        self._widened = widening_note(cases)
+        return Parity.of(cases)
 
     def verify_usage(self, folder: Path) -> Parity:
         """Use the packaged folder as its model card says, `generate` included."""
         return self._usage.run(folder)
 
     def _prepare(self, sampler: Sampler) -> _Prepared:
-        cases = []
-        peaks: dict[str, float] = defaultdict(float)
+        prepared = _Prepared(sampler)
         for case in parity_cases(sampler):
             try:
                 reference = reference_of(self._subject, sampler.form, case, sampler.names)
@@ -78,17 +91,17 @@ class Verifier:
                     f"does not take it ({first_line(error)})."
                 )
                 continue
-            cases.append((case, reference))
+            prepared.cases.append((case, reference))
             for name, expected in (item for call in reference for item in call.items()):
-                peaks[name] = max(peaks[name], expected.peak)
-        return _Prepared(cases, peaks, sampler.form.outputs)
+                prepared.peaks[name] = max(prepared.peaks[name], expected.peak)
+        return prepared
 
 
 def _check(
     model: ExportedModel, case: Case, reference: Reference, prepared: _Prepared
-) -> Iterator[ParityCase]:
+) -> list[ParityCase]:
     """A line for each output of each kind of call, with the worst error among them."""
-    findings: dict[tuple[str, str], list[Finding]] = defaultdict(list)
+    findings: dict[Line, list[Finding]] = defaultdict(list)
     calls = model.run(case)
     for label, expected in zip(_call_labels(case), reference, strict=True):
         try:
@@ -98,16 +111,37 @@ def _check(
         except Exception as error:
             findings[label, "the run"].append(Finding(None, first_line(error)))
             break
-        for name in _compared(case, outputs, expected, prepared.required):
+        for name in _compared(case, outputs, expected, prepared.sampler.form.outputs):
             if name not in outputs:
                 finding = Finding(None, "the graph lacks this output")
             elif name not in expected:
                 finding = Finding(None, "the PyTorch model has no such output")
             else:
                 finding = compare(outputs[name], expected[name], prepared.peaks[name])
-            key = (case.name, "present") if name.startswith(PRESENT) else (label, name)
-            findings[key].append(finding)
-    return (judge(label, output, found) for (label, output), found in findings.items())
+            findings[_line(case, label, name)].append(finding)
+
+    cases = [judge(*line, found) for line, found in findings.items()]
+    if not any(map(is_near_miss, cases)):
+        return cases
+    if case.name not in prepared.noise:
+        prepared.noise[case.name] = _noise(case, reference, prepared)
+    noise = prepared.noise[case.name]
+    return [judge(*line, found, bound_for(noise[line])) for line, found in findings.items()]
+
+
+def _noise(case: Case, reference: Reference, prepared: _Prepared) -> dict[Line, list[Finding]]:
+    sampler = prepared.sampler
+    noise = defaultdict(list)
+    for other in jittered_references(sampler.subject, sampler.form, case, sampler.names):
+        for label, moved, expected in zip(_call_labels(case), other, reference, strict=True):
+            for name in expected:
+                finding = distance(moved[name], expected[name], prepared.peaks[name])
+                noise[_line(case, label, name)].append(finding)
+    return noise
+
+
+def _line(case: Case, label: str, output: str) -> Line:
+    return (case.name, "present") if output.startswith(PRESENT) else (label, output)
 
 
 def _compared(

@@ -14,12 +14,23 @@ from transformers import LogitsProcessorList
 from workers.contract.graphs import Provider
 from workers.contract.measurements import Parity, ParityCase
 from workers.pipeline.sessions import first_line
-from workers.tasks.agreement import BOUND, Finding, Tensors, compare, expect, judge
+from workers.tasks.agreement import (
+    BOUND,
+    MAX_BOUND,
+    Finding,
+    Tensors,
+    bound_for,
+    compare,
+    distance,
+    expect,
+    is_near_miss,
+    judge,
+)
 from workers.tasks.case import Case
 from workers.tasks.cases import Sampler
 from workers.tasks.form import Form, form_of
 from workers.tasks.masks import mask_of
-from workers.tasks.reference import as_torch, reference_of
+from workers.tasks.reference import as_torch, jittered_references, reference_of
 from workers.tasks.subject import Subject
 from workers.tasks.text_samples import PROSE
 from workers.tasks.usage import MASK_REPAIR, needs_mask_repair, usage_snippet
@@ -86,13 +97,20 @@ class UsageCheck:
                 finding = compare(actual, expected[name], USUAL_PEAK)
             else:
                 finding = Finding(None, "the graph lacks this output")
-            yield judge(SNIPPET, name, [finding], self._bound)
+            line = judge(SNIPPET, name, [finding], self._bound)
+            if is_near_miss(line):
+                others = jittered_references(self._subject, form, case, case.inputs)
+                noise = [distance(other[0][name], expected[name], USUAL_PEAK) for other in others]
+                line = judge(SNIPPET, name, [finding], bound_for(noise))
+            yield line
 
     def _generation(self, form: Form, model: Any) -> Iterator[ParityCase]:
         encoder = getattr(model, "encoder", model)
         sampler = Sampler(self._subject, set(encoder.input_names) & {"attention_mask"})
         inputs = _prompts(sampler)
         original = self._subject.model
+        # Only a tie is judged by this. `verify` holds the logits to the model's own noise.
+        bound = max(self._bound, MAX_BOUND)
         if needs_mask_repair(form):
             original = copy(original)  # shares the weights
             exec("\n".join(MASK_REPAIR), {"model": original})
@@ -116,16 +134,16 @@ class UsageCheck:
                     continue
                 self._searches[beams] = search
             try:
-                finding = same_tokens(model, inputs, settings, self._searches[beams], self._bound)
+                finding = same_tokens(model, inputs, settings, self._searches[beams], bound)
             except MemoryError:
                 raise
             except Exception as error:
                 finding = Finding(None, first_line(error))
-            yield judge(name, "tokens", [finding], self._bound)
+            yield judge(name, "tokens", [finding], bound)
 
 
 def same_tokens(
-    model: Any, inputs: Tensors, settings: dict[str, Any], reference: Search, bound: float = BOUND
+    model: Any, inputs: Tensors, settings: dict[str, Any], reference: Search, bound: float
 ) -> Finding:
     """Whether `model` generates the reference's tokens, but for ties within rounding.
 

@@ -6,6 +6,10 @@ Two errors are measured, and the larger one counts:
 - for each row of the last axis, the median difference over the reference's median spread, both
   taken around the row's own median. An offset that all logits share, or one huge activation,
   inflates the first scale a hundredfold and leaves this one alone.
+
+Some models amplify rounding: the fp32 logits of wav2vec2-base are up to 3e-4 from its own fp64
+logits, and no right graph can be closer than that. So a near miss is judged again, against how far
+the reference itself moves when its layers are rounded differently.
 """
 
 from collections.abc import Iterable
@@ -19,6 +23,9 @@ Tensors = dict[str, np.ndarray]
 
 # fp32 rounding leaves about 1e-6 after a deep model; a wrong mask or scale leaves 1e-2 or more.
 BOUND = 1e-4
+# Rounding is imitated by noise of four units in fp32's last place on each layer's output. A graph
+# may be this many times further off than the worst of those runs, and never further than the cap.
+JITTER, JITTER_RUNS, NOISE_MARGIN, MAX_BOUND = 2.0**-21, 2, 4, 5e-3
 # References stay in memory for the whole job. Past this many values, evenly spaced rows are kept.
 MAX_KEPT_VALUES = 8_000_000
 # Narrower rows have no meaningful median; wider ones are sampled, as medians are slow.
@@ -46,8 +53,10 @@ class Expected:
 
     @property
     def peak(self) -> float:
-        magnitude = np.abs(self.values.astype(np.float64))
-        return float(magnitude.max(initial=0, where=magnitude < HUGE))
+        if self.values.dtype.kind != "f":
+            return 0.0
+        magnitude = np.abs(self.values)
+        return float(magnitude.max(initial=0, where=magnitude < np.float32(HUGE)))
 
 
 @dataclass(frozen=True)
@@ -117,6 +126,31 @@ def judge(case: str, output: str, findings: Iterable[Finding], bound: float = BO
     return ParityCase(
         name=case, output=output, error=worst.error, bound=bound, passed=passed, detail=worst.detail
     )
+
+
+def is_near_miss(case: ParityCase) -> bool:
+    return not case.passed and case.error is not None and case.error <= MAX_BOUND
+
+
+def bound_for(noise: Iterable[Finding]) -> float:
+    """The bound for an output that rounding alone moves by `noise`."""
+    worst = max((finding.error or 0.0 for finding in noise), default=0.0)
+    return min(max(BOUND, NOISE_MARGIN * worst), MAX_BOUND)
+
+
+def widening_note(cases: Iterable[ParityCase], least: float = BOUND) -> list[str]:
+    """For the report, if any bound was widened."""
+    widest = max((case.bound for case in cases if case.passed), default=least)
+    note = (
+        "This model amplifies rounding, so some parity cases are bounded by its own measured "
+        f"noise, at most {widest:.1e}, in place of {least:.0e}."
+    )
+    return [note] if widest > least else []
+
+
+def distance(other: Expected, expected: Expected, usual_peak: float = 0.0) -> Finding:
+    """Compare two references of one output, at the rows that were kept of both."""
+    return compare(other.values, expect(expected.values), usual_peak)
 
 
 def _row_error(difference: np.ndarray, want: np.ndarray, peak: float) -> float:

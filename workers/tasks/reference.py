@@ -1,14 +1,14 @@
 """Run a case through PyTorch, and keep what its outputs are compared with."""
 
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from transformers import DynamicCache
 
-from workers.tasks.agreement import MAX_KEPT_VALUES, Expected, Tensors, expect
+from workers.tasks.agreement import JITTER, JITTER_RUNS, MAX_KEPT_VALUES, Expected, Tensors, expect
 from workers.tasks.case import Case, Decoding
 from workers.tasks.dummy_samples import parts_of
 from workers.tasks.form import Form, accepts
@@ -41,6 +41,26 @@ def reference_of(subject: Subject, form: Form, case: Case, names: Collection[str
         if form.decoder == "causal":
             return _continue(subject.model, case.decoding, "position_ids" in names)
         return _translate(subject, form, case, case.decoding)
+
+
+def jittered_references(
+    subject: Subject, form: Form, case: Case, names: Collection[str]
+) -> Iterator[Reference]:
+    """The reference again, as if every layer had rounded its output differently."""
+    generator = torch.Generator().manual_seed(0)
+
+    def jitter(_module: Any, _inputs: Any, output: Any) -> Any:
+        if not (torch.is_tensor(output) and output.is_floating_point()):
+            return None
+        return output * (1 + JITTER * torch.randn(output.shape, generator=generator))
+
+    for _ in range(JITTER_RUNS):
+        with ExitStack() as hooks:
+            for module in subject.model.modules():
+                if next(module.children(), None) is None:
+                    hooks.enter_context(module.register_forward_hook(jitter))
+            reference = reference_of(subject, form, case, names)
+        yield reference
 
 
 def as_torch(inputs: Tensors) -> dict[str, torch.Tensor]:

@@ -16,7 +16,7 @@ def own_lock(tmp_path, monkeypatch):
 
 
 class Job(threading.Thread):
-    """Holds a lock until it is told to end. Each thread has its own descriptor, as a process has."""
+    """Holds a lock until told to end. A thread has its own descriptor, as a process has."""
 
     def __init__(self, lock):
         super().__init__(daemon=True)

@@ -6,7 +6,10 @@ import pytest
 
 from tests.workers.pipeline import faults
 from tests.workers.pipeline.faults import edited, on_output, wrong_scale, wrong_when
+from tests.zoo import build_model
+from workers.pipeline.export import export_model
 from workers.pipeline.verify import Verifier
+from workers.tasks.subject import Subject
 
 DECODER = "decoder_model_merged.onnx"
 
@@ -221,3 +224,26 @@ def test_nothing_passes_when_pytorch_takes_no_case(plain_export):
     with subject.model.register_forward_hook(refuse):
         assert not verifier.verify(folder).passed
     assert "not today" in verifier.notes[0]
+
+
+def test_a_near_miss_fails_where_rounding_cannot_explain_it(plain_export, tmp_path):
+    subject, folder = plain_export("bert")
+    slightly_off = on_output("last_hidden_state", lambda op, value, _: op("Mul", value, 1.0002))
+    parity = Verifier(subject).verify(edited(folder, tmp_path, slightly_off))
+    assert {(case.passed, case.bound) for case in parity.cases} == {(False, 1e-4)}
+
+
+def test_a_model_that_amplifies_rounding_is_held_to_its_own_noise(tmp_path):
+    model = build_model("bert")
+    # The norm takes this offset out again, but adding it has cost three digits.
+    model.encoder.layer[0].output.dense.bias.data += 5000
+    export_model(model, "feature-extraction", tmp_path / "plain")
+    verifier = Verifier(Subject(model, "feature-extraction"))
+
+    parity = verifier.verify(tmp_path / "plain")
+    assert parity.passed
+    assert max(case.error for case in parity.cases) > 1e-4
+    assert "amplifies rounding" in verifier.notes[-1]
+    assert not verifier.verify(
+        edited(tmp_path / "plain", tmp_path / "off", wrong_scale(1.1))
+    ).passed
