@@ -17,6 +17,7 @@ from collections.abc import Hashable
 import onnx_ir as ir
 
 from workers.passes.analysis import dims, nodes, slicing
+from workers.passes.analysis.elements import Elements
 from workers.passes.analysis.facts import MAX_FOLDED_ELEMENTS, Facts
 from workers.passes.editing.builder import Builder, constant_target, editing
 from workers.passes.editing.prune import discard, prune
@@ -35,6 +36,8 @@ def clean_up(model: ir.Model, options: PassOptions) -> Outcome:
                 if change := _simplify(builder, node) or _merge(builder, node, seen):
                     changes[change] += 1
             _merge_weights(builder)
+    if options.provider == "cpu":
+        changes["residual Adds written as Sum"] += _keep_from_skip_norm(facts)
     changes["constant branches inlined"] += _inline_decided_branches(facts)
     return Outcome(changes)
 
@@ -57,9 +60,11 @@ def _simplify(builder: Builder, node: ir.Node) -> str | None:
                 value, builder.constant(tensor.numpy()) if is_small else builder.weight(tensor)
             )
         return "constants folded"
-    if nodes.kind(node) == "Shape" and nodes.operands(node)[0].producer() is not None:
+    is_inner_shape = nodes.kind(node) == "Shape" and nodes.operands(node)[0].producer()
+    # PyTorch writes an Expand's target as Where(Equal(sizes, -1), 1, sizes).
+    if is_inner_shape or (nodes.kind(node) == "Where" and facts.dtype(result) == ir.DataType.INT64):
         sizes = facts.sizes(result)
-        if sizes is not None and builder.reads_from_inputs(sizes):
+        if sizes and facts.shape(result) == (len(sizes),) and builder.reads_from_inputs(sizes):
             builder.replace(result, builder.vector(sizes))
             return "sizes read from the inputs"
     if nodes.kind(node) == "Reshape" and facts.of(node.inputs[1]).tensor is None:
@@ -67,7 +72,7 @@ def _simplify(builder: Builder, node: ir.Node) -> str | None:
         # A new -1 would be ambiguous for an empty tensor, such as the first cache.
         target = before and after and constant_target(before, after)
         if target and -1 not in target:
-            node.replace_input_with(1, builder.ints(*target))
+            node.replace_input_with(1, builder.vector(target))
             node.attributes.pop("allowzero", None)
             return "Reshape targets made constant"
     return None
@@ -85,6 +90,8 @@ def _unchanged_operand(facts: Facts, node: ir.Node) -> ir.Value | None:
         for kept, factor in nodes.either_order(node)[: 2 if kind == "Mul" else 1]:
             if facts.scalar(factor) == 1 and facts.shape(kept) == shape:
                 return kept
+    if kind == "ScatterND" and Elements(facts).overwrites_all(node):
+        return node.inputs[2]
     if shape != facts.shape(source):
         return None
     if kind == "Slice":
@@ -133,6 +140,26 @@ def _merge_weights(builder: Builder) -> int:
             builder.replace(value, first)
             merged += first is not value
     return merged
+
+
+def _keep_from_skip_norm(facts: Facts) -> int:
+    """Write `Add` before a layer norm as `Sum`, which computes the same.
+
+    Once both operands visibly have one 3-D shape, as they do in a clean graph, a default session
+    turns the pair into SkipLayerNormalization, which is seven times slower on a CPU.
+    """
+    renamed = 0
+    for node in facts.model.graph.all_nodes():
+        if nodes.kind(node) != "Add" or facts.dtype(node.outputs[0]) != ir.DataType.FLOAT:
+            continue
+        kinds = {nodes.kind(reader) for reader in node.outputs[0].consumers()}
+        first, second = (facts.shape(value) or () for value in node.inputs)
+        # Before opset 17 a layer norm is spelled out, and the session fuses that first.
+        is_normed = kinds in ({"LayerNormalization"}, {"ReduceMean", "Sub"})
+        if is_normed and len(first) == 3 and first == second:
+            node.op_type = "Sum"
+            renamed += 1
+    return renamed
 
 
 def _inline_decided_branches(facts: Facts) -> int:

@@ -8,6 +8,7 @@ unmade until an operator's result has its full shape without them. Where some re
 them, the Expand moves down to that reader, and the operators on the way work on less data.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -84,7 +85,7 @@ def _decide(builder: Builder, expand: ir.Node) -> tuple[str, str]:
 
 
 def _follow(
-    facts: Facts, expand: ir.Node, small: Shape, first: list[ir.Node], alone: bool = False
+    facts: Facts, expand: ir.Node, small: Shape, first: Sequence[ir.Node], alone: bool = False
 ) -> Reach:
     result = expand.outputs[0]
     reach = Reach({result: small})
@@ -145,7 +146,7 @@ def _annotated(facts: Facts, expand: ir.Node, value: ir.Value) -> Shape | None:
     """
     target, derived = expand.inputs[1], facts.shape(value)
     sizes = facts.sizes(target)
-    is_fed = sizes is None or any(dims.SIGNED in str(size) for size in sizes)
+    is_fed = sizes is None or any(map(dims.is_data, sizes))
     declared = facts.declared(value)
     if not is_fed or declared is None or _has_default(target):
         return None

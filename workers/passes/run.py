@@ -35,7 +35,7 @@ MAX_ROUNDS = 6
 
 def count_operators(model: ir.Model) -> dict[str, int]:
     """Nodes by operator, subgraphs and local functions included, the commonest first."""
-    bodies = [model.graph, *model.functions.values()]
+    bodies = [model.graph, *(function.graph for function in model.functions.values())]
     return dict(Counter(node.op_type for body in bodies for node in body.all_nodes()).most_common())
 
 

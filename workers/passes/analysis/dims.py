@@ -87,7 +87,7 @@ def constant_term(dim: Dim) -> int:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    return math.prod(dims)  # type: ignore[arg-type]
+    return math.prod(dims)
 
 
 def static(shape: Iterable[Dim] | None) -> tuple[int, ...] | None:
@@ -101,6 +101,11 @@ def static(shape: Iterable[Dim] | None) -> tuple[int, ...] | None:
 
 def never_negative(dim: Dim) -> bool:
     return all(c > 0 and not any(n.startswith(SIGNED) for n in m) for m, c in terms(dim))
+
+
+def is_data(dim: Dim) -> bool:
+    """Whether it holds a number that was not read off any shape."""
+    return any(name.startswith(SIGNED) for name in symbols(dim))
 
 
 def substitute(dim: Dim, values: Mapping[str, Dim]) -> Dim:

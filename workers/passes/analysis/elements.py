@@ -103,13 +103,24 @@ class Elements:
         positions = zip(own, index[len(index) - len(own) :], strict=True)
         return self.at(value, tuple(0 if size == 1 else i for size, i in positions))
 
+    def overwrites_all(self, scatter: ir.Node) -> bool:
+        """Whether a ScatterND writes every element in its own place, as `x[..., :n] = y` may."""
+        data, indices, _ = nodes.operands(scatter)
+        shape = self._facts.shape(data)
+        if not shape or self._facts.shape(indices) != (*shape, len(shape)):
+            return False
+        if nodes.attribute(scatter, "reduction", "none") != "none":
+            return False
+        anywhere = tuple(self.index(f"{id(scatter)} {axis}", n) for axis, n in enumerate(shape))
+        return all(self.at(indices, (*anywhere, k)) == i for k, i in enumerate(anywhere))
+
     def _derive(self, value: ir.Value, index: Shape) -> Term | None:
         facts, node = self._facts, value.producer()
         if (array := facts.array(value)) is not None:
             return _stored(array, index)
         sizes, shape = facts.sizes(value), facts.shape(value)
         if sizes is not None and len(sizes) == 1 and facts.dtype(value) in _INTEGERS:
-            return sizes[0] if dims.SIGNED not in str(sizes[0]) else None
+            return sizes[0] if not dims.is_data(sizes[0]) else None
         if node is None or shape is None or not node.inputs:
             return None
         kind, inputs = nodes.kind(node), nodes.operands(node)
@@ -132,12 +143,20 @@ class Elements:
             return None
         if source is None:
             return None
+        if kind in nodes.RESHAPES:
+            # Only the first shape in a row of these matters; a flat one between would lose axes.
+            while earlier := nodes.made_by(inputs[0], *nodes.RESHAPES):
+                if inputs[0] in self._stop or facts.shape(earlier.inputs[0]) is None:
+                    break
+                inputs = nodes.operands(earlier)
+            moved = self._reshaped(index, shape, facts.shape(inputs[0]) or ())
+            return None if moved is None else self.at(inputs[0], moved)
         if kind == "Concat":
             return self._concat(node, index)
         if kind == "Trilu":
             return self._trilu(node, index)
         if kind == "ScatterND":
-            return self._overwritten(node, index, shape)
+            return self.at(inputs[2], index) if self.overwrites_all(node) else None
         moved = self._source_index(node, value, index, source)
         return None if moved is None else self.at(inputs[0], moved)
 
@@ -146,8 +165,6 @@ class Elements:
     ) -> Shape | None:
         """Where in its first input a node that only selects or moves elements finds this one."""
         facts, kind = self._facts, nodes.kind(node)
-        if kind in nodes.RESHAPES:
-            return self._reshaped(index, facts.shape(value) or (), source)
         if kind == "Transpose":
             perm = nodes.permutation(node, len(index))
             return tuple(index[perm.index(axis)] for axis in range(len(index)))
@@ -230,18 +247,6 @@ class Elements:
         kind = "GreaterOrEqual" if nodes.attribute(node, "upper", 1) else "LessOrEqual"
         kept = Apply(kind, (index[-1] - index[-2], sum(offset)), ir.DataType.BOOL)
         return Apply("Where", (kept, self.at(source, index), Number(0, dtype)))
-
-    def _overwritten(self, node: ir.Node, index: Shape, shape: Shape) -> Term | None:
-        """A ScatterND that writes every element in its own place: `x[:, :, :, :n] = y`."""
-        _, indices, updates = nodes.operands(node)
-        if nodes.attribute(node, "reduction", "none") != "none":
-            return None
-        if self._facts.shape(indices) != (*shape, len(shape)):
-            return None
-        anywhere = tuple(self.index(f"{id(node)} {axis}", n) for axis, n in enumerate(shape))
-        if any(self.at(indices, (*anywhere, k)) != i for k, i in enumerate(anywhere)):
-            return None
-        return self.at(updates, index)
 
 
 def _with(index: Shape, axis: int, position: Dim) -> Shape:

@@ -167,7 +167,7 @@ class Facts:
             return replace(fact, sizes=tuple(map(int, fact.tensor.numpy().flat)))
         if fact.sizes is None or len(fact.sizes) != count:
             return replace(
-                fact, sizes=tuple(self.symbols.number(value, i, 0) for i in range(count))
+                fact, sizes=tuple(self.symbols.number(value, "at", i) for i in range(count))
             )
         if (known := dims.static(fact.sizes)) is not None:
             array = np.array(known, np.int64).astype(fact.dtype.numpy()).reshape(shape)

@@ -21,31 +21,16 @@ if TYPE_CHECKING:
 Typed = tuple[ir.DataType | None, Shape | None]
 
 _KEEPS_SHAPE = nodes.UNARY | {
-    *[
-        "CastLike",
-        "Clip",
-        "CumSum",
-        "LogSoftmax",
-        "RMSNormalization",
-        "RotaryEmbedding",
-        "ScatterElements",
-        "ScatterND",
-        "SimplifiedLayerNormalization",
-        "Softmax",
-        "Trilu",
-        "LayerNormalization",
-    ],
+    *(
+        "CastLike Clip CumSum LogSoftmax RMSNormalization RotaryEmbedding ScatterElements "
+        "ScatterND SimplifiedLayerNormalization Softmax Trilu LayerNormalization"
+    ).split(),
     *(
         f"com.microsoft.{name}"
-        for name in [
-            "BiasGelu",
-            "FastGelu",
-            "Gelu",
-            "QuickGelu",
-            "RotaryEmbedding",
-            "SkipLayerNormalization",
-            "SkipSimplifiedLayerNormalization",
-        ]
+        for name in (
+            "BiasGelu FastGelu Gelu QuickGelu RotaryEmbedding SkipLayerNormalization "
+            "SkipSimplifiedLayerNormalization"
+        ).split()
     ),
 }
 _BOOLEAN = nodes.COMPARISONS | {"IsInf", "IsNaN"}
@@ -97,12 +82,6 @@ def _dtype(facts: Facts, node: ir.Node) -> ir.DataType | None:
     return facts.dtype(nodes.operand(node, 0))
 
 
-def _as_size(facts: Facts, entry: Dim, *key: object) -> Dim:
-    """A computed number that is used as a size; one that was fed as data stays apart."""
-    signed = any(name.startswith(dims.SIGNED) for name in dims.symbols(entry))
-    return facts.symbols.size("size", entry, *key) if signed else entry
-
-
 def _reshape(facts: Facts, node: ir.Node) -> Shape | None:
     source, target = facts.shape(node.inputs[0]), facts.sizes(nodes.operand(node, 1))
     if target is None:
@@ -121,9 +100,23 @@ def _reshape(facts: Facts, node: ir.Node) -> Shape | None:
     if len(unread) == 1:
         axis = unread[0]
         others = dims.product(result[:axis] + result[axis + 1 :])
-        solved = None if source is None else dims.exact_quotient(dims.product(source), others)
-        result[axis] = _hinted(facts, result, axis) or result[axis] if solved is None else solved
+        quotients = (dims.exact_quotient(total, others) for total in _element_counts(facts, node))
+        solved = next((size for size in quotients if size is not None), None)
+        result[axis] = solved or _hinted(facts, result, axis) or result[axis]
     return tuple(result)
+
+
+def _element_counts(facts: Facts, reshape: ir.Node) -> list[Dim]:
+    """Spellings of the input's size; in `view(a // n, n) + mask`, the one before the view."""
+    shape = facts.shape(reshape.inputs[0])
+    if shape is None:
+        return []
+    add = nodes.made_by(reshape.inputs[0], "Add")
+    views = (
+        [nodes.made_by(v, "Reshape") for v in add.inputs if facts.shape(v) == shape] if add else []
+    )
+    earlier = [facts.shape(view.inputs[0]) for view in views if view]
+    return [dims.product(each) for each in (*earlier, shape) if each is not None]
 
 
 def _hinted(facts: Facts, shape: Sequence[Dim], axis: int) -> int | None:
@@ -144,7 +137,7 @@ def _expand(facts: Facts, node: ir.Node) -> Shape | None:
 
 def _from_sizes(facts: Facts, value: ir.Value | None) -> Shape | None:
     sizes = facts.sizes(value)
-    return None if sizes is None else tuple(_as_size(facts, entry) for entry in sizes)
+    return sizes and tuple(facts.symbols.size("size", n) if dims.is_data(n) else n for n in sizes)
 
 
 def _tile(facts: Facts, node: ir.Node) -> Shape | None:
@@ -274,7 +267,7 @@ def _ask_onnx(facts: Facts, node: ir.Node) -> list[Typed]:
     for index, value in enumerate(node.inputs):
         fact, shape = facts.of(value), facts.shape(value)
         by_name.update({str(size): size for size in shape or ()})
-        spelled = shape and [size if isinstance(size, int) else str(size) for size in shape]
+        spelled = None if shape is None else [n if isinstance(n, int) else str(n) for n in shape]
         types[f"x{index}"] = onnx.helper.make_tensor_type_proto(fact.dtype or 0, spelled)
         if fact.tensor is not None and fact.tensor.size <= 16:
             data[f"x{index}"] = onnx.numpy_helper.from_array(fact.tensor.numpy())

@@ -12,9 +12,7 @@ from workers.passes.analysis.dims import Dim, Shape
 if TYPE_CHECKING:
     from workers.passes.analysis.facts import Facts
 
-_ARITHMETIC = nodes.COMPARISONS | {
-    *["Add", "Sub", "Mul", "Div", "Mod", "Neg", "Min", "Max", "Where", "Not", "And", "Or"]
-}
+_ARITHMETIC = nodes.COMPARISONS | {*("Add Sub Mul Div Mod Neg Min Max Where Not And Or").split()}
 
 
 def infer(facts: Facts, node: ir.Node, shape: Shape | None) -> Shape | None:
@@ -33,9 +31,9 @@ def infer(facts: Facts, node: ir.Node, shape: Shape | None) -> Shape | None:
     if kind in nodes.RESHAPES:
         return known[0]
     if kind == "Cast":
-        if nodes.attribute(node, "to") == ir.DataType.BOOL:
-            return None
-        return known[0] if all(map(_survives_int32, known[0])) else None
+        target = nodes.attribute(node, "to")
+        fits = target == ir.DataType.INT32 and all(map(_fits_int32, known[0]))
+        return known[0] if fits or target == ir.DataType.INT64 else None
     if kind == "Concat":
         return tuple(entry for sizes in known for entry in sizes)
     if kind == "ReduceProd":
@@ -52,8 +50,8 @@ def infer(facts: Facts, node: ir.Node, shape: Shape | None) -> Shape | None:
     return None
 
 
-def _survives_int32(entry: Dim) -> bool:
-    return not any(name.startswith(dims.SIGNED) for name in dims.symbols(entry))
+def _fits_int32(entry: Dim) -> bool:
+    return abs(dims.constant_term(entry)) < 2**31 and not dims.is_data(entry)
 
 
 def _picked_from_unlisted(facts: Facts, gather: ir.Node) -> Shape | None:

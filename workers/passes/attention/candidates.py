@@ -13,7 +13,7 @@ _ON_THE_WAY = (
     nodes.UNARY
     | nodes.BROADCASTING
     | nodes.RESHAPES
-    | {*["CastLike", "Clip", "Concat", "Dropout", "Expand", "Pad", "Slice", "Split", "Transpose"]}
+    | {*("CastLike Clip Concat Dropout Expand Pad Slice Split Transpose").split()}
 )
 # Far more steps than any block has between a product and its Softmax.
 _MAX_STEPS = 24

@@ -221,8 +221,8 @@ class Builder:
                 copy = ir.node("Identity", [new], name=next(self._names))
                 old.graph.append(copy)
                 new, self.has_added = copy.outputs[0], True
-            name, old.name = old.name, next(self._names)
-            new.name, new.type, new.shape = name, old.type, old.shape
+            public, old.name = old.name, next(self._names)
+            new.name, new.type, new.shape = public, old.type, old.shape
         if self.facts.of(new).shape is None:
             self.facts.record(new, self.facts.of(old))
         old.replace_all_uses_with(new, replace_graph_outputs=True)
