@@ -2,7 +2,7 @@
 
 import signal
 import sqlite3
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import psutil
 import pytest
@@ -116,3 +116,13 @@ def test_two_workers_run_two_jobs_at_once(tmp_path):
         for held in both:
             held.release()
         assert [service.ended(job_id)["attempts"] for job_id in jobs] == [1, 1]
+
+
+@pytest.mark.wide
+def test_processes_that_start_together_on_a_new_folder_all_come_up(tmp_path):
+    logs = [tmp_path / f"{number}.log" for number in range(3)]
+    with ExitStack() as stack:
+        for log in logs:
+            stack.enter_context(running("worker", log=log, ONNXKILN_HOME=tmp_path / "home"))
+        eventually(lambda: all(log.read_text().endswith("\n") for log in logs))
+        assert ["is ready" in log.read_text() for log in logs] == [True] * 3
