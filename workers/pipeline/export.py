@@ -86,7 +86,7 @@ def _trace(
     if (encoder_alone := encoder_alone_config(model)) is not None:
         parts = {"model": (model, encoder_alone)}
     if sentence_head is not None:
-        add_sentence_embedding(*parts["model"], sentence_head)
+        add_sentence_embedding(model, parts["model"][1], sentence_head)
 
     export_models(
         parts,

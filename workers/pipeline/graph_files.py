@@ -36,13 +36,16 @@ def save_graph(model: ir.Model, path: Path) -> list[Path]:
 
 
 def _nodes(model: ir.Model) -> list[ir.Node]:
-    return [node for body in (model.graph, *model.functions.values()) for node in body.all_nodes()]
+    in_functions = [node for body in model.functions.values() for node in body.all_nodes()]
+    return [*model.graph.all_nodes(), *in_functions]
 
 
 def _forget_origin(model: ir.Model) -> None:
     """Exporters write stack traces, with the paths of their machine, into these fields."""
     model.doc_string = None
-    for holder in (*model.graphs(), *model.functions.values(), *_nodes(model)):
+    holders: list[ir.Graph | ir.Function | ir.Node]
+    holders = [*model.graphs(), *model.functions.values(), *_nodes(model)]
+    for holder in holders:
         holder.doc_string = None
         holder.metadata_props.clear()
 

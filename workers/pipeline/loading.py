@@ -7,11 +7,12 @@ import torch
 from transformers import AutoConfig, PretrainedConfig, PreTrainedModel
 
 from workers.contract.errors import ErrorCode, KilnError
-from workers.pipeline.architectures import FEATURES, model_class
+from workers.pipeline.architectures import model_class
 from workers.pipeline.causes import first_line
 from workers.pipeline.model_files import write_json
 from workers.pipeline.repository import invalid_file
 from workers.pipeline.task_choice import missing_head
+from workers.pipeline.transformers5 import saved_by_version_5
 from workers.pipeline.weights import corrupt
 
 # How the model was last run, which is ours to decide. An attention implementation can also name
@@ -63,6 +64,7 @@ def load_model(
             config=config,
             torch_dtype=torch.float32,
             weights_only=True,
+            **({"attn_implementation": "eager"} if _needs_eager(config) else {}),
             local_files_only=True,
             ignore_mismatched_sizes=True,  # They come back in a list, and are refused below.
             output_loading_info=True,
@@ -93,12 +95,22 @@ def load_model(
     return model.float().eval()
 
 
+def caps_attention(config: PretrainedConfig) -> bool:
+    """Version 4's SDPA leaves this soft cap out; version 5 applies it."""
+    return config.model_type == "gemma2" and config.attn_logit_softcapping is not None
+
+
+def _needs_eager(config: PretrainedConfig) -> bool:
+    return caps_attention(config) and saved_by_version_5(vars(config))
+
+
 def _refuse_random_weights(name: str, model: PreTrainedModel, task: str, missing: set[str]) -> None:
     weights = dict(model.named_parameters(remove_duplicate=False))
+    pooled = task.endswith("classification") or task == "multiple-choice"
     random = sorted(
         key
         for key in missing & set(weights)
-        if not key.endswith(_TRAINING_ONLY) and not (task == FEATURES and key.startswith("pooler."))
+        if not key.endswith(_TRAINING_ONLY) and (pooled or "pooler" not in key.split("."))
     )
     if not random:
         return

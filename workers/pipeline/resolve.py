@@ -19,7 +19,7 @@ from workers.contract.request import OptimizeRequest
 from workers.pipeline import sentence_modules, transformers5
 from workers.pipeline.architectures import FEATURES, check_architecture, encoder_alone_config
 from workers.pipeline.hub import hub_repository
-from workers.pipeline.loading import load_config, load_model
+from workers.pipeline.loading import caps_attention, load_config, load_model
 from workers.pipeline.preprocessors import load_preprocessors, stage_companions
 from workers.pipeline.quiet import quiet
 from workers.pipeline.repository import Repository, local_repository
@@ -97,6 +97,8 @@ def resolve(request: OptimizeRequest, folder: Path, emit: Emit) -> Checkpoint:
     notes += _ensure_pad_token(config, task, tokenizer)
     if transformers5.saved_by_version_5(settings):
         notes.append("The checkpoint was saved by transformers 5, and translated for version 4.")
+    elif caps_attention(config):
+        notes.append("Attention scores are not soft-capped, as in transformers 4's default, SDPA.")
     if settings.get("auto_map"):
         notes.append("The repository's own code was not run; transformers' class was used.")
     source = Source(

@@ -66,6 +66,16 @@ def test_a_setting_of_version_5_gives_the_same_model(name, old, new, tmp_path):
     assert "transformers 5" in checkpoint.notes[0]
 
 
+def test_a_soft_cap_that_version_5_applies_is_applied(tmp_path):
+    folder = save_model("gemma2", tmp_path / "gemma2")
+    assert "not soft-capped" in resolved(folder, tmp_path).notes[0]
+    edit_json(folder / "config.json", **V5)
+    torch.testing.assert_close(
+        first_output(resolved(folder, tmp_path).load().model),
+        first_output(build_model("gemma2", attention="eager")),
+    )
+
+
 def test_an_unscaled_t5_with_a_tied_head_gets_its_embedding_as_head(tmp_path):
     folder = save_model("flan-t5", tmp_path / "t5")
     weights = load_file(folder / "model.safetensors")
