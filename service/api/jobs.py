@@ -11,6 +11,7 @@ from service.api.download import Download
 from service.api.problems import documented
 from service.api.state import Jobs
 from workers.contract.errors import ErrorCode
+from workers.contract.gates import Verdict
 from workers.contract.job import Job, JobPage, Status
 from workers.contract.report import Report
 
@@ -21,6 +22,13 @@ router = APIRouter(prefix="/jobs", tags=["jobs"])
 
 class JobFilter(BaseModel, extra="forbid"):
     status: list[Status] = Field([], description="Only jobs with this status; may be repeated.")
+    verdict: Verdict | None = Field(None, description="Only jobs with this verdict.")
+    model_id: str | None = Field(None, description="Only jobs for exactly this model.")
+    q: str | None = Field(
+        None,
+        max_length=500,
+        description="Part of a model id or revision, or the start of a job's id or commit.",
+    )
     cursor: str | None = Field(None, description="`next` of the page before.")
     limit: int = Field(50, ge=1, le=MAX_PAGE_SIZE)
 
@@ -30,7 +38,9 @@ class JobFilter(BaseModel, extra="forbid"):
 )
 def list_jobs(jobs: Jobs, wanted: Annotated[JobFilter, Query()]) -> JobPage:
     """The newest first. Jobs that arrive or go meanwhile never shift a page."""
-    return jobs.page(wanted.status, wanted.cursor, wanted.limit)
+    return jobs.page(
+        wanted.status, wanted.cursor, wanted.limit, wanted.q, wanted.model_id, wanted.verdict
+    )
 
 
 @router.get("/{id}", summary="Read a job", responses=documented(ErrorCode.JOB_NOT_FOUND))

@@ -12,6 +12,7 @@ class ErrorCode(StrEnum):
     INVALID_VALUE = "invalid_value"
     UNSUPPORTED_TASK = "unsupported_task"
     PATH_NOT_ALLOWED = "path_not_allowed"
+    CALLBACK_NOT_ALLOWED = "callback_not_allowed"
 
     # The model.
     MODEL_NOT_FOUND = "model_not_found"
@@ -51,7 +52,10 @@ class ErrorCode(StrEnum):
     UNSUPPORTED_MEDIA_TYPE = "unsupported_media_type"
     REQUEST_TOO_LARGE = "request_too_large"
     UNAUTHORIZED = "unauthorized"
+    CROSS_SITE_REQUEST = "cross_site_request"
+    HOST_NOT_ALLOWED = "host_not_allowed"
     ROUTE_NOT_FOUND = "route_not_found"
+    WEBHOOK_OFF = "webhook_off"
     METHOD_NOT_ALLOWED = "method_not_allowed"
     JOB_NOT_FOUND = "job_not_found"
     JOB_NOT_FINISHED = "job_not_finished"
@@ -60,7 +64,14 @@ class ErrorCode(StrEnum):
     NO_ARTIFACT = "no_artifact"
     UNAVAILABLE = "unavailable"
 
+    # How `optimize` and `submit` may end.
+    GATE_FAILED = "gate_failed"
+    JOB_CANCELLED = "job_cancelled"
+    SERVICE_UNREACHABLE = "service_unreachable"
+    CORRUPT_ARTIFACT = "corrupt_artifact"
+
     # Starting the service.
+    INVALID_TRIGGERS = "invalid_triggers"
     INVALID_SETTING = "invalid_setting"
     CANNOT_LISTEN = "cannot_listen"
     DATABASE_UNUSABLE = "database_unusable"

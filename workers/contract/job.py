@@ -6,11 +6,16 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field
 
 from workers.contract.errors import ErrorInfo
+from workers.contract.gates import GateResult, Verdict
+from workers.contract.measurements import Interval
 from workers.contract.progress import Download, Log, Stage, StageFinished, StageStarted
 from workers.contract.request import OptimizeRequest
 
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 UNFINISHED: tuple[Status, ...] = ("queued", "running")
+Sender = Literal["huggingface", "github", "gitlab", "ci"]
+DeliveryKind = Literal["callback", "github_status"]
+CommitState = Literal["pending", "success", "failure", "error"]
 
 
 class Links(BaseModel):
@@ -22,15 +27,58 @@ class Links(BaseModel):
     artifact: str | None = Field(description="Null while there is no artifact.")
 
 
+class Trigger(BaseModel):
+    """The webhook that started a job. `ci` tells of no push, so it has only a `sender`."""
+
+    sender: Sender
+    repository: str | None = None
+    ref: str | None = Field(None, examples=["refs/heads/main"])
+    commit: str | None = None
+
+
+class Delivery(BaseModel):
+    """A message about the job to another system."""
+
+    id: str = Field(description="A callback's `webhook-id`, the same in every attempt.")
+    kind: DeliveryKind
+    target: str = Field(description="A callback's URL; a status's path in GitHub's API.")
+    state: CommitState | None = Field(None, description="What a commit status says.")
+    status: Literal["pending", "delivered", "failed"] = "pending"
+    attempts: int = 0
+    last_attempt_at: datetime | None = None
+    next_attempt_at: datetime | None = None
+    response_status: int | None = Field(None, description="The HTTP status of the last attempt.")
+    error: str | None = Field(None, description="Why the last attempt failed.")
+
+
+class Summary(BaseModel):
+    """The report's main figures."""
+
+    commit: str | None = Field(description="Null for a local folder.")
+    task: str
+    speedup: Interval | None
+    size_bytes: int | None = Field(description="Of the graphs and their weights.")
+    baseline_size_bytes: int | None = Field(description="The same, of the plain export.")
+    blocks_fused: int
+    blocks_total: int
+
+
 class Job(BaseModel):
     id: str
     status: Status
     stage: Stage | None = Field(description="The stage that runs, or in which the job ended.")
-    verdict: Literal["passed", "failed"] | None = Field(
-        description="Whether the artifact is fit to ship. Null unless the job succeeded."
+    queue_position: int | None = Field(
+        None, description="1 is next. Null unless the job is queued, and in events."
     )
+    verdict: Verdict | None = Field(
+        description="`failed` if a gate was missed. Null unless the job succeeded."
+    )
+    gates: list[GateResult] = Field([], description="One for each gate, once the job succeeded.")
+    summary: Summary | None = Field(None, description="Null unless the job succeeded.")
     error: ErrorInfo | None = Field(description="Null unless the job failed.")
     request: OptimizeRequest = Field(description="The request, normalised and with its defaults.")
+    trigger: Trigger | None = Field(None, description="Null unless a webhook started it.")
+    deliveries: list[Delivery] = Field([], description="They go on after the job's last event.")
     attempts: int = Field(description="How often a worker has started it and not handed it back.")
     created_at: datetime
     started_at: datetime | None = Field(description="When the latest attempt began.")

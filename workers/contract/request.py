@@ -7,9 +7,11 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 from workers.contract.errors import KilnError
+from workers.contract.gates import Gates
 from workers.contract.graphs import PASS_NAMES, PassName, Provider
 from workers.contract.model_id import is_local, parse_model_id, parse_revision
 from workers.contract.task_names import canonical_task
+from workers.contract.urls import parse_http_url
 
 # Above real use; they keep a slip of the hand from occupying a worker until the time-out.
 MAX_WORKLOADS = 32
@@ -112,6 +114,10 @@ class OptimizeRequest(_Strict):
         max_length=MAX_WORKLOADS,
         description="The shapes to benchmark. Default: some that suit the task.",
     )
+    gates: Gates | None = Field(None, description="Limits that decide the job's `verdict`.")
+    callback_url: str | None = Field(
+        None, description="Receives the job when it has ended, signed as Standard Webhooks."
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -159,6 +165,22 @@ class OptimizeRequest(_Strict):
         if twice := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"Two are named {twice[0]!r}. Give each a name of its own.")
         return workloads
+
+    @field_validator("gates")
+    @classmethod
+    def _known_workload(cls, gates: Gates | None, info: ValidationInfo) -> Gates | None:
+        # The default workloads depend on the model; a gate that names none of them fails later.
+        names = [workload.name for workload in info.data.get("workloads") or ()]
+        if gates and gates.workload and names and gates.workload not in names:
+            raise ValueError(
+                f"There is no workload {gates.workload!r}. The workloads are: {', '.join(names)}."
+            )
+        return gates
+
+    @field_validator("callback_url")
+    @classmethod
+    def _clean_callback_url(cls, text: str | None) -> str | None:
+        return None if text is None else str(parse_http_url(text))
 
 
 @contextmanager

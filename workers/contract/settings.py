@@ -1,14 +1,16 @@
 """The service's settings, read from `ONNXKILN_*` variables."""
 
+import base64
 import os
 import re
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import Field, SecretStr, ValidationError, field_validator
+from pydantic import Field, SecretStr, ValidationError, ValidationInfo, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from workers.contract.errors import ErrorCode, KilnError
+from workers.contract.urls import parse_base_url, plain_host
 
 PREFIX = "ONNXKILN_"
 # The pipeline reads these itself, so they are handed to its process.
@@ -24,8 +26,19 @@ class Settings(BaseSettings):
 
     home: Path = Field(default_factory=_default_home)
     api_keys: Annotated[tuple[SecretStr, ...], NoDecode] = ()
+    allowed_hosts: Annotated[tuple[str, ...], NoDecode] = ()
     model_roots: Annotated[tuple[Path, ...], NoDecode] = ()
     job_timeout_seconds: float = Field(2 * 3600, gt=0, allow_inf_nan=False)
+    triggers_file: Path | None = None
+    webhook_secret_huggingface: SecretStr | None = None
+    webhook_secret_github: SecretStr | None = None
+    webhook_secret_gitlab: SecretStr | None = None
+    webhook_secret_ci: SecretStr | None = None
+    callback_secret: SecretStr | None = None  # After the inbound secrets: it is checked on them.
+    callback_hosts: Annotated[tuple[str, ...], NoDecode] = ()
+    github_token: SecretStr | None = None
+    github_api_url: str = "https://api.github.com"
+    public_url: str | None = None
 
     @field_validator("home")
     @classmethod
@@ -44,6 +57,16 @@ class Settings(BaseSettings):
             raise ValueError("a key is ASCII without spaces; separate keys with commas")
         return keys
 
+    @field_validator("allowed_hosts", mode="before")
+    @classmethod
+    def _split_allowed_hosts(cls, value: Any) -> Any:
+        try:
+            return list(map(_host_pattern, _split(value, ",") if isinstance(value, str) else value))
+        except ValueError:
+            raise ValueError(
+                "list host names, *.example.com or * with commas, without a scheme or port"
+            ) from None
+
     @field_validator("model_roots", mode="before")
     @classmethod
     def _split_roots(cls, value: Any) -> Any:
@@ -57,6 +80,58 @@ class Settings(BaseSettings):
             if not os.path.isdir(root):  # noqa: PTH112  (Path.is_dir raises without permission)
                 raise ValueError(f"{root} is not a folder; create it or take it off the list")
         return roots
+
+    @field_validator(
+        *("webhook_secret_huggingface", "webhook_secret_github", "webhook_secret_gitlab"),
+        *("webhook_secret_ci", "callback_secret", "github_token"),
+    )
+    @classmethod
+    def _clean_secret(cls, secret: SecretStr | None, info: ValidationInfo) -> SecretStr | None:
+        if secret is None:
+            return None
+        text = secret.get_secret_value().strip()  # One read from a file ends in a line break.
+        if not text or not text.isprintable():
+            raise ValueError("it should be visible characters on one line")
+        if info.field_name == "github_token" and not re.fullmatch(r"[!-~]+", text):
+            raise ValueError("a token is ASCII without spaces")
+        if info.field_name in ("webhook_secret_ci", "callback_secret") and not _signing_key(text):
+            raise ValueError(
+                "it should be whsec_ and then base64; make one with "
+                "`echo whsec_$(openssl rand -base64 32)`"
+            )
+        return SecretStr(text)
+
+    @field_validator("callback_secret")
+    @classmethod
+    def _outbound_only(cls, secret: SecretStr | None, info: ValidationInfo) -> SecretStr | None:
+        inbound = [value for name, value in info.data.items() if name.startswith("webhook_secret")]
+        others = filter(None, [*inbound, *info.data.get("api_keys", ())])
+        keys = {_signing_key(other.get_secret_value()) for other in others}
+        if secret and _signing_key(secret.get_secret_value()) in keys:
+            raise ValueError(
+                "it is also a webhook secret or an API key, so whoever receives callbacks could "
+                "start jobs; give it a value of its own"
+            )
+        return secret
+
+    @field_validator("callback_hosts", mode="before")
+    @classmethod
+    def _split_callback_hosts(cls, value: Any) -> Any:
+        try:
+            return list(map(plain_host, _split(value, ",") if isinstance(value, str) else value))
+        except ValueError:
+            raise ValueError(
+                "list host names or addresses with commas, without a scheme, port or wildcard"
+            ) from None
+
+    @field_validator("github_api_url", "public_url")
+    @classmethod
+    def _base_url(cls, text: str | None) -> str | None:
+        try:
+            return text and parse_base_url(text)
+        except ValueError as error:
+            advice = str(error).removesuffix(".")
+            raise ValueError(advice[0].lower() + advice[1:]) from None
 
 
 def load_settings() -> Settings:
@@ -78,6 +153,18 @@ def unknown_variables() -> list[str]:
 
 def _split(text: str, separator: str) -> list[str]:
     return [part.strip() for part in re.split(separator, text) if part.strip()]
+
+
+def _host_pattern(text: str) -> str:
+    if text.startswith("*."):
+        return "*." + plain_host(text[2:])
+    return text if text == "*" else plain_host(text)
+
+
+def _signing_key(secret: str) -> bytes | None:
+    """The key in a Standard Webhooks secret."""
+    found = re.fullmatch(r"whsec_([A-Za-z0-9+/]+)={0,2}", secret)
+    return base64.b64decode(found[1] + "==") if found and len(found[1]) % 4 != 1 else None
 
 
 def _resolve(path: Path) -> Path:

@@ -11,12 +11,15 @@ from typing import Any
 import sqlalchemy as sa
 
 from workers.contract.errors import ErrorCode, ErrorInfo
-from workers.contract.job import UNFINISHED, Status
+from workers.contract.gates import verdict_of
+from workers.contract.job import UNFINISHED, Status, Summary
 from workers.contract.progress import Log, Progress, StageStarted
 from workers.contract.report import Report
 from workers.contract.request import OptimizeRequest
+from workers.jobs.baseline import find_baseline
 from workers.jobs.database import writing
-from workers.jobs.records import Row, add_event, change_status, find_row
+from workers.jobs.gates import judge
+from workers.jobs.records import Row, add_event, as_job, change_status, find_row
 from workers.jobs.tables import jobs, now, reports
 
 # A model that takes its worker down must not take them all down, one after the other.
@@ -47,7 +50,20 @@ class Attempt:
             add_event(connection, self.job_id, progress)
 
     def succeed(self, report: Report, artifact_key: str) -> None:
-        self._finish("succeeded", report, verdict="passed", artifact_key=artifact_key)
+        gates, baseline = self.request.gates, None
+        if gates and gates.max_regression is not None:
+            with self.engine.connect() as connection:
+                job = as_job(self._row(connection, lock=False))
+                baseline = find_baseline(connection, job, report)
+        results = judge(gates, report, baseline)
+        self._finish(
+            "succeeded",
+            report,
+            verdict=verdict_of(results),
+            gates=[result.model_dump(mode="json") for result in results],
+            summary=_summarize(report).model_dump(mode="json"),
+            artifact_key=artifact_key,
+        )
 
     def fail(self, error: ErrorInfo, report: Report | None = None) -> None:
         self._finish("failed", report, error=error.model_dump(mode="json"))
@@ -102,6 +118,20 @@ def write_off_attempts(engine: sa.Engine, worker_id: str) -> None:
     with writing(engine) as connection:
         for row in connection.execute(query.with_for_update()).mappings().all():
             _write_off(connection, row)
+
+
+def _summarize(report: Report) -> Summary:
+    blocks = [block for graph in report.graphs for block in graph.attention]
+    benchmark = report.benchmark
+    return Summary(
+        commit=report.source.commit,
+        task=report.source.task,
+        speedup=benchmark.speedup if benchmark else None,
+        size_bytes=benchmark.optimized.size_bytes if benchmark else None,
+        baseline_size_bytes=benchmark.baseline.size_bytes if benchmark else None,
+        blocks_fused=sum(block.fused for block in blocks),
+        blocks_total=len(blocks),
+    )
 
 
 def _write_off(connection: sa.Connection, row: Row) -> None:

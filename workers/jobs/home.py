@@ -46,5 +46,5 @@ def open_home(settings: Settings) -> Iterator[Home]:
         queue = Queue(engine)
         stack.callback(queue.close)
         storage = ArtifactStorage(artifacts, engine)
-        jobs = JobStore(engine, queue, storage, settings.model_roots)
+        jobs = JobStore(engine, queue, storage, settings)
         yield Home(settings, engine, queue, storage, jobs, scratch, workers)

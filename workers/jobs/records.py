@@ -8,6 +8,7 @@ import sqlalchemy as sa
 from workers.contract.errors import ErrorCode, KilnError
 from workers.contract.job import UNFINISHED, Job, Links, Status, StatusChanged
 from workers.contract.progress import Progress
+from workers.jobs import outbox
 from workers.jobs.artifacts import artifact_key
 from workers.jobs.tables import discarded_artifacts, events, jobs, now
 
@@ -59,7 +60,15 @@ def change_status(connection: sa.Connection, row: Row, status: Status, **values:
     if status not in UNFINISHED:
         values["finished_at"] = now()
     connection.execute(sa.update(jobs).where(jobs.c.id == row["id"]).values(values))
-    job = as_job(require_row(connection, row["id"]))
+    return announce(connection, row["id"], outward=status not in UNFINISHED)
+
+
+def announce(connection: sa.Connection, job_id: str, outward: bool) -> Job:
+    """Tell the job's followers of its status; `outward`, also the systems that wait for it."""
+    row = require_row(connection, job_id)
+    job = as_job(row)
+    if outward:
+        job = outbox.post(connection, job, row["commit_status"])
     add_event(connection, job.id, StatusChanged(job=job))
     return job
 

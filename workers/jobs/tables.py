@@ -44,6 +44,12 @@ jobs = sa.Table(
     sa.Column("created_at", UtcTime, nullable=False),
     sa.Column("started_at", UtcTime),
     sa.Column("finished_at", UtcTime),
+    sa.Column("summary", sa.JSON(none_as_null=True)),
+    sa.Column("gates", sa.JSON, nullable=False, server_default="[]"),
+    sa.Column("trigger", sa.JSON(none_as_null=True)),
+    sa.Column("deliveries", sa.JSON, nullable=False, server_default="[]"),
+    # Set if the job reports to a commit on GitHub.
+    sa.Column("commit_status", sa.JSON(none_as_null=True)),
     sa.Index("jobs_by_status", "status", "number"),
     sqlite_autoincrement=True,
 )
@@ -69,6 +75,32 @@ workers = sa.Table(
     metadata,
     sa.Column("id", sa.String, primary_key=True),
     sa.Column("heartbeat_at", UtcTime, nullable=False),
+)
+
+# Messages still to be sent. No foreign key: deleting a job does not take back its last word.
+outbox = sa.Table(
+    "outbox",
+    metadata,
+    sa.Column("number", sa.Integer, primary_key=True),
+    sa.Column("id", sa.String, nullable=False, unique=True),
+    sa.Column("job_id", sa.String, nullable=False),
+    sa.Column("kind", sa.String, nullable=False),
+    sa.Column("target", sa.String, nullable=False),
+    sa.Column("body", sa.Text, nullable=False),
+    sa.Column("attempts", sa.Integer, nullable=False),
+    sa.Column("due_at", UtcTime, nullable=False),
+    sa.Column("claimed_until", UtcTime),
+    sa.Index("outbox_by_job", "job_id"),
+    sqlite_autoincrement=True,
+)
+
+# The submissions that must not be carried out twice. They too outlive their jobs.
+receipts = sa.Table(
+    "receipts",
+    metadata,
+    sa.Column("key", sa.String, primary_key=True),
+    sa.Column("job_ids", sa.JSON, nullable=False),
+    sa.Column("created_at", UtcTime, nullable=False),
 )
 
 # Storage and database share no transaction, so an artifact that must go is noted here first.

@@ -1,0 +1,72 @@
+"""Gates: the limits that a request sets on its result, and what became of each."""
+
+from collections.abc import Sequence
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+Verdict = Literal["passed", "failed"]
+
+
+class Gates(BaseModel):
+    """A missed gate leaves the artifact in place, and makes the job's verdict `failed`."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    min_speedup: float | None = Field(
+        None, strict=True, gt=0, description="Over the plain export, such as 1.1."
+    )
+    max_latency_ms: float | None = Field(
+        None, strict=True, gt=0, description="The median of a run."
+    )
+    max_size_bytes: int | None = Field(
+        None, strict=True, ge=1, le=2**53, description="The artifact's files together."
+    )
+    min_fused_share: float | None = Field(
+        None, strict=True, ge=0, le=1, description="Of the attention blocks: 1 is all."
+    )
+    max_regression: float | None = Field(
+        None,
+        strict=True,
+        ge=0,
+        description="How much the median latency may exceed the baseline job's: 0.05 is 5%.",
+    )
+    workload: str | None = Field(
+        None,
+        min_length=1,
+        max_length=64,
+        description="The one workload that the speed gates judge. Default: every workload.",
+    )
+
+    @field_validator("workload")
+    @classmethod
+    def _as_workloads_are_named(cls, name: str | None) -> str | None:
+        if name is not None and not (name.strip() and name.isprintable()):
+            raise ValueError("Give a name of visible characters, on one line.")
+        return name and name.strip()
+
+    @model_validator(mode="after")
+    def _workload_is_judged(self) -> Self:
+        speed_gates = (self.min_speedup, self.max_latency_ms, self.max_regression)
+        if self.workload is not None and all(limit is None for limit in speed_gates):
+            raise ValueError(
+                "A workload is named, but no speed gate is set. Add min_speedup, max_latency_ms "
+                "or max_regression, or leave the workload out."
+            )
+        return self
+
+
+class GateResult(BaseModel):
+    gate: str = Field(description="Its name in the request, such as `min_speedup`.")
+    verdict: Literal["passed", "failed", "skipped"]
+    limit: int | float
+    measured: int | float | None = Field(None, description="Null where nothing could be measured.")
+    low: float | None = Field(None, description="With `high`, the interval of a speed gate.")
+    high: float | None = None
+    workload: str | None = Field(None, description="For a speed gate: the one that fared worst.")
+    baseline_job_id: str | None = Field(None, description="What `max_regression` compared with.")
+    message: str
+
+
+def verdict_of(results: Sequence[GateResult]) -> Verdict:
+    return "failed" if any(result.verdict == "failed" for result in results) else "passed"
