@@ -49,6 +49,14 @@ def _simplify(builder: Builder, node: ir.Node) -> str | None:
         if not result.is_graph_output() or (can_rename and not source.is_graph_output()):
             builder.replace(result, source)
             return "no-op nodes removed"
+    if nodes.kind(node) == "Reshape" and facts.of(node.inputs[1]).tensor is None:
+        before, after = facts.shape(node.inputs[0]), facts.shape(result)
+        # A new -1 would be ambiguous for an empty tensor, such as the first cache.
+        target = before and after and constant_target(before, after)
+        if target and -1 not in target:
+            node.replace_input_with(1, builder.vector(target))
+            node.attributes.pop("allowzero", None)
+            return "Reshape targets made constant"
     if any(value.is_graph_output() for value in node.outputs):
         return None
     tensors = [facts.of(value).tensor for value in node.outputs]
@@ -67,14 +75,6 @@ def _simplify(builder: Builder, node: ir.Node) -> str | None:
         if sizes and facts.shape(result) == (len(sizes),) and builder.reads_from_inputs(sizes):
             builder.replace(result, builder.vector(sizes))
             return "sizes read from the inputs"
-    if nodes.kind(node) == "Reshape" and facts.of(node.inputs[1]).tensor is None:
-        before, after = facts.shape(node.inputs[0]), facts.shape(result)
-        # A new -1 would be ambiguous for an empty tensor, such as the first cache.
-        target = before and after and constant_target(before, after)
-        if target and -1 not in target:
-            node.replace_input_with(1, builder.vector(target))
-            node.attributes.pop("allowzero", None)
-            return "Reshape targets made constant"
     return None
 
 

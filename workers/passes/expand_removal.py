@@ -94,6 +94,7 @@ def _follow(
     # A node is visited again whenever another of its operands shrinks.
     pending = [(reader, result) for reader in first]
     verdicts: dict[ir.Node, bool] = {}
+    full = {result: annotated} if (annotated := _annotated(facts, expand, result)) else {}
     while pending:
         reader, value = pending.pop(0)
         if alone and reader not in first and result in reader.inputs:
@@ -104,7 +105,10 @@ def _follow(
         if shape is None or len(reach.smaller) > MAX_FOLLOWED:
             reach.needed.setdefault(value, f"{reader.op_type} needs its input at full size.")
             continue
-        verdicts[reader] = shape in (facts.shape(output), _annotated(facts, expand, output))
+        if full and (follows := _shape_with(facts, reader, full)) is not None:
+            full[output] = follows
+        known = facts.shape(output), full.get(output), _annotated(facts, expand, output)
+        verdicts[reader] = shape in known
         if not verdicts[reader] and reach.smaller.get(output) != shape:
             reach.smaller[output] = shape
             pending += [(later, output) for later in output.consumers()]

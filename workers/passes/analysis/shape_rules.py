@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 Typed = tuple[ir.DataType | None, Shape | None]
 
 _KEEPS_SHAPE = nodes.UNARY | {
+    "PRelu",
     *(
         "CastLike Clip CumSum LogSoftmax RMSNormalization RotaryEmbedding ScatterElements "
         "ScatterND SimplifiedLayerNormalization Softmax Trilu LayerNormalization"

@@ -47,13 +47,7 @@ def recognise(facts: Facts, softmax: ir.Node) -> Block:
     value = _trail(facts, value_view, scaled=False)
     results = _onward(facts, mixed)
 
-    dtype = facts.dtype(query_view.value)
-    if dtype not in (ir.DataType.FLOAT, ir.DataType.FLOAT16):
-        raise Refusal("The fused operators compute in float32 and float16 only.")
-    if any(facts.dtype(v) != dtype for v in (value_view.value, traced.product.value)):
-        raise Refusal("Its values have another type than its queries.")
-    if dtype == ir.DataType.FLOAT and any(facts.dtype(v) != dtype for v in traced.values):
-        raise Refusal("It rounds its scores to float16, which the fused operators would not.")
+    dtype = _precision(facts, [view.value for view in (query_view, key_view, value_view)], traced)
     scale = traced.scale * query.scale * key.scale
     if not 0 < scale < math.inf:
         raise Refusal("Its scale is not a positive number.")
@@ -87,6 +81,22 @@ def recognise(facts: Facts, softmax: ir.Node) -> Block:
         product=product,
         replaced=(*traced.values, *(view.value for view in views)),
     )
+
+
+def _precision(facts: Facts, operands: list[ir.Value], traced: scores.Scores) -> ir.DataType:
+    types = {dtype for value in operands if (dtype := facts.dtype(value))}
+    if not types:  # behind an unknown operator: the type that the whole model works in
+        graph = facts.model.graph
+        declared = (value.dtype for value in (*graph.inputs, *graph.initializers.values()))
+        types = {dtype for dtype in declared if dtype and dtype.is_floating_point()}
+    if len(types) != 1:
+        raise Refusal("Its queries, keys and values are not known to have one type.")
+    (dtype,) = types
+    if dtype not in (ir.DataType.FLOAT, ir.DataType.FLOAT16):
+        raise Refusal("The fused operators compute in float32 and float16 only.")
+    if dtype == ir.DataType.FLOAT and ir.DataType.FLOAT16 in map(facts.dtype, traced.values):
+        raise Refusal("It rounds its scores to float16, which the fused operators would not.")
+    return dtype
 
 
 def _to_values(facts: Facts, view: View) -> tuple[list[View], ir.Node, bool]:

@@ -123,8 +123,8 @@ def _steps_back(facts: Facts, node: ir.Node, place: _Place) -> list[_Step]:
         return [_Step(to(inputs[0]), is_tanh=True)]
     if factor := scalar_factor(facts, node):
         return [_Step(to(factor[0]), Edit("scale", factor[1]))]
-    if kind in ("Mul", "Div") and any(nodes.made_by(value, *PRODUCTS) for value in inputs):
-        raise Refusal("Its scores are scaled by a value that is not one constant number.")
+    if kind in ("Mul", "Div"):
+        raise _DeadEnd("Its scores are scaled by a value that is not one constant number.")
     if kind == "Sub" and (peak := _row_peak(facts, node, place)):
         return [_Step(to(inputs[0]), peak=peak)]
     if kind in ("Add", "Sub"):

@@ -93,7 +93,9 @@ class Builder:
 
     def weight(self, tensor: ir.TensorProtocol) -> ir.Value:
         name = next(self._names)
-        self.graph.initializers[name] = value = ir.Value(name=name, const_value=tensor)
+        self.graph.initializers[name] = value = ir.val(
+            name, tensor.dtype, tensor.shape, const_value=tensor
+        )
         return value
 
     def ints(self, *entries: int) -> ir.Value:

@@ -77,8 +77,9 @@ def _now_inputs(node: ir.Node) -> dict[str, int]:
 def _move_to_input(node: ir.Node, name: str, index: int) -> None:
     content = node.attributes.pop(name).value
     array = np.array(content, np.float32 if isinstance(content, float) else np.int64)
-    value = ir.Value(name=f"{node.outputs[0].name}/{name}", const_value=ir.Tensor(array))
+    tensor = ir.Tensor(array)
+    value = ir.val(f"{node.outputs[0].name}/{name}", tensor.dtype, tensor.shape, const_value=tensor)
     assert node.graph is not None
-    node.graph.initializers[value.name] = value  # type: ignore[index]
+    node.graph.register_initializer(value)
     node.resize_inputs(max(len(node.inputs), index + 1))
     node.replace_input_with(index, value)

@@ -1,0 +1,61 @@
+"""Send one zoo architecture through export, passes and verification.
+
+`python -m tests.workers.passes.matrix docs/architectures.md` writes the documented table.
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+
+from tests.zoo import ZOO, build_model, build_preprocessor
+from workers.contract.graphs import PASS_NAMES
+from workers.pipeline.export import export_model
+from workers.pipeline.optimize import optimize_graphs
+from workers.pipeline.verify import Verifier
+from workers.tasks.subject import Subject
+
+HEADER = """\
+| Architecture | Kind | Attention | Blocks fused | Into | Masks | Also fused |
+|---|---|---|---|---|---|---|"""
+ALSO = {"RotaryEmbedding": "rotary", "RMSNormalization": "RMS norm"}
+
+
+def optimize(name, attention, folder):
+    """The graphs' reports, and their parity with PyTorch."""
+    entry, model = ZOO[name], build_model(name, attention=attention)
+    tokenizer, processor = build_preprocessor(name), None
+    if entry.family in ("vision", "speech"):
+        tokenizer, processor = getattr(tokenizer, "tokenizer", None), tokenizer
+    exported = export_model(model, entry.task, folder / "plain")
+    (result := folder / "optimized").mkdir()
+    graphs = optimize_graphs(exported, result, PASS_NAMES, model.config, "cpu")
+    return graphs, Verifier(Subject(model, entry.task, tokenizer, processor)).verify(result)
+
+
+def row(name, graphs):
+    """The table's line for an architecture, from the reports of its default attention."""
+    entry, blocks = ZOO[name], [block for graph in graphs for block in graph.attention]
+    fused = [block for block in blocks if block.fused]
+    cells = [
+        f"`{name}`",
+        entry.family,
+        ", ".join(entry.attentions),
+        f"{len(fused)} of {len(blocks)}",
+        ", ".join(sorted({block.operator.rpartition(".")[2] for block in fused})),
+        "; ".join(sorted({block.mask.replace("the graph's own, as a ", "") for block in fused})),
+        ", ".join(word for op, word in ALSO.items() if op in graphs[0].operators_after),
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def write_table(page):
+    rows = []
+    for name, entry in ZOO.items():
+        with tempfile.TemporaryDirectory() as folder:
+            rows.append(row(name, optimize(name, entry.attentions[0], Path(folder))[0]))
+    prose = page.read_text().partition(HEADER)[0]
+    page.write_text(prose + "\n".join([HEADER, *rows, ""]))
+
+
+if __name__ == "__main__":
+    write_table(Path(sys.argv[1]))

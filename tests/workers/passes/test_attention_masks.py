@@ -1,0 +1,150 @@
+"""A mask becomes a flag only where that holds at every length, and every output stays exact.
+
+The inputs hold right, left and holed padding and a row of padding alone, and all positions are
+compared, also those that see no key.
+"""
+
+import math
+
+import pytest
+import torch
+
+from tests.workers.passes import blocks as b
+from tests.workers.passes.blocks import HEADS, LOWEST, additive, ahead, attend, keys_of, qkv
+from tests.workers.passes.graphs import nodes_of, normal, rewrite, trace
+
+BIAS = "the graph's own, as a bias"
+STORED_TRIANGLE = torch.ones(64, 64).tril().bool()
+SLOPES = torch.linspace(0.1, 1, HEADS)[:, None, None]
+
+
+def assigned_in_place(s, mask):
+    causal = torch.full((s.shape[2], s.shape[3]), LOWEST).triu(1)
+    causal = causal[None, None].expand(s.shape[0], 1, -1, -1).clone()
+    padded = causal[..., : mask.shape[1]] + mask[:, None, None, :] == 0
+    causal[..., : mask.shape[1]] = causal[..., : mask.shape[1]].masked_fill(padded, LOWEST)
+    return s + causal
+
+
+def inverted(s, mask):
+    hidden = 1.0 - mask[:, None, None, :].expand(-1, 1, s.shape[2], -1).float()
+    return s + hidden.masked_fill(hidden.bool(), LOWEST)
+
+
+MASKS = {
+    "zeros": (lambda s, m: s + torch.zeros(s.shape[0], 1, s.shape[2], s.shape[3]), "none"),
+    "padding": (lambda s, m: s + additive(keys_of(m)), "padding"),
+    "padding at -inf": (lambda s, m: s + additive(keys_of(m), -math.inf), "padding"),
+    "padding, inverted": (inverted, "padding"),
+    "padding, filled in": (lambda s, m: s.masked_fill(m[:, None, None] == 0, -1e9), "padding"),
+    "padding at -10,000": (lambda s, m: s + additive(keys_of(m), -1e4), BIAS),
+    "padding, subtracted": (lambda s, m: s - (1 - m[:, None, None].float()) * 1e30, BIAS),
+    "padding, floored": (lambda s, m: s.add(additive(keys_of(m), -math.inf)).max(torch.tensor(LOWEST)), "padding"),
+    "padded queries": (lambda s, m: s + additive(m[:, None, :, None].bool()), BIAS),
+    "another row's padding": (lambda s, m: s + additive(keys_of(m.flip(0))), BIAS),
+    "causal": (lambda s, m: s + additive(ahead(s) <= 0), "causal"),
+    "causal, by Trilu": (lambda s, m: s + torch.full_like(s[0, 0], -math.inf).triu(1), "causal"),
+    "causal, stored": (lambda s, m: s.where(STORED_TRIANGLE[: s.shape[2], : s.shape[3]], LOWEST), "causal"),
+    "causal, too mild to be sure": (lambda s, m: s + additive(ahead(s) <= 0, -3.0), BIAS),
+    "one key ahead": (lambda s, m: s + additive(ahead(s) <= 1), BIAS),
+    "without the diagonal": (lambda s, m: s + additive(ahead(s) < 0), BIAS),
+    "the future alone": (lambda s, m: s + additive(ahead(s) >= 0), BIAS),
+    "causal after a prefix": (lambda s, m: s + additive((ahead(s) <= 0) | (torch.arange(s.shape[3]) < 3)), BIAS),
+    "a window of 4": (lambda s, m: s + additive((ahead(s) <= 0) & (ahead(s) > -4)), BIAS),
+    "a window of 4,096": (lambda s, m: s + additive((ahead(s) <= 0) & (ahead(s) > -4096)), BIAS),
+    "causal for 4,096 keys": (lambda s, m: s + additive((ahead(s) <= 0) | (torch.arange(s.shape[3]) > 4096)), BIAS),
+    "causal and padding": (lambda s, m: s + additive((ahead(s) <= 0) & keys_of(m)), "causal and padding"),
+    "both at -inf": (lambda s, m: s + additive((ahead(s) <= 0) & keys_of(m), -math.inf), "causal and padding"),
+    "both, assigned in place": (assigned_in_place, "causal and padding"),
+    "both, one after the other": (lambda s, m: s + additive(ahead(s) <= 0) + additive(keys_of(m)), BIAS),
+    "a window at -inf": (lambda s, m: s + additive((ahead(s).abs() < 2) & keys_of(m), -math.inf), BIAS),
+    "ALiBi": (lambda s, m: s + SLOPES * ahead(s) + additive(keys_of(m), -math.inf), BIAS),
+    "a bias before the scale": (lambda s, m: (s + SLOPES * ahead(s)) * 0.5, BIAS),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("case", MASKS)
+def test_the_mask_is_named_and_kept(case):
+    edit, words = MASKS[case]
+    model = b.export(lambda x, mask: attend(*qkv(x), lambda s: edit(s, mask), b.guard))
+    result, report = rewrite(model, b.FEEDS)
+    (block,) = report.attention
+    assert block.fused, block.reason
+    assert block.mask == words
+    assert "Softmax" not in report.operators_after
+    for node in nodes_of(result, "MultiHeadAttention"):
+        assert node.attributes["unidirectional"].value == block.mask.startswith("causal")
+
+
+@pytest.mark.parametrize("case", [case for case in MASKS if case != "padded queries"][1::2])
+def test_the_mask_is_kept_with_grouped_keys(case):
+    model = b.export(lambda x, m: attend(*qkv(x, 1), lambda s: MASKS[case][0](s, m), b.guard))
+    assert rewrite(model, b.FEEDS)[1].attention[0].operator == "Attention"
+
+
+def test_a_window_longer_than_any_probe_still_acts_past_its_length():
+    edit = MASKS["a window of 4,096"][0]
+    model = b.export(lambda x, mask: attend(*qkv(x), lambda s: edit(s, mask)))
+    long = b.feed(1, 4200)
+    long["x"][0, :50] *= 8  # keys that would dominate if the window let them in
+    rewrite(model, [long], tolerance=1e-4)
+
+
+def test_a_causal_mask_folded_into_a_constant_is_recognised():
+    def fixed(x, mask):
+        return attend(*qkv(x), lambda s: s + torch.full((5, 5), -math.inf).triu(1))
+
+    assert rewrite(trace(fixed, {}, b.feed(2, 5)), [b.feed(2, 5)])[1].attention[0].mask == "causal"
+
+
+@pytest.mark.parametrize("first_key", [False, True])
+def test_fewer_queries_than_keys_without_a_cache_is_no_flag(first_key):
+    def cross(x, memory):
+        def edit(s):
+            shift = s.shape[3] - s.shape[2] if first_key else 0
+            return s + additive(ahead(s) + shift <= 0)
+
+        return attend(qkv(x)[0], *qkv(memory)[1:], edit)
+
+    def feed(queries, keys):
+        return {"x": normal(2, queries, b.WIDTH), "memory": normal(2, keys, b.WIDTH)}
+
+    model = trace(cross, {"x": "b s -", "memory": "b t -"}, feed(2, 5))
+    assert rewrite(model, [feed(3, 7), feed(1, 4)])[1].attention[0].mask == BIAS
+
+
+def test_padding_does_not_leak_when_scores_are_large():
+    model = b.export(lambda x, m: attend(*qkv(x), lambda s: s * 1e4 + additive(keys_of(m))))
+    rewrite(model, [b.feed(4, 6)], tolerance=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(3, 1, 1, 5), (1, 1, 5, 5), (3, HEADS, 5, 5)])
+def test_a_fed_bias_may_broadcast_on_any_axis(shape):
+    def fed(x, bias):
+        return attend(*qkv(x), lambda s: s + bias)
+
+    example = {"x": normal(2, 4, b.WIDTH), "bias": normal(2, 1, 4, 4)}
+    model = trace(fed, {"x": "b s -", "bias": "p q r t"}, example)
+    feeds = [{"x": normal(3, 5, b.WIDTH), "bias": normal(*shape)}]
+    assert rewrite(model, feeds)[1].attention[0].fused
+
+
+def test_layers_share_one_mask():
+    def stack(x, mask, layers):
+        for _ in range(layers):
+            x = attend(*qkv(x, 1), lambda s: MASKS["both at -inf"][0](s, mask), b.guard)
+        return x
+
+    one, three = (
+        rewrite(b.export(lambda x, mask, n=n: stack(x, mask, n)), b.FEEDS)[1] for n in (1, 3)
+    )
+    grown = {op for op, count in three.operators_after.items() if count != one.operators_after[op]}
+    assert grown == {"MatMul", "Add", "Attention"}
+
+
+def test_for_cuda_padding_goes_in_as_a_bias():
+    model = b.export(lambda x, m: attend(*qkv(x), lambda s: MASKS["padding"][0](s, m)))
+    result, _ = rewrite(model, b.FEEDS, provider="cuda")
+    *_, key_mask, bias = nodes_of(result, "MultiHeadAttention")[0].inputs
+    assert key_mask is None
+    assert bias is not None

@@ -1,0 +1,138 @@
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+from tests.workers.passes.graphs import apply, ints, normal, parse, rewrite
+
+ALONE = ["clean-up"]
+XS = [{"x": normal(1, 4)}, {"x": normal(3, 4)}]
+
+CASES = {
+    "constants fold": (
+        "(float[n,4] x) => (float[n,4] y) <float c = {4}> { r = Sqrt(c) y = Mul(x, r) }",
+        ["Mul"],
+    ),
+    "a fixed size folds, through floats": (
+        "(float[n,4] x) => (float[n,4] y) "
+        "{ s = Shape<start = 1>(x) f = Cast<to = 1>(s) r = Sqrt(f) y = Div(x, r) }",
+        ["Div"],
+    ),
+    "equal nodes merge": (
+        "(float[n,4] x) => (float[n,4] y) { a = Exp(x) b = Exp(x) y = Sub(a, b) }",
+        ["Exp", "Sub"],
+    ),
+    "nodes with other attributes do not": (
+        "(float[n,4] x) => (float[n,4] y) "
+        "{ a = Softmax<axis = 0>(x) b = Softmax<axis = 1>(x) y = Sub(a, b) }",
+        ["Softmax", "Softmax", "Sub"],
+    ),
+    "no-ops go": (
+        "(float[n,4] x) => (float[n,4] y) <int64[1] zero = {0}, float one = {1}> "
+        "{ a = Cast<to = 1>(x) n = Shape<end = 1>(x) b = Slice(a, zero, n, zero) c = Mul(one, b) "
+        "d = Exp(c) y = Identity(d) }",
+        ["Exp"],
+    ),
+    "a reversing Slice stays": (
+        "(float[n,4] x) => (float[n,4] y) "
+        "<int64[1] last = {-1}, int64[1] far = {-99}, int64[1] axis = {1}> "
+        "{ b = Slice(x, last, far, axis, last) y = Exp(b) }",
+        ["Slice", "Exp"],
+    ),
+    "a factor of 1 that broadcasts stays": (
+        "(float[n,4] x) => (float[1,n,4] y) <float[1,1,1] one = {1}> { b = Mul(x, one) y = Exp(b) }",
+        ["Mul", "Exp"],
+    ),
+    "a Reshape target becomes constant": (
+        "(float[n,4] x) => (float[n,2,2] y) <int64[2] rest = {-1, 2}> "
+        "{ n = Shape<end = 1>(x) s = Concat<axis = 0>(n, rest) y = Reshape(x, s) }",
+        ["Reshape"],
+    ),
+    "an input that is also the output keeps a node": (
+        "(float[n,4] x) => (float[n,4] y) { y = Identity(x) }",
+        ["Identity"],
+    ),
+    "an If on a fixed size is inlined": (
+        """(float[n,4] x) => (float[n,4] y) <int64[1] four = {4}> {
+            s = Shape<start = 1>(x)  c = Equal(s, four)
+            y = If(c) <then_branch = a () => (float[n,4] t) <float k = {3}> { t = Mul(x, k) },
+                       else_branch = b () => (float[n,4] u) { u = Neg(x) }> }""",
+        ["Mul"],
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_clean_up(case):
+    text, expected = CASES[case]
+    result, _ = rewrite(parse(text), XS, ALONE)
+    assert [node.op_type for node in result.graph.node] == expected
+
+
+def test_equal_weights_are_stored_once_and_unequal_ones_are_not():
+    model = parse(
+        "(float[n,200] x) => (float[n,200] y) { p = MatMul(x, a) q = MatMul(p, b) y = MatMul(q, c) }"
+    )
+    weight, almost = normal(200, 200), normal(200, 200)
+    almost[-1, -1] += 1
+    for name, array in zip("abc", (weight, weight, almost), strict=True):
+        model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+    result, _ = rewrite(model, [{"x": normal(2, 200)}], ALONE)
+    assert [each.name for each in result.graph.initializer] == ["a", "c"]
+
+
+def test_a_default_that_a_caller_may_replace_is_no_constant():
+    model = parse("(float[n,4] x, float k) => (float[n,4] y) <float k = {1}> { y = Mul(x, k) }")
+    rewrite(model, [XS[0] | {"k": np.array(3, np.float32)}], ALONE)
+
+
+def test_random_nodes_are_neither_folded_nor_merged():
+    model = parse(
+        "() => (float[4] y) "
+        "{ a = RandomNormal<shape = [4]>() b = RandomNormal<shape = [4]>() y = Sub(a, b) }"
+    )
+    assert apply(model, ALONE)[1].operators_after == {"RandomNormal": 2, "Sub": 1}
+
+
+def test_a_length_declared_as_one_more_than_another_is_not_believed():
+    model = parse(
+        """(float[p] past, float["p + 1"] mask) => (int64[1] y)
+        { a = Shape(mask) b = Shape(past) d = Sub(a, b) y = Neg(d) }"""
+    )
+    rewrite(model, [{"past": normal(2), "mask": normal(7)}], ALONE)
+
+
+def test_a_branch_reads_sizes_only_from_inputs_that_it_uses():
+    model = parse(
+        """(bool c, float[n] unused, float[n] x) => (int64[1] y) {
+        y = If(c) <then_branch = a () => (int64[1] t) { e = Exp(x) s = Shape(e) t = Neg(s) },
+                   else_branch = b () => (int64[1] u) { u = Shape(unused) }> }"""
+    )
+    rewrite(model, [{"c": np.array(True), "unused": normal(1), "x": normal(5)}], ALONE)
+
+
+def test_a_loop_body_is_cleaned_without_fixing_what_it_carries():
+    model = parse(
+        """(int64 n, float[2] x) => (float[?] y) <bool go = {1}> {
+        y = Loop(n, go, x) <body = b (int64 i, bool on, float[?] v) => (bool more, float[?] w) {
+            more = Identity(on)  same = Cast<to = 1>(v)  w = Concat<axis = 0>(same, x) }> }"""
+    )
+    _, report = rewrite(model, [{"n": ints(3).reshape(()), "x": normal(2)}], ALONE)
+    assert "Cast" not in report.operators_after
+
+
+def test_a_default_session_makes_no_skip_layer_norm_of_the_result(tmp_path):
+    def loaded_operators(model):
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 3
+        options.optimized_model_filepath = str(tmp_path / "loaded.onnx")
+        onnxruntime.InferenceSession(model.SerializeToString(), options)
+        return {node.op_type for node in onnx.load(tmp_path / "loaded.onnx").graph.node}
+
+    model = parse(
+        "(float[b,s,2] x) => (float[b,s,2] y) <float[2] w = {1, 2}, float[2] c = {3, 4}> "
+        "{ e = Exp(x) r = Add(x, e) y = LayerNormalization(r, w, c) }"
+    )
+    result, _ = rewrite(model, [{"x": normal(2, 3, 2)}], ALONE)
+    assert "SkipLayerNormalization" in loaded_operators(model)
+    assert "SkipLayerNormalization" not in loaded_operators(result)

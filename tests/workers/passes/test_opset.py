@@ -1,0 +1,45 @@
+import onnx
+import onnx_ir as ir
+import pytest
+
+from tests.workers.passes.graphs import normal, parse, run, session
+from workers.passes.analysis.facts import Facts
+from workers.passes.editing import opset
+
+
+@pytest.mark.parametrize(
+    ("version", "body"),
+    [
+        (11, "u = Unsqueeze<axes = [0]>(x) y = Squeeze<axes = [0]>(u)"),
+        (11, "y = ReduceSum<axes = [1]>(x)"),
+        (11, "y, z = Split<axis = 1, split = [1, 3]>(x)"),
+        (11, "y = Softmax(x)"),
+        (11, "y = Dropout<ratio = 0.5>(x)"),
+        (13, "y, z = Split<axis = 1>(x)"),
+        (17, "y = ReduceMean<axes = [-1]>(x)"),
+        (17, "y = ReduceL2(x)"),
+    ],
+)
+def test_a_raised_model_computes_the_same(version, body):
+    old = parse(f"(float[2,4] x) => (float[?,?] y) {{ {body} }}", version)
+    model = ir.from_proto(old)
+    facts = Facts(model)
+    assert opset.obstacle(facts) is None
+    opset.raise_to_modern(facts)
+    new, feed = ir.to_proto(model), {"x": normal(2, 4)}
+    onnx.checker.check_model(new, full_check=True)
+    assert new.opset_import[0].version == 23
+    assert (run(session(new), feed)[0] == run(session(old), feed)[0]).all()
+
+
+@pytest.mark.parametrize(
+    ("version", "body", "words"),
+    [
+        (11, "y = Softmax<axis = 1>(x)", "Softmax"),
+        (16, "y = GridSample(x, x)", "GridSample"),
+        (10, "y = Neg(x)", "older"),
+    ],
+)
+def test_a_model_whose_meaning_would_change_is_not_raised(version, body, words):
+    model = parse(f"(float[1,2,2,2] x) => (float[?,?,?,?] y) {{ {body} }}", version)
+    assert words in opset.obstacle(Facts(ir.from_proto(model)))
