@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import onnx_ir as ir
@@ -91,6 +91,12 @@ def size_hints(model: ir.Model, slots: Iterable[Slot]) -> list[int]:
     return [size for size in sizes if not square or size <= MAX_SIDE]
 
 
+def all_nodes(model: ir.Model) -> list[ir.Node]:
+    """Those in branches and local functions too."""
+    inner = [node for function in model.functions.values() for node in function.all_nodes()]
+    return [*model.graph.all_nodes(), *inner]
+
+
 def _role(name: str, dtype: np.dtype, dims: tuple, indexes_a_table: bool) -> Role:
     if dtype.kind == "b":
         return "flag" if all(size == 1 for size in dims) else "mask"
@@ -110,7 +116,7 @@ def _role(name: str, dtype: np.dtype, dims: tuple, indexes_a_table: bool) -> Rol
 def _dims(value: ir.Value | None) -> tuple[int | str | None, ...]:
     if value is None:
         return ()
-    shape = value.shape
+    shape: Any = value.shape
     if shape is None and _is_constant(value):
         shape = ir.convenience.get_const_tensor(value).shape  # type: ignore[union-attr]
     sizes = (size if isinstance(size, int) else size.value for size in shape or ())
@@ -168,8 +174,8 @@ def _origin(model: ir.Model, value: ir.Value) -> ir.Value:
     for identifier, function in model.functions.items():
         if value in function.inputs:
             index = function.inputs.index(value)
-            for body in (model.graph, *model.functions.values()):
-                for node in body.all_nodes():
-                    if node.op_identifier() == identifier and any(node.inputs[index : index + 1]):
-                        return _origin(model, node.inputs[index])  # type: ignore[arg-type]
+            for node in all_nodes(model):
+                given = node.inputs[index] if index < len(node.inputs) else None
+                if node.op_identifier() == identifier and given is not None:
+                    return _origin(model, given)
     return value

@@ -88,7 +88,7 @@ def probe_of(plan: Plan, slots: Sequence[Slot]) -> Probe:
     random = np.random.default_rng([plan.batch, plan.length, plan.past, len(plan.padding)])
     shapes = _shapes(plan, slots)
     masks = {
-        slot.name: padding_mask(*shapes[slot.name], plan.padding)  # type: ignore[call-arg]
+        slot.name: padding_mask(shapes[slot.name][0], shapes[slot.name][1], plan.padding)
         for slot in slots
         if slot.role == "mask" and len(slot.dims) == 2 and not _is_square(slot)
     }

@@ -106,7 +106,7 @@ def _declare_weights(model: ir.Model) -> None:
     for graph in model.graphs():
         for value in graph.initializers.values():
             if (tensor := value.const_value) is not None and not value.is_graph_input():
-                value.dtype, value.shape = tensor.dtype, ir.Shape(tensor.shape)
+                value.dtype, value.shape = tensor.dtype, ir.Shape(tensor.shape.numpy())
 
 
 def _protect(inputs: set[Path], target: Path) -> None:

@@ -15,7 +15,7 @@ from workers.contract.errors import ErrorCode, KilnError
 from workers.contract.graphs import Provider
 from workers.contract.measurements import Parity
 from workers.pipeline.graph_files import save_graph
-from workers.pipeline.input_roles import Slot, size_hints, slots_of
+from workers.pipeline.input_roles import Slot, all_nodes, size_hints, slots_of
 from workers.pipeline.onnx_file import read_model
 from workers.pipeline.probes import Plan, Probe, plans_for, probe_of, readings
 from workers.pipeline.sessions import first_line, open_session
@@ -145,17 +145,16 @@ def _findings(
 def _noise(original: Original, scratch: Path, provider: Provider) -> dict[Line, list[Finding]]:
     """How far the original moves when its layers round their outputs differently."""
     model, _ = read_model(original.source)
-    for graph in (model.graph, *model.functions.values()):
-        for index, node in enumerate([n for n in graph.all_nodes() if n.op_type in ROUNDING]):
-            value, uses = node.outputs[0], list(node.outputs[0].uses())
-            settings = {"mean": 1.0, "scale": JITTER, "seed": float(index)}
-            factor = ir.node("RandomNormalLike", [value], settings)
-            product = ir.node("Mul", [value, factor.outputs[0]])
-            factor.outputs[0].name, product.outputs[0].name = (f"{value.name}~{n}" for n in (0, 1))
-            factor.name, product.name = factor.outputs[0].name, product.outputs[0].name
-            node.append([factor, product])
-            for reader, position in uses:
-                reader.replace_input_with(position, product.outputs[0])
+    for index, node in enumerate(node for node in all_nodes(model) if node.op_type in ROUNDING):
+        value, uses = node.outputs[0], list(node.outputs[0].uses())
+        settings = {"mean": 1.0, "scale": JITTER, "seed": float(index)}
+        factor = ir.node("RandomNormalLike", [value], settings)
+        product = ir.node("Mul", [value, factor.outputs[0]])
+        factor.outputs[0].name, product.outputs[0].name = (f"{value.name}~{n}" for n in (0, 1))
+        factor.name, product.name = factor.outputs[0].name, product.outputs[0].name
+        node.append([factor, product])
+        for reader, position in uses:
+            reader.replace_input_with(position, product.outputs[0])
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         path = Path(folder, "jittered.onnx")
         save_graph(model, path)

@@ -17,7 +17,7 @@ CONFIDENCE = 0.95
 RESAMPLES = 2000
 WARM_UP_RUNS = 3
 # In each sitting. Fewer give no interval worth the name, so these are run whatever they cost.
-MIN_ROUNDS = 4
+MIN_ROUNDS = 3
 # What a round takes from each side, where single runs are shorter than that.
 TURN_SECONDS, MAX_RUNS_PER_TURN = 0.05, 10
 # A percentile is reported once this many runs lie beyond it: p90 from 50 runs, p99 from 500.
@@ -50,13 +50,15 @@ def interleave(
         return clock() - start
 
     sides = (baseline, optimized)
+    slower = 0.0 if earlier is None else float(np.median(earlier.baseline))
     for _ in range(WARM_UP_RUNS):
-        slower = max(timed(run) for run in sides)
-        if slower > seconds / MIN_ROUNDS:
+        if slower > seconds / MIN_ROUNDS:  # what a warm-up removes is lost in so long a run
             break
+        slower = max(timed(run) for run in sides)
     per_turn = int(np.clip(TURN_SECONDS // max(slower, 1e-9), 1, MAX_RUNS_PER_TURN))
+    before = 0
     if earlier is not None:
-        per_turn = earlier.baseline.shape[1]
+        before, per_turn = earlier.baseline.shape
 
     turns: tuple[list[list[float]], ...] = ([], [])
     collecting = gc.isenabled()
@@ -66,7 +68,7 @@ def interleave(
             done * per_turn < MAX_RUNS and clock() < deadline
         ):
             # AB, BA, AB...: neither always runs on the caches that the other left.
-            for side in (0, 1) if done % 2 == 0 else (1, 0):
+            for side in (0, 1) if (before + done) % 2 == 0 else (1, 0):
                 turns[side].append([timed(sides[side]) for _ in range(per_turn)])
     finally:
         if collecting:

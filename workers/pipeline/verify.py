@@ -1,14 +1,14 @@
 """The verify stage: the saved graphs, in a default session, against the PyTorch model."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from workers.contract.errors import KilnError
 from workers.contract.graphs import Provider
 from workers.contract.measurements import Parity, ParityCase
-from workers.pipeline.exported_model import PRESENT, ExportedModel
+from workers.pipeline.exported_model import PAST, PRESENT, ExportedModel
 from workers.pipeline.sessions import first_line
 from workers.pipeline.verify_usage import UsageCheck
 from workers.tasks.agreement import (
@@ -111,13 +111,13 @@ def _check(
         except Exception as error:
             findings[label, "the run"].append(Finding(None, first_line(error)))
             break
-        for name in _compared(case, outputs, expected, prepared.sampler.form.outputs):
-            if name not in outputs:
+        for name, own in _compared(case, outputs, expected, prepared.sampler).items():
+            if own not in outputs:
                 finding = Finding(None, "the graph lacks this output")
             elif name not in expected:
                 finding = Finding(None, "the PyTorch model has no such output")
             else:
-                finding = compare(outputs[name], expected[name], prepared.peaks[name])
+                finding = compare(outputs[own], expected[name], prepared.peaks[name])
             findings[_line(case, label, name)].append(finding)
 
     cases = [judge(*line, found) for line, found in findings.items()]
@@ -145,13 +145,20 @@ def _line(case: Case, label: str, output: str) -> Line:
 
 
 def _compared(
-    case: Case, outputs: Tensors, expected: dict[str, Expected], required: Iterable[str]
-) -> Iterable[str]:
+    case: Case, outputs: Tensors, expected: dict[str, Expected], sampler: Sampler
+) -> dict[str, str]:
+    """The outputs to compare: the reference's name for each, and the graph's."""
     if case.decoding is None:
-        # PyTorch returns more than is exported, except on dummy inputs, where none is `required`.
-        return dict.fromkeys([*(required or expected), *outputs])
-    has_cache = any(name.startswith(PRESENT) for name in outputs)
-    return [name for name in expected if has_cache or not name.startswith(PRESENT)]
+        # PyTorch returns more than is exported, except on dummy inputs, where the form lists none.
+        return {name: name for name in (*(sampler.form.outputs or expected), *outputs)}
+    names = {}
+    for name in expected:
+        # A graph returns the cache that it takes. A decoder borrowed from a decoder-only model
+        # keeps that model's names, and caches no cross-attention.
+        for own in (name, name.replace(".decoder.", ".")):
+            if not own.startswith(PRESENT) or own.replace(PRESENT, PAST) in sampler.names:
+                names[name] = own
+    return names
 
 
 def _call_labels(case: Case) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """Run a case through PyTorch, and keep what its outputs are compared with."""
 
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -86,7 +86,10 @@ def _dummy_outputs(subject: Subject, case: Case) -> Tensors:
             return {}
         return _flat({config.torch_to_onnx_output_map.get(k, k): v for k, v in outputs.items()})
 
-    outputs = run() if case.file == "model.onnx" else {}
+    outputs: Tensors = {}
+    if case.file == "model.onnx":
+        with suppress(TypeError):  # an argument that only the patched model takes
+            outputs = run()
     if not set(config.outputs) <= set(outputs):
         with _patched(module, config):
             outputs = run()

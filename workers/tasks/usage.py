@@ -10,7 +10,7 @@ from optimum.utils import is_transformers_version
 
 from workers.contract.graphs import Provider
 from workers.tasks.dummy_samples import onnx_config_of
-from workers.tasks.form import Form, form_of
+from workers.tasks.form import Form, accepts, form_of
 from workers.tasks.media_samples import audio_inputs, has_fixed_window, image_inputs
 from workers.tasks.subject import Subject
 from workers.tasks.text_samples import vocabulary_of
@@ -84,7 +84,9 @@ def usage_snippet(subject: Subject, provider: Provider = "cpu", folder: str = ".
     place = f"folder = {json.dumps(folder, ensure_ascii=False)}  # the artifact"
     if form.source == "dummy":
         return _bare_sessions(place, provider)
-    names = set() if form.decoder else set(onnx_config_of(subject).inputs)
+    declared = () if form.decoder else onnx_config_of(subject).inputs
+    # Optimum declares a decoder's inputs also for an encoder that was saved without its decoder.
+    names = {name for name in declared if accepts(subject.model, name)}
     loader = LOADERS[subject.task]
     if form.source == "audio" and form.decoder:
         loader = "ORTModelForSpeechSeq2Seq"

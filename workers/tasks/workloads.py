@@ -23,7 +23,7 @@ PADDED_BATCH = (128, 20, 35, 50, 64, 12, 90, 40)
 # An encoder-decoder's output is usually shorter than its input.
 CROSS_CACHE_LENGTH = 32
 CLIP_SECONDS = 5
-BATCH_SIZES = {"image": 8, "audio": 4, "dummy": 4}
+BATCH_SIZES = {"image": 4, "audio": 2, "dummy": 2}
 # A rough floor on the working memory of one image, clip or dummy row.
 BYTES_PER_ITEM = 4_000_000
 

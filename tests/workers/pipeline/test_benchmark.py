@@ -51,7 +51,7 @@ def test_every_default_workload_is_measured_on_both_sides(plain_export, name, ta
     assert [item.throughput_unit for item in result.workloads] == units
     assert result.threads == cpu_limit()
     for item in result.workloads:
-        assert item.baseline.runs == item.optimized.runs >= 8
+        assert item.baseline.runs == item.optimized.runs >= 6
         assert 0 < item.speedup.low <= item.speedup.value <= item.speedup.high
         assert item.speedup.value == pytest.approx(
             item.baseline.p50_ms.value / item.optimized.p50_ms.value
@@ -78,7 +78,7 @@ def test_a_padded_batch_is_timed_with_its_lengths(plain_export, last_feeds):
 )
 def test_decoding_is_timed_apart_from_its_prefill(plain_export, last_feeds, name, cache):
     measure(*plain_export(name), requested=[Workload(name="w", lengths=[2, 2], cache_length=40)])
-    for feed in last_feeds[-8:]:
+    for feed in last_feeds[-6:]:
         assert feed["input_ids"].shape == (2, 2)
         assert feed[cache].shape[2] == 40
 

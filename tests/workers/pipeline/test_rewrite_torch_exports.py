@@ -99,6 +99,15 @@ def test_it_is_fused_agrees_with_pytorch_and_is_then_left_alone(tmp_path, option
     assert (tmp_path / "twice.onnx").read_bytes() == (tmp_path / "once.onnx").read_bytes()
 
 
+def test_a_half_precision_graph_gets_a_bound_to_match(tmp_path):
+    ids = torch.randint(23, (2, 16))
+    model = Encoder(sdpa=False).eval().half()
+    torch.onnx.export(model, (ids, torch.ones_like(ids)), tmp_path / "in.onnx", dynamo=False)
+    report = rewrite_file(tmp_path / "in.onnx", tmp_path / "out.onnx", emit=print)
+    assert report.dropped_passes == []
+    assert "16 bits" in report.notes[-1]
+
+
 def test_a_sequence_first_layer_whose_mask_marks_the_padding_is_checked(tmp_path):
     class Model(torch.nn.Module):
         def __init__(self):

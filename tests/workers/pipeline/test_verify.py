@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from transformers import VisionEncoderDecoderModel
 
 from tests.workers.pipeline import faults
 from tests.workers.pipeline.faults import edited, on_output, wrong_scale, wrong_when
@@ -160,6 +161,18 @@ def test_a_wrong_cache_is_caught_where_no_later_step_reads_it(plain_export, tmp_
     wrong = edited(folder, tmp_path, wrong_when("present.1.value", length_is("Equal", 3)))
     parity = Verifier(subject).verify(wrong)
     assert {case.output for case in parity.cases if not case.passed} == {"present"}
+
+
+def test_a_decoder_borrowed_from_a_decoder_only_model_has_its_cache_checked(tmp_path):
+    model = VisionEncoderDecoderModel(
+        encoder=build_model("vit", task="feature-extraction"),
+        decoder=build_model("gpt2", add_cross_attention=True, is_decoder=True),
+    )
+    model.config.decoder_start_token_id = 0
+    export_model(model.eval(), "image-to-text", tmp_path)
+    parity = Verifier(Subject(model, "image-to-text")).verify(tmp_path)
+    assert parity.failure is None
+    assert "present" in {case.output for case in parity.cases}
 
 
 def at_padding(number):

@@ -6,8 +6,10 @@ from copy import deepcopy
 
 import pytest
 import torch
+from transformers import T5EncoderModel
 
 from tests.workers.pipeline.faults import edited, on_output, wrong_scale
+from tests.zoo import ZOO
 from workers.pipeline.export import export_model
 from workers.pipeline.verify import Verifier
 from workers.tasks.subject import Subject
@@ -93,6 +95,12 @@ def test_a_sentence_embedding_is_checked_and_shown(plain_export, tmp_path):
         assert "sentence_embedding" in {case.output for case in parity.cases}
     assert "sentence_embedding" in usage_snippet(subject)
     assert "sentence_embedding: the graph lacks" in Verifier(subject).verify(plain_folder).failure
+
+
+def test_an_encoder_saved_without_its_decoder_needs_no_decoder_input(tmp_path):
+    subject = Subject(T5EncoderModel(ZOO["t5"].config()).eval(), "feature-extraction")
+    export_model(subject.model, subject.task, tmp_path)
+    assert Verifier(subject).verify_usage(tmp_path).failure is None
 
 
 def test_a_folders_name_stays_text_in_the_snippet(plain_export, tmp_path):

@@ -19,7 +19,7 @@ def plan(name, requested=None, **overrides):
         ("bert", [("single", [128], 0), ("padded-batch", PADDED, 0)]),
         ("gpt2", [("prefill", [128], 0), ("padded-batch", PADDED, 0), ("decode", [1], 128)]),
         ("bart", [("prefill", [128], 0), ("padded-batch", PADDED, 0), ("decode", [1], 32)]),
-        ("vit", [("single", 1, 0), ("batch", 8, 0)]),
+        ("vit", [("single", 1, 0), ("batch", 4, 0)]),
         ("whisper", [("prefill", 1, 0), ("decode", 1, 32)]),
     ],
 )
