@@ -2,7 +2,12 @@ PYTHON ?= python3.11
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: help install run test test-wide lint format
+# Older releases of two libraries, each in a folder that goes ahead of the environment's own.
+OLD_TRANSFORMERS := $(VENV)/transformers-4.49
+OLD_RUNTIME := $(VENV)/onnxruntime-1.30
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile
+
+.PHONY: help install run test test-wide test-oldest lint format docs
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-18s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -18,10 +23,25 @@ run: install ## Start the service with one worker (flags: ARGS="--port 9000")
 	$(BIN)/onnxkiln serve $(ARGS)
 
 test: install ## Run the quick tests
-	$(BIN)/pytest -n 2 --dist loadfile -m 'not wide' $(ARGS)
+	$(PYTEST) -m 'not wide' $(ARGS)
 
-test-wide: install ## Run the slow tests
-	$(BIN)/pytest -n 2 --dist loadfile -m wide $(ARGS)
+test-wide: install ## Run the slow tests; those of the dashboard need chromium on PATH
+	$(PYTEST) -m wide $(ARGS)
+
+test-oldest: $(OLD_TRANSFORMERS) $(OLD_RUNTIME) ## Test under the oldest transformers and onnxruntime
+	PYTHONPATH=$(abspath $(OLD_TRANSFORMERS)) $(BIN)/pytest -n 2 \
+		tests/workers/passes/test_architectures.py tests/workers/pipeline/test_bart.py
+	PYTHONPATH=$(abspath $(OLD_RUNTIME)) $(PYTEST) -m 'not wide' tests/workers/passes
+
+$(OLD_TRANSFORMERS): | install
+	$(BIN)/pip install --quiet --no-deps --target $@ transformers==4.49.0 'tokenizers==0.21.*'
+
+$(OLD_RUNTIME): | install
+	$(BIN)/pip install --quiet --no-deps --target $@ 'onnxruntime==1.30.*'
+
+docs: install ## Write the generated files: the JSON schemas and the table of architectures
+	$(BIN)/python -m workers.contract.schemas schemas
+	$(BIN)/python -m tests.workers.passes.matrix docs/architectures.md
 
 lint: install ## Run ruff, mypy and import-linter
 	$(BIN)/ruff check .
