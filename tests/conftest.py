@@ -1,6 +1,11 @@
+import os
+
 import pytest
 
 import workers  # noqa: F401  (switches telemetry off before any test imports onnxruntime)
+
+# Read when torch is imported. Its idle threads otherwise spin, and starve the other test process.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 @pytest.fixture(scope="session", autouse=True)
