@@ -1,14 +1,17 @@
-"""API keys."""
+"""Who may use the service: a key's holder, or without keys anyone but another web site."""
 
 import hashlib
 import hmac
+import time
 from collections.abc import Sequence
 from typing import Annotated
 
-from fastapi import Depends
+from fastapi import Depends, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from pydantic import SecretStr
 
+from service.api import sessions
+from service.api.origins import own_names, require_known_host, require_same_origin
 from service.api.state import OpenHome
 from workers.contract.errors import ErrorCode, KilnError
 
@@ -26,14 +29,21 @@ def is_key(candidate: str, keys: Sequence[SecretStr]) -> bool:
 
 
 async def require_key(
-    home: OpenHome, sent: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)]
+    request: Request,
+    home: OpenHome,
+    sent: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)],
 ) -> None:
-    keys = home.settings.api_keys
-    if keys and not (sent and is_key(sent.credentials.strip(), keys)):
+    keys, names = home.settings.api_keys, own_names(home.settings)
+    if not keys:
+        require_known_host(request.headers, names)
+    elif sent and is_key(sent.credentials.strip(), keys):
+        return  # No browser adds this header by itself, so its sender meant it.
+    elif not sessions.is_session(request.cookies.get(sessions.COOKIE, ""), keys, time.time()):
         cause = "This API key is not valid." if sent else "This service needs an API key."
         raise KilnError(
             ErrorCode.UNAUTHORIZED, f"{cause} Send one in the header 'Authorization: Bearer KEY'."
         )
+    require_same_origin(request.method, request.headers, names)
 
 
 def _digest(text: str) -> bytes:

@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 
 def serve(settings: Settings, listener: socket.socket, workers: int) -> None:
+    logging.getLogger("uvicorn.access").addFilter(_is_worth_a_line)
     with open_home(settings) as home:
         server = uvicorn.Server(
             uvicorn.Config(
@@ -31,6 +32,17 @@ def serve(settings: Settings, listener: socket.socket, workers: int) -> None:
         with worker_pool(workers):
             url = url_of(listener)
             log.info(
-                "Listening on %s (API docs: %s/docs), with data in %s", url, url, settings.home
+                "Listening on %s (the dashboard; API docs: %s/docs), with data in %s",
+                url,
+                url,
+                settings.home,
             )
             server.run([listener])
+
+
+def _is_worth_a_line(record: logging.LogRecord) -> bool:
+    """An open dashboard asks every second or two, which would bury the rest of the log."""
+    match record.args:
+        case (_, "GET", str(path), _, 200):
+            return not path.endswith("&refresh")
+    return True

@@ -1,0 +1,94 @@
+"""The first page: the submit form above the list of jobs."""
+
+from dataclasses import replace
+from typing import Annotated, Any
+
+from fastapi import Depends, Request, Response
+
+from service.api.state import OpenHome
+from service.dashboard import form
+from service.dashboard.commands import submit_command
+from service.dashboard.rendering import go_to, page_router, render
+from workers.contract.errors import KilnError
+from workers.contract.graphs import PASS_NAMES
+from workers.contract.task_names import TASKS
+from workers.jobs.heartbeats import living_workers
+from workers.jobs.home import Home
+
+PAGE_SIZE = 25
+EXAMPLES = {
+    "sentence-transformers/all-MiniLM-L6-v2": "Sentence embeddings",
+    "distilbert/distilgpt2": "Text generation",
+    "google-t5/t5-small": "Translation and summaries",
+    "openai/whisper-tiny": "Speech recognition",
+}
+# By their value in the address: the label, the statuses and the verdict.
+FILTERS: dict[str, tuple[str, Any, Any]] = {
+    "": ("All", (), None),
+    "active": ("Active", ("queued", "running"), None),
+    "succeeded": ("Succeeded", ("succeeded",), None),
+    "missed": ("Missed a gate", ("succeeded",), "failed"),
+    "failed": ("Failed", ("failed",), None),
+    "cancelled": ("Cancelled", ("cancelled",), None),
+}
+
+Posted = Annotated[form.Values, Depends(form.posted)]
+
+router = page_router()
+
+
+@router.get("/")
+def show_home(request: Request, home: OpenHome, edit: str = "", model: str = "") -> Response:
+    values = {**form.BLANK, "model_id": model} if model else form.BLANK
+    if edit:
+        values = form.fill_form(home.jobs.get(edit).request)
+    return _page(request, home, values, replace(form.read_form(values), mistakes={}))
+
+
+@router.post("/")
+def submit(request: Request, home: OpenHome, values: Posted) -> Response:
+    submission = form.read_form(values)
+    if submission.request:
+        try:
+            return go_to(f"/ui/jobs/{home.jobs.submit(submission.request).id}")
+        except KilnError as error:
+            submission = replace(submission, mistakes=form.mistakes_in(error))
+    return _page(request, home, values, submission)
+
+
+@router.post("/ui/command")
+def command(request: Request, values: Posted) -> dict[str, str]:
+    """The form as it is now, as `curl`."""
+    return {"command": _command(request, form.read_form(values))}
+
+
+def _command(request: Request, submission: form.Submission) -> str:
+    return submit_command(request, {"model_id": "ORG/MODEL", **submission.body})
+
+
+def _page(
+    request: Request, home: Home, values: form.Values, submission: form.Submission
+) -> Response:
+    query = request.query_params
+    search, cursor = query.get("q", "").strip()[:200], query.get("cursor") or None
+    shown = query.get("show", "") if query.get("show") in FILTERS else ""
+    _, statuses, verdict = FILTERS[shown]
+    page = home.jobs.page(statuses, cursor, PAGE_SIZE, search=search, verdict=verdict)
+    return render(
+        request,
+        "home.html",
+        values=values,
+        mistakes=submission.mistakes,
+        unfolded=bool({*submission.body, *submission.mistakes} - {"model_id"}),
+        command=_command(request, submission),
+        tasks=TASKS,
+        passes=PASS_NAMES,
+        gate_fields=form.GATE_FIELDS,
+        examples=EXAMPLES,
+        filters=FILTERS,
+        search=search,
+        shown=shown,
+        cursor=cursor,
+        page=page,
+        workers=len(living_workers(home.engine)),
+    )

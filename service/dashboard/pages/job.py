@@ -1,0 +1,78 @@
+"""One job, while it runs and after, and what can be done with it."""
+
+from datetime import UTC, datetime
+from typing import Annotated, Any
+
+from fastapi import Depends, Request, Response
+
+from service.api.state import Jobs, OpenHome
+from service.dashboard import findings, form
+from service.dashboard.advice import advice_for
+from service.dashboard.commands import download_commands, submit_command
+from service.dashboard.rendering import go_to, local_path, page_router, render
+from service.dashboard.timeline import build_timeline
+from workers.contract.errors import ErrorCode, KilnError
+from workers.contract.report import Report
+from workers.jobs.heartbeats import living_workers
+from workers.jobs.overview import notable_events
+
+Posted = Annotated[form.Values, Depends(form.posted)]
+
+router = page_router()
+
+
+@router.get("/ui/jobs/{id}")
+def show_job(request: Request, home: OpenHome, id: str) -> Response:
+    job = home.jobs.get(id)
+    report = Report.model_validate_json(home.jobs.report(id)) if job.links.report else None
+    body = job.request.model_dump(mode="json", exclude_defaults=True)
+    return render(
+        request,
+        "job.html",
+        job=job,
+        timeline=build_timeline(job, notable_events(home.engine, id), datetime.now(UTC)),
+        workers=len(living_workers(home.engine)),
+        advice=job.error and advice_for(job.error.code),
+        command=submit_command(request, body),
+        download=job.links.artifact and download_commands(request, job),
+        gate_fields={gate.name: gate for gate in form.GATE_FIELDS},
+        report=report,
+        **(_findings(report) if report else {}),
+    )
+
+
+@router.post("/ui/jobs/{id}/again")
+def run_again(jobs: Jobs, id: str) -> Response:
+    return go_to(f"/ui/jobs/{jobs.submit(jobs.get(id).request).id}")
+
+
+@router.post("/ui/jobs/{id}/cancel")
+def cancel(jobs: Jobs, id: str, values: Posted) -> Response:
+    try:
+        jobs.cancel(id)
+    except KilnError as error:
+        if error.code != ErrorCode.JOB_FINISHED:  # If so, the page will show how it ended.
+            raise
+    return go_to(local_path(values.get("next", "")))
+
+
+@router.post("/ui/jobs/{id}/delete")
+def delete(jobs: Jobs, id: str, values: Posted) -> Response:
+    try:
+        jobs.delete(id)
+    except KilnError as error:
+        if error.code != ErrorCode.JOB_NOT_FOUND:
+            raise
+    return go_to(local_path(values.get("next", "")))
+
+
+def _findings(report: Report) -> dict[str, Any]:
+    before = findings.total(graph.operators_before for graph in report.graphs)
+    after = findings.total(graph.operators_after for graph in report.graphs)
+    return {
+        "headline": findings.headline(report),
+        "worst": findings.worst_case(report.parity),
+        "fused": findings.blocks_fused(report),
+        "block_rows": findings.block_rows(report),
+        "operators": findings.count_changes(before, after),
+    }
