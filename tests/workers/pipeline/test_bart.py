@@ -4,11 +4,13 @@ import onnx_ir as ir
 import pytest
 import torch
 from optimum.onnxruntime import ORTModelForSeq2SeqLM
+from optimum.utils import is_transformers_version
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 from tests.zoo import ZOO, save_model
 from workers.contract.request import OptimizeRequest
 from workers.pipeline.run import run_pipeline
+from workers.tasks.usage import MASK_REPAIR
 
 pytestmark = pytest.mark.wide
 
@@ -22,6 +24,14 @@ def job(tmp_path_factory):
     source = save_model("bart", root / "source", task="feature-extraction")
     request = OptimizeRequest(model_id=str(source), task="text2text-generation")
     return source, root / "out", run_pipeline(request, root / "out", root / "work", lambda _: None)
+
+
+def load(loader, folder):
+    """transformers 4.49 drops the encoder's mask in `generate`; repair it as the card does."""
+    model = loader.from_pretrained(folder)
+    if is_transformers_version("<", "4.50"):
+        exec("\n".join(MASK_REPAIR), {"model": model})
+    return model
 
 
 def test_every_block_is_fused_and_no_softmax_remains(job):
@@ -43,8 +53,8 @@ def test_a_padded_batch_generates_pytorchs_tokens(job, side, beams):
     inputs = tokenizer(TEXTS, padding=True, return_tensors="pt")
     settings = {"num_beams": beams, "max_new_tokens": 12, "no_repeat_ngram_size": 2}
 
-    expected = AutoModelForSeq2SeqLM.from_pretrained(source).generate(**inputs, **settings)
-    tokens = ORTModelForSeq2SeqLM.from_pretrained(output).generate(**inputs, **settings)
+    expected = load(AutoModelForSeq2SeqLM, source).generate(**inputs, **settings)
+    tokens = load(ORTModelForSeq2SeqLM, output).generate(**inputs, **settings)
 
     assert len(expected.unique(dim=0)) > 1, "the tokens must depend on the input"
     assert torch.equal(tokens, expected)
