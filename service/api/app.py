@@ -10,6 +10,7 @@ from service.api.headers import SecurityHeaders
 from service.api.openapi import DESCRIPTION, complete_document
 from service.api.problems import answer_errors_as_problems, documented
 from service.dashboard.site import add_dashboard
+from service.hooks import routes as hooks
 from workers.contract.errors import ErrorCode
 from workers.jobs.home import Home
 
@@ -37,6 +38,7 @@ def create_app(home: Home) -> FastAPI:
                 ErrorCode.HOST_NOT_ALLOWED,
             ),
         )
+    app.include_router(hooks.router)
     app.include_router(health.router)
     add_dashboard(app)
     complete_document(app)

@@ -45,6 +45,12 @@ def optimize(
     passes: flags.Passes = None,
     skip_passes: flags.SkipPasses = None,
     workload: flags.Workloads = None,
+    min_speedup: flags.MinSpeedup = None,
+    max_latency_ms: flags.MaxLatency = None,
+    max_size_bytes: flags.MaxSize = None,
+    min_fused_share: flags.MinFusedShare = None,
+    gate_workload: flags.GateWorkload = None,
+    markdown: flags.Markdown = None,
     json: flags.Json = False,
     verbose: flags.Verbose = False,
 ) -> None:
@@ -58,8 +64,87 @@ def optimize(
         "provider": provider,
         "passes": flags.pass_selection(passes, skip_passes),
         "workloads": flags.workloads(workload),
+        "gates": flags.gates(
+            min_speedup=min_speedup,
+            max_latency_ms=max_latency_ms,
+            max_size_bytes=max_size_bytes,
+            min_fused_share=min_fused_share,
+            workload=gate_workload,
+        ),
     }
-    run_optimize(model, fields, output, as_json=json, verbose=verbose)
+    run_optimize(model, fields, output, markdown, as_json=json, verbose=verbose)
+
+
+@app.command()
+def submit(
+    model: Annotated[
+        str, Argument(metavar="MODEL", help="A Hub id, a Hub URL or a folder's path on the server.")
+    ],
+    url: Annotated[
+        str,
+        Option("--url", metavar="URL", envvar="ONNXKILN_URL", help="The service's root."),
+    ],
+    wait: Annotated[
+        bool, Option("--wait", help="Follow the job, and exit 1 if it or a gate fails.")
+    ] = False,
+    output: Annotated[
+        Path | None,
+        Option("--output", "-o", metavar="DIR", help="Wait, and download the artifact to there."),
+    ] = None,
+    task: flags.Task = None,
+    revision: flags.Revision = None,
+    precision: flags.Precision = "fp32",
+    provider: flags.Provider = "cpu",
+    passes: flags.Passes = None,
+    skip_passes: flags.SkipPasses = None,
+    workload: flags.Workloads = None,
+    min_speedup: flags.MinSpeedup = None,
+    max_latency_ms: flags.MaxLatency = None,
+    max_size_bytes: flags.MaxSize = None,
+    min_fused_share: flags.MinFusedShare = None,
+    max_regression: flags.MaxRegression = None,
+    gate_workload: flags.GateWorkload = None,
+    callback_url: Annotated[
+        str | None, Option(metavar="URL", help="Where the service posts the job when it has ended.")
+    ] = None,
+    markdown: flags.Markdown = None,
+    reconnect_seconds: Annotated[
+        float, Option(metavar="S", min=0, help="How long the service may be away at a stretch.")
+    ] = 300,
+    json: Annotated[
+        bool, Option("--json", help="Print the job, alone, on standard output.")
+    ] = False,
+) -> None:
+    """Start a job on a service. The key is read from ONNXKILN_API_KEY."""
+    from service.cli.submit import run_submit
+
+    fields = {
+        "task": task,
+        "revision": revision,
+        "precision": precision,
+        "provider": provider,
+        "passes": flags.pass_selection(passes, skip_passes),
+        "workloads": flags.workloads(workload),
+        "gates": flags.gates(
+            min_speedup=min_speedup,
+            max_latency_ms=max_latency_ms,
+            max_size_bytes=max_size_bytes,
+            min_fused_share=min_fused_share,
+            max_regression=max_regression,
+            workload=gate_workload,
+        ),
+        "callback_url": callback_url,
+    }
+    run_submit(
+        model,
+        fields,
+        url,
+        wait=wait,
+        output=output,
+        markdown=markdown,
+        reconnect_seconds=reconnect_seconds,
+        as_json=json,
+    )
 
 
 @app.command()

@@ -13,7 +13,10 @@ log = logging.getLogger(__name__)
 
 def run_server(host: str, port: int, workers: int, allow_anonymous: bool) -> None:
     settings = _start()
+    from service.hooks.trigger_file import load_rules, warn_of_idle_parts
+
     with checking_usage():
+        warn_of_idle_parts(load_rules(settings), settings)
         listener = listen(host, port, may_be_public=allow_anonymous or bool(settings.api_keys))
     with listener:
         from service.api.server import serve

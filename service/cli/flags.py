@@ -1,9 +1,10 @@
 """The flags that stand for a request's fields.
 
-Their values stay text here. The request judges them, so a mistake has the code that REST gives.
+Only their types are read here. The request judges them, so a mistake has the code that REST gives.
 """
 
 import json
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
@@ -29,12 +30,37 @@ Workloads = Annotated[
         "May be repeated.",
     ),
 ]
+MinSpeedup = Annotated[
+    float | None, Option(metavar="X", help="Gate: the least speed-up over the plain export.")
+]
+MaxLatency = Annotated[
+    float | None, Option(metavar="MS", help="Gate: the highest median latency, in milliseconds.")
+]
+MaxSize = Annotated[int | None, Option(metavar="N", help="Gate: the artifact's largest size.")]
+MinFusedShare = Annotated[
+    float | None, Option(metavar="0..1", help="Gate: the least share of attention blocks fused.")
+]
+MaxRegression = Annotated[
+    float | None,
+    Option(metavar="X", help="Gate: the most slowdown since the last good commit; 0.05 is 5%."),
+]
+GateWorkload = Annotated[
+    str | None, Option(metavar="NAME", help="The workload that speed gates judge. Default: all.")
+]
+Markdown = Annotated[
+    Path | None,
+    Option(metavar="FILE", readable=False, help="Also write the result there as Markdown."),
+]
 Json = Annotated[bool, Option("--json", help="Print the report, alone, on standard output.")]
 Verbose = Annotated[bool, Option("--verbose", help="Also show what the libraries print.")]
 
 
 def pass_selection(only: list[str] | None, skip: list[str] | None) -> dict[str, Any]:
     return {"only": _names(only), "skip": _names(skip)}
+
+
+def gates(**limits: float | str | None) -> dict[str, Any] | None:
+    return {name: value for name, value in limits.items() if value is not None} or None
 
 
 def workloads(texts: list[str] | None) -> list[Any] | None:

@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from service.cli.failures import checking_usage
+from service.cli.markdown import check_destination, render, write_markdown
 from service.cli.output_folder import publish, replaceable_entries
 from service.cli.progress import showing_progress
-from service.cli.results import print_report, raise_failure
+from service.cli.results import missed_gates, print_report, raise_failure
 from service.cli.staging import (
     ignore_interruptions,
     real_path,
@@ -16,18 +17,26 @@ from service.cli.staging import (
     writing_to,
 )
 from workers.contract.errors import ErrorCode, KilnError
-from workers.contract.orders import Failed, OptimizeOrder
+from workers.contract.gates import verdict_of
+from workers.contract.orders import Failed, Optimized, OptimizeOrder
 from workers.contract.request import OptimizeRequest
 from workers.contract.validation import validate
 from workers.jobs.child import run_in_child
+from workers.jobs.gates import judge
 
 
 def run_optimize(
-    model: str, fields: dict[str, Any], output: Path, as_json: bool, verbose: bool
+    model: str,
+    fields: dict[str, Any],
+    output: Path,
+    markdown: Path | None,
+    as_json: bool,
+    verbose: bool,
 ) -> None:
     output = real_path(output)
     with checking_usage(), writing_to(output):
         request = validate(OptimizeRequest, {"model_id": _locate(model, output), **fields})
+        check_destination(markdown, output)
         sweep_staging(output)
         replaceable_entries(output, request.model_id)
 
@@ -38,9 +47,20 @@ def run_optimize(
             result = run_in_child(order, staging, emit, show_log=verbose)
         ignore_interruptions()
         if isinstance(result, Failed):
+            if markdown:
+                error = KilnError(result.error.code, result.error.message)
+                write_markdown(markdown, render(request.model_id, result.report, [], error))
             raise_failure(result, as_json)
+        assert isinstance(result, Optimized)
         publish(order.output, output, request.model_id, staging)
-    print_report(result.report, output, as_json)
+
+    gates = judge(request.gates, result.report)
+    failure = None if verdict_of(gates) == "passed" else missed_gates(gates)
+    print_report(result.report, output, as_json, gates)
+    if markdown:
+        write_markdown(markdown, render(request.model_id, result.report, gates, failure))
+    if failure:
+        raise failure
 
 
 def _locate(model: str, output: Path) -> str:

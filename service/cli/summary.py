@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from service.cli.text import printable, size
+from workers.contract.gates import GateResult
 from workers.contract.graphs import GraphReport
 from workers.contract.measurements import Benchmark, Interval, Parity
 from workers.contract.report import Report, RewriteReport
@@ -14,7 +15,9 @@ _MAX_LISTED = 5
 Line = tuple[str, str]
 
 
-def summarize(report: Report | RewriteReport, output: Path | None) -> str:
+def summarize(
+    report: Report | RewriteReport, output: Path | None, gates: Sequence[GateResult] = ()
+) -> str:
     """`output` is where the files are; None if the run delivered none."""
     lines: list[Line] = []
     if isinstance(report, Report):
@@ -23,16 +26,29 @@ def summarize(report: Report | RewriteReport, output: Path | None) -> str:
         lines.append(("Model", f"{source.model_id}{commit}, {source.task}"))
     lines += _graphs(report.graphs)
     lines += [("Dropped", f"{d.name}: {d.reason}") for d in report.dropped_passes]
-    lines += _parity(report.parity)
+    lines += parity_lines(report.parity)
     benchmark = report.benchmark if isinstance(report, Report) else None
     if benchmark:
         lines += _benchmark(benchmark)
     elif report.files:
         lines.append(("Size", size(sum(file.size_bytes for file in report.files))))
     lines += [("Note", note) for note in report.notes]
+    lines += _gates(gates)
     if output:
         lines.append(("Files", str(output)))
+    return _text(lines)
+
+
+def summarize_gates(gates: Sequence[GateResult]) -> str:
+    return _text(_gates(gates))
+
+
+def _text(lines: Sequence[Line]) -> str:
     return printable("\n".join(f"{label:<10} {text}" for label, text in lines))
+
+
+def _gates(gates: Sequence[GateResult]) -> list[Line]:
+    return [("Gate", f"{gate.gate} {gate.verdict}. {gate.message}") for gate in gates]
 
 
 def _graphs(graphs: Sequence[GraphReport]) -> Iterator[Line]:
@@ -49,7 +65,7 @@ def _graphs(graphs: Sequence[GraphReport]) -> Iterator[Line]:
     yield "Nodes", f"{before:,} -> {sum(graph.nodes_after for graph in graphs):,}"
 
 
-def _parity(parity: Parity) -> Iterator[Line]:
+def parity_lines(parity: Parity) -> Iterator[Line]:
     if parity.passed:
         measured = [(c.error, c.bound) for c in parity.cases if c.error is not None and c.bound > 0]
         worst = max(measured, key=lambda case: case[0] / case[1], default=None)
@@ -65,13 +81,13 @@ def _parity(parity: Parity) -> Iterator[Line]:
 
 def _benchmark(benchmark: Benchmark) -> Iterator[Line]:
     where = f"on {benchmark.provider} with {benchmark.threads} threads"
-    yield "Speed-up", f"{_ratio(benchmark.speedup)} over the plain export, {where}"
+    yield "Speed-up", f"{ratio(benchmark.speedup)} over the plain export, {where}"
     for result in benchmark.workloads:
         times = f"{result.baseline.p50_ms.value:.2f} -> {result.optimized.p50_ms.value:.2f} ms"
-        yield "", f"{result.workload.name}: {times}, {_ratio(result.speedup)}"
+        yield "", f"{result.workload.name}: {times}, {ratio(result.speedup)}"
     yield "Size", f"{size(benchmark.baseline.size_bytes)} -> {size(benchmark.optimized.size_bytes)}"
 
 
-def _ratio(interval: Interval) -> str:
+def ratio(interval: Interval) -> str:
     noise = ", within the noise" if interval.low <= 1 <= interval.high else ""
     return f"{interval.value:.2f}x ({interval.low:.2f} to {interval.high:.2f}{noise})"

@@ -1,0 +1,1 @@
+"""Incoming webhooks: one small parser per sender, and one shared way to a job."""

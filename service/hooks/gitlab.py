@@ -1,0 +1,41 @@
+"""GitLab's webhooks."""
+
+from fastapi import Request
+from pydantic import BaseModel, SecretStr
+
+from service.api.bodies import read_body
+from service.hooks import push
+from service.hooks.push import Commit, Ignored, Push, Ref, Repository
+
+# The first two stay the same in a retry, from GitLab 19.0 and 17.4; the third is all before that.
+_IDENTITIES = ("webhook-id", "idempotency-key", "x-gitlab-event-uuid")
+
+
+class _Envelope(BaseModel):
+    object_kind: str = ""
+
+
+class _Project(BaseModel):
+    path_with_namespace: Repository
+
+
+class _Push(BaseModel):
+    ref: Ref
+    after: Commit
+    # For an annotated tag this is the commit, and `after` is the tag's own object.
+    checkout_sha: Commit | None = None
+    project: _Project
+
+
+async def receive(request: Request, secret: SecretStr) -> Push:
+    push.require_secret("X-Gitlab-Token", request.headers.get("x-gitlab-token"), secret)
+    body = await read_body(request, push.MAX_PUSH_BYTES)
+    kind = push.read_payload(_Envelope, body).object_kind
+    if kind not in ("push", "tag_push"):
+        raise Ignored(f"The object_kind is {kind[:80]!r}; only 'push' and 'tag_push' start a job.")
+    pushed = push.read_payload(_Push, body)
+    commit = (pushed.checkout_sha or pushed.after) if pushed.after.strip("0") else None
+    identity = next(filter(None, map(request.headers.get, _IDENTITIES)), push.fingerprint(body))
+    return Push(
+        pushed.project.path_with_namespace, push.updates_of([(pushed.ref, commit)]), identity
+    )
