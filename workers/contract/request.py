@@ -38,8 +38,8 @@ class PassSelection(_Strict):
             raise ValueError("Give the passes to skip or the only passes to run, not both.")
         return self
 
-    def names(self) -> tuple[PassName, ...]:
-        chosen = PASS_NAMES if self.only is None else self.only
+    def names(self, default: tuple[PassName, ...] = PASS_NAMES) -> tuple[PassName, ...]:
+        chosen = default if self.only is None else self.only
         return tuple(n for n in PASS_NAMES if n in chosen and n not in (self.skip or ()))
 
 

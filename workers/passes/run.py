@@ -21,6 +21,8 @@ from workers.passes.expand_removal import remove_expands
 from workers.passes.options import Outcome, PassOptions
 from workers.passes.rms_norm import fuse_rms_norms
 from workers.passes.rotary import fuse_rotary_embeddings
+from workers.passes.tokens.padding import skip_padding
+from workers.passes.tokens.unread import skip_unread_tokens
 
 PASSES: dict[PassName, Callable[[ir.Model, PassOptions], Outcome]] = {
     "clean-up": clean_up,
@@ -28,6 +30,8 @@ PASSES: dict[PassName, Callable[[ir.Model, PassOptions], Outcome]] = {
     "rotary-fusion": fuse_rotary_embeddings,
     "attention-fusion": fuse_attention,
     "expand-removal": remove_expands,
+    "skip-unread-tokens": skip_unread_tokens,
+    "skip-padding": skip_padding,
 }
 # One pass makes work for another, so they repeat until none has any; real graphs need three rounds.
 MAX_ROUNDS = 6

@@ -8,6 +8,7 @@ import threading
 import traceback
 
 from workers.contract.errors import ErrorCode, KilnError
+from workers.contract.graphs import EXACT_PASSES
 from workers.contract.orders import (
     ORDER,
     Failed,
@@ -66,7 +67,7 @@ def _carry_out(order: Order, emit: Emit) -> Result:
     report = rewrite_file(
         order.source,
         order.target,
-        passes=None if order.passes.only is order.passes.skip is None else order.passes.names(),
+        passes=order.passes.names(default=EXACT_PASSES),
         provider=order.provider,
         num_heads=order.num_heads,
         hidden_size=order.hidden_size,

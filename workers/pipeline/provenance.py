@@ -33,6 +33,16 @@ def requirements(graphs: Iterable[GraphReport], provider: Provider) -> Requireme
     return Requirements(provider=provider, opsets=opsets, min_onnxruntime=MIN_ONNXRUNTIME)
 
 
+def caveats(graphs: Iterable[GraphReport]) -> list[str]:
+    """What a user of these graphs must know about the passes that changed them."""
+    if any(each.name == "skip-padding" and each.changes for g in graphs for each in g.passes):
+        return [
+            "Padded tokens are not computed. Outputs at padded positions other than the first "
+            "are zero, so mask them before an argmax over positions."
+        ]
+    return []
+
+
 def file_entry(path: Path, root: Path) -> FileEntry:
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()

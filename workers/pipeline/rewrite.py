@@ -11,7 +11,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from workers.contract.errors import ErrorCode, KilnError
-from workers.contract.graphs import PASS_NAMES, GraphReport, PassName, Provider
+from workers.contract.graphs import EXACT_PASSES, PASS_NAMES, GraphReport, PassName, Provider
 from workers.contract.measurements import Parity
 from workers.contract.progress import Emit, Log, Stage, StageFinished, StageStarted
 from workers.contract.report import RewriteReport
@@ -21,7 +21,7 @@ from workers.pipeline.faulty_pass import keep_sound_passes
 from workers.pipeline.graph_files import save_graph
 from workers.pipeline.host_lock import heavy_work
 from workers.pipeline.onnx_file import read_model
-from workers.pipeline.provenance import file_entry, library_versions, requirements
+from workers.pipeline.provenance import caveats, file_entry, library_versions, requirements
 from workers.pipeline.rewrite_check import check_rewrite, run_original
 from workers.pipeline.sessions import require_provider
 from workers.tasks.agreement import BOUND, widening_note
@@ -38,7 +38,7 @@ def rewrite_file(
     source: Path,
     target: Path,
     *,
-    passes: Sequence[PassName] | None = None,
+    passes: Sequence[PassName] = EXACT_PASSES,
     provider: Provider = "cpu",
     num_heads: int | None = None,
     hidden_size: int | None = None,
@@ -49,7 +49,7 @@ def rewrite_file(
     model, data = read_model(source)
     _protect({source, *data}, target)
     options = PassOptions(provider, num_heads, hidden_size)
-    names = [name for name in PASS_NAMES if passes is None or name in passes]
+    names = [name for name in PASS_NAMES if name in passes]
 
     with heavy_work(emit), _staging(target) as staging:
         with _stage("resolve", emit):
@@ -86,6 +86,7 @@ def rewrite_file(
     for dropped in sound.dropped:
         emit(Log(level="warning", message=f"Left out the pass {dropped.name}. {dropped.reason}"))
     notes = original.notes + widening_note(sound.parity.cases, original.bound)
+    notes += caveats([candidate.graph])
     if not candidate.same_at_padding:
         notes.append("Outputs at padded positions differ from the input graph's; no others do.")
     if original.bound != BOUND:

@@ -93,7 +93,11 @@ def _run(request: OptimizeRequest, output: Path, work: Path, emit: Emit) -> Repo
             dropped_passes=sound.dropped,
             parity=sound.parity,
             stage_seconds=stages.so_far(),
-            notes=list(dict.fromkeys([*checkpoint.notes, *verifier.notes])),
+            notes=list(
+                dict.fromkeys(
+                    [*checkpoint.notes, *provenance.caveats(sound.result), *verifier.notes]
+                )
+            ),
         )
         if not sound.parity.passed:
             raise CheckFailed(

@@ -8,7 +8,7 @@ import onnx
 import onnx_ir as ir
 import onnxruntime
 
-from workers.contract.graphs import PASS_NAMES
+from workers.contract.graphs import EXACT_PASSES
 from workers.passes.options import PassOptions
 from workers.passes.run import run_passes
 
@@ -57,13 +57,13 @@ def run(loaded, feed):
     return loaded.run(None, {name: value for name, value in feed.items() if name in names})
 
 
-def apply(model, passes=PASS_NAMES, **options):
+def apply(model, passes=EXACT_PASSES, **options):
     graph = ir.from_proto(onnx.load_from_string(model.SerializeToString()))
     report = run_passes(graph, passes, PassOptions(**options), "model.onnx")
     return ir.to_proto(graph), report
 
 
-def rewrite(model, feeds, passes=PASS_NAMES, tolerance=1e-5, optimize=True, **options):
+def rewrite(model, feeds, passes=EXACT_PASSES, tolerance=1e-5, optimize=True, **options):
     """Run the passes; every output must stay as it was, and a second run must change nothing."""
     result, report = apply(model, passes, **options)
     onnx.checker.check_model(result)

@@ -6,7 +6,7 @@ shown of that formula holds at every length, which no probe with sample inputs c
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -22,6 +22,26 @@ MAX_DEPTH = 80
 # A stored mask has few diagonals at which its value changes: one if causal, two with a window.
 MAX_BANDS = 4
 _INTEGERS = (ir.DataType.INT64, ir.DataType.INT32)
+# The operators of a formula that can be computed for given entries.
+FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
+    "Abs": np.abs,
+    "Add": np.add,
+    "And": np.logical_and,
+    "Cast": np.asarray,
+    "Equal": np.equal,
+    "Greater": np.greater,
+    "GreaterOrEqual": np.greater_equal,
+    "Less": np.less,
+    "LessOrEqual": np.less_equal,
+    "Max": np.maximum,
+    "Min": np.minimum,
+    "Mul": np.multiply,
+    "Neg": np.negative,
+    "Not": np.logical_not,
+    "Or": np.logical_or,
+    "Sub": np.subtract,
+    "Where": np.where,
+}
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ finitely many cases, and all are computed. A window of 4,096 is one more compari
 its own, so it cannot pass for causal.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,29 +13,11 @@ import onnx_ir as ir
 
 from workers.passes.analysis import dims, nodes
 from workers.passes.analysis.dims import Dim, Poly, Shape
-from workers.passes.analysis.elements import Apply, Elements, Leaf, Number, Term
+from workers.passes.analysis.elements import FUNCTIONS, Apply, Elements, Leaf, Number, Term
 from workers.passes.analysis.facts import Facts
 
 # More comparisons than this is no plain mask, and the cases multiply.
 _MAX_FORMS = 4
-_FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
-    "Add": np.add,
-    "And": np.logical_and,
-    "Cast": np.asarray,
-    "Equal": np.equal,
-    "Greater": np.greater,
-    "GreaterOrEqual": np.greater_equal,
-    "Less": np.less,
-    "LessOrEqual": np.less_equal,
-    "Max": np.maximum,
-    "Min": np.minimum,
-    "Mul": np.multiply,
-    "Neg": np.negative,
-    "Not": np.logical_not,
-    "Or": np.logical_or,
-    "Sub": np.subtract,
-    "Where": np.where,
-}
 
 
 @dataclass(frozen=True)
@@ -160,7 +141,7 @@ class _Cases:
         elif isinstance(term, int | Number):
             number = term if isinstance(term, int) else term.value
             self._numbers |= {int(number), -int(number)} if abs(number) < 2**30 else set()
-        elif isinstance(term, Apply) and term.kind in _FUNCTIONS and len(term.args) <= 3:
+        elif isinstance(term, Apply) and term.kind in FUNCTIONS and len(term.args) <= 3:
             for argument in term.args:
                 self._survey(argument)
         else:
@@ -182,7 +163,7 @@ class _Cases:
         if not isinstance(term, Apply):
             return np.asarray(term)
         if id(term) not in self._results:
-            result = _FUNCTIONS[term.kind](*self._arguments(term))
+            result = FUNCTIONS[term.kind](*self._arguments(term))
             dtype = term.dtype.numpy() if term.dtype else None
             self._results[id(term)] = np.asarray(result).astype(dtype or result.dtype)
         return self._results[id(term)]

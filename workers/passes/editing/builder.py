@@ -217,17 +217,24 @@ class Builder:
             origin = self.facts.origins.get(name)
             if origin is not None and origin[0] is old:
                 self.facts.origins[name] = (new, *origin[1:])
-        if old.is_graph_output():
-            assert old.graph is not None
-            if new.producer() is None or new.graph is not old.graph or new.is_graph_output():
-                copy = ir.node("Identity", [new], name=next(self._names))
-                old.graph.append(copy)
-                new, self.has_added = copy.outputs[0], True
-            public, old.name = old.name, next(self._names)
-            new.name, new.type, new.shape = public, old.type, old.shape
         if self.facts.of(new).shape is None:
             self.facts.record(new, self.facts.of(old))
-        old.replace_all_uses_with(new, replace_graph_outputs=True)
+        if old.is_graph_output():
+            self.replace_output(old, new)
+        old.replace_all_uses_with(new)
+
+    def replace_output(self, old: ir.Value, new: ir.Value) -> None:
+        """Return `new` from the graph in the place of `old`, under its name."""
+        graph = old.graph
+        assert graph is not None
+        if new.producer() is None or new.graph is not graph or new.is_graph_output():
+            copy = ir.node("Identity", [new], name=next(self._names))
+            graph.append(copy)
+            new, self.has_added = copy.outputs[0], True
+        public, old.name = old.name, next(self._names)
+        new.name, new.type, new.shape = public, old.type, old.shape
+        for index in [index for index, value in enumerate(graph.outputs) if value is old]:
+            graph.outputs[index] = new
 
     def _read(self, name: str) -> ir.Value:
         if name in self._input_axes:
