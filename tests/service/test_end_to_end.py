@@ -57,6 +57,17 @@ def test_cuda_without_cuda_fails_the_job(service, model):
     assert (job["error"]["code"], job["links"]["artifact"]) == ("provider_unavailable", None)
 
 
+@pytest.mark.wide
+def test_submit_downloads_a_real_artifact_and_an_impossible_gate_exits_1(service, model, tmp_path):
+    gates = ("--min-speedup", "1000", "--min-fused-share", "1", "--markdown", "job.md", "--json")
+    flags = ("--url", service.http.base_url, "--wait", "-o", "out", *gates)
+    result = onnxkiln("submit", model, *flags, cwd=tmp_path, no_proxy="127.0.0.1")
+    assert_refused(result, 1, "gate_failed")
+    assert [gate["verdict"] for gate in json.loads(result.stdout)["gates"]] == ["failed", "passed"]
+    assert onnxruntime.InferenceSession(tmp_path / "out/model.onnx").get_outputs()
+    assert "| padded-batch |" in (tmp_path / "job.md").read_text()
+
+
 def test_the_command_line_exports_a_folder_and_rewrites_its_graph(model, tmp_path):
     flags = ("--skip-passes", "attention-fusion", "--workload", json.dumps(WORKLOAD))
     result = onnxkiln("optimize", model.name, "-o", tmp_path / "out", *flags, cwd=model.parent)

@@ -15,9 +15,8 @@ def parse_http_url(text: str) -> httpx.URL:
     try:
         url = httpx.URL(text)
         plain_host(url.raw_host.decode("ascii"))
-        sound = (
-            url.scheme in ("http", "https") and 0 < (80 if url.port is None else url.port) < 2**16
-        )
+        web = url.scheme in ("http", "https") and url.host  # Reading it decodes it, and may fail.
+        sound = web and 0 < (80 if url.port is None else url.port) < 2**16
     except (httpx.InvalidURL, ValueError):
         sound = False
     if not sound or len(text) > MAX_URL_LENGTH or not text.isprintable() or " " in text:

@@ -28,7 +28,7 @@ def contents(folder):
 
 def test_help_and_version_import_nothing_heavy():
     traced = (sys.executable, "-X", "importtime", "-m", "service.cli")
-    for arguments in (["--help"], ["optimize", "--help"], ["--version"]):
+    for arguments in (["--help"], ["optimize", "--help"], ["submit", "--help"], ["--version"]):
         result = onnxkiln(*arguments, command=traced)
         imported = set(re.findall(r"\|\s+(\w+)$", result.stderr, re.MULTILINE))
         assert (result.returncode, "typer" in imported) == (0, True)
@@ -54,6 +54,7 @@ def test_every_request_field_has_a_flag_and_json_is_alone_on_stdout(tmp_path):
         *("--skip-passes", "clean-up, expand-removal"),
         *("--workload", '{"name": "a", "lengths": [3]}'),
         *("--workload", '[{"name": "b", "batch_size": 2}]'),
+        *("--max-size-bytes", "99999", "--min-fused-share", "1"),
         cwd=tmp_path,
     )
     report = json.loads(result.stdout)
@@ -67,8 +68,9 @@ def test_every_request_field_has_a_flag_and_json_is_alone_on_stdout(tmp_path):
         provider="cuda",
         passes={"skip": ["clean-up", "expand-removal"]},
         workloads=[{"name": "a", "lengths": [3]}, {"name": "b", "batch_size": 2}],
+        gates={"max_size_bytes": 99999, "min_fused_share": 1},
     )
-    assert expected.model_fields_set == set(OptimizeRequest.model_fields)
+    assert expected.model_fields_set == set(OptimizeRequest.model_fields) - {"callback_url"}
     assert report["notes"] == [expected.model_dump_json()]
 
 
@@ -161,3 +163,18 @@ def test_a_file_that_appears_in_the_output_during_the_run_is_kept(holding):
     held.release()
     assert process.wait(120) == 1
     assert contents(out.parent) == {out / "model.onnx": b"mine"}
+
+
+def test_a_missed_gate_exits_1_and_keeps_the_artifact(tmp_path):
+    gates = ("--min-speedup", "100", "--max-latency-ms", "6", "--gate-workload", "single")
+    result = optimize("test/measured", "-o", "out", *gates, "--markdown", "a/b.md", cwd=tmp_path)
+    assert_refused(result, 1, "gate_failed")
+    assert "min_speedup failed" in result.stdout and "max_latency_ms passed" in result.stdout
+    assert names(tmp_path / "out") == ARTIFACT
+    assert (tmp_path / "a/b.md").read_text().startswith("### onnxkiln failed: test/measured")
+
+
+def test_a_failed_run_is_written_as_markdown_too(tmp_path):
+    result = optimize("test/disagrees", "-o", "out", "--markdown", "run.md", cwd=tmp_path)
+    assert_refused(result, 1, "parity_failed")
+    assert "one token, logits" in (tmp_path / "run.md").read_text()

@@ -12,6 +12,8 @@ import tempfile
 import time
 from datetime import UTC, datetime
 
+from scripted_figures import attention, benchmark
+
 from workers.contract.errors import ErrorCode, KilnError
 from workers.contract.measurements import Parity, ParityCase
 from workers.contract.progress import Log, StageFinished, StageStarted
@@ -51,6 +53,10 @@ def run_pipeline(request, output, scratch, emit):
         parity=parity(passed=name != "disagrees"),
         notes=[request.model_dump_json()],
     )
+    if name == "measured":  # The commit's first digit is the latency.
+        report.source.commit = request.revision
+        report.graphs = attention(fused=3, left=1)
+        report.benchmark = benchmark(single=(int((request.revision or "5")[0]), 0.1))
     if not report.parity.passed:
         raise CheckFailed(ErrorCode.PARITY_FAILED, "The export disagrees with PyTorch.", report)
     for path, content in FILES.items():

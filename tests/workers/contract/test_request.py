@@ -110,3 +110,17 @@ def test_any_json_is_refused_in_words_or_survives_being_stored(model_id, fields)
         accepted = validate(OptimizeRequest, {"model_id": model_id, **fields})
     if accepted is not None:
         assert OptimizeRequest.model_validate_json(accepted.model_dump_json()) == accepted
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        *("", "example.com/done", "ftp://example.com", "https://", "https://example.com:99999"),
+        *("https://me:hunter2@example.com", "https://example.com/a\r\nb", "http://[::1"),
+        *("https://a..b/", "https://xn--/", "https://example.com/" + "a" * 2048),
+    ],
+)
+def test_a_callback_url_that_cannot_be_used_is_refused_without_repeating_it(url):
+    with pytest.raises(InvalidInput, match="callback_url") as raised:
+        validate(OptimizeRequest, {"model_id": "a/b", "callback_url": url})
+    assert "hunter2" not in raised.value.message

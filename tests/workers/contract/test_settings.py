@@ -41,6 +41,14 @@ def test_an_empty_variable_is_unset(monkeypatch, tmp_path):
     ("name", "value"),
     [
         ("ONNXKILN_API_KEYS", " , "),
+        ("ONNXKILN_WEBHOOK_SECRET_GITHUB", "  "),
+        ("ONNXKILN_WEBHOOK_SECRET_CI", "secret-one"),
+        ("ONNXKILN_CALLBACK_SECRET", "whsec_secret-one"),
+        ("ONNXKILN_CALLBACK_SECRET", "whsec_"),
+        ("ONNXKILN_GITHUB_TOKEN", "secret-one\nsecret-two"),
+        ("ONNXKILN_CALLBACK_HOSTS", "https://ci.example.com"),
+        ("ONNXKILN_ALLOWED_HOSTS", "kiln.example.com:8000"),
+        ("ONNXKILN_PUBLIC_URL", "https://me:secret-one@kiln.example.com"),
         ("ONNXKILN_API_KEYS", "secret-one secret-two"),
         ("ONNXKILN_MODEL_ROOTS", "no-such-folder"),
         ("ONNXKILN_JOB_TIMEOUT_SECONDS", "0"),
@@ -58,3 +66,11 @@ def test_a_misspelt_setting_is_noticed(monkeypatch):
     for name in ("ONNXKILN_APIKEYS", "ONNXKILN_HOME", "ONNXKILN_BENCHMARK_LOCK"):
         monkeypatch.setenv(name, "x")
     assert unknown_variables() == ["ONNXKILN_APIKEYS"]
+
+
+@pytest.mark.parametrize("inbound", ["WEBHOOK_SECRET_CI", "WEBHOOK_SECRET_GITLAB", "API_KEYS"])
+def test_the_callback_secret_is_never_also_accepted_inbound(monkeypatch, inbound):
+    monkeypatch.setenv(f"ONNXKILN_{inbound}", "whsec_c2hhcmVkIGtleQ")
+    monkeypatch.setenv("ONNXKILN_CALLBACK_SECRET", "whsec_c2hhcmVkIGtleQ==\n")
+    with pytest.raises(KilnError, match="a value of its own"):
+        load_settings()

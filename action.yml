@@ -1,0 +1,114 @@
+name: onnxkiln
+description: Optimize a model on an onnxkiln service, and fail the build if the job or a gate fails.
+
+inputs:
+  url:
+    description: The service's root, such as https://kiln.example.com.
+    required: true
+  api-key:
+    description: One of the service's ONNXKILN_API_KEYS.
+  model:
+    description: A Hub id, a Hub URL, or a folder's path on the server.
+    required: true
+  revision:
+    description: A branch, tag or commit of the model.
+  task:
+    description: Inferred by default.
+  output:
+    description: A folder for the artifact. Without it, nothing is downloaded.
+  min-speedup:
+    description: The least speed-up over the plain export.
+  max-latency-ms:
+    description: The highest median latency.
+  max-size-bytes:
+    description: The artifact's largest size.
+  min-fused-share:
+    description: The least share of attention blocks fused, from 0 to 1.
+  max-regression:
+    description: The most slowdown since the last commit that passed; 0.05 is 5%.
+  gate-workload:
+    description: The one workload that the speed gates judge.
+  arguments:
+    description: Further arguments of `onnxkiln submit`, one on each line, without shell quoting.
+
+outputs:
+  job-id:
+    description: The job's id.
+    value: ${{ steps.submit.outputs.job-id }}
+  verdict:
+    description: passed or failed; empty if the job did not succeed.
+    value: ${{ steps.submit.outputs.verdict }}
+  markdown:
+    description: The path of the result as Markdown.
+    value: ${{ steps.submit.outputs.markdown }}
+
+runs:
+  using: composite
+  steps:
+    - id: python
+      uses: actions/setup-python@v6
+      with:
+        python-version: "3.11"
+        update-environment: false
+
+    # `submit` needs four small libraries, and none of the gigabytes that a worker needs.
+    - name: Install the client
+      shell: bash
+      env:
+        PYTHON: ${{ steps.python.outputs.python-path }}
+      run: |
+        "$PYTHON" -m venv "$RUNNER_TEMP/onnxkiln"
+        pip="$RUNNER_TEMP/onnxkiln/bin/pip"
+        "$pip" install --quiet -c "$GITHUB_ACTION_PATH/constraints.txt" httpx pydantic rich typer
+        "$pip" install --quiet --no-deps "$GITHUB_ACTION_PATH"
+
+    # Inputs arrive as variables, so that none of them is ever read as shell code.
+    - id: submit
+      name: Submit the job and wait for it
+      shell: bash
+      env:
+        ONNXKILN_URL: ${{ inputs.url }}
+        ONNXKILN_API_KEY: ${{ inputs.api-key }}
+        MODEL: ${{ inputs.model }}
+        REVISION: ${{ inputs.revision }}
+        TASK: ${{ inputs.task }}
+        OUTPUT: ${{ inputs.output }}
+        MIN_SPEEDUP: ${{ inputs.min-speedup }}
+        MAX_LATENCY_MS: ${{ inputs.max-latency-ms }}
+        MAX_SIZE_BYTES: ${{ inputs.max-size-bytes }}
+        MIN_FUSED_SHARE: ${{ inputs.min-fused-share }}
+        MAX_REGRESSION: ${{ inputs.max-regression }}
+        GATE_WORKLOAD: ${{ inputs.gate-workload }}
+        ARGUMENTS: ${{ inputs.arguments }}
+      run: |
+        bin="$RUNNER_TEMP/onnxkiln/bin"
+        results=$(mktemp -d "$RUNNER_TEMP/onnxkiln-XXXXXX")
+        flags=(--wait --json --markdown "$results/report.md")
+        add() { if [ -n "$2" ]; then flags+=("--$1=$2"); fi; }
+        add revision "$REVISION"
+        add task "$TASK"
+        add output "$OUTPUT"
+        add min-speedup "$MIN_SPEEDUP"
+        add max-latency-ms "$MAX_LATENCY_MS"
+        add max-size-bytes "$MAX_SIZE_BYTES"
+        add min-fused-share "$MIN_FUSED_SHARE"
+        add max-regression "$MAX_REGRESSION"
+        add gate-workload "$GATE_WORKLOAD"
+        while read -r line; do
+          if [ -n "$line" ]; then flags+=("$line"); fi
+        done <<<"$ARGUMENTS"
+
+        status=0
+        "$bin/onnxkiln" submit "${flags[@]}" -- "$MODEL" >"$results/job.json" || status=$?
+
+        if [ -s "$results/report.md" ]; then
+          cat "$results/report.md" >>"$GITHUB_STEP_SUMMARY"
+          echo "markdown=$results/report.md" >>"$GITHUB_OUTPUT"
+        fi
+        if [ -s "$results/job.json" ]; then
+          "$bin/python" -I -c 'import json, sys
+        job = json.load(sys.stdin)
+        print("job-id=" + job["id"])
+        print("verdict=" + (job["verdict"] or ""))' <"$results/job.json" >>"$GITHUB_OUTPUT"
+        fi
+        exit "$status"

@@ -1,0 +1,162 @@
+"""`onnxkiln submit` against a real server with a scripted pipeline."""
+
+import json
+import re
+import socket
+import sys
+
+import pytest
+
+from service.cli.commands import submit as submit_command
+from tests.service.processes import (
+    SCRIPTED,
+    assert_refused,
+    eventually,
+    onnxkiln,
+    running,
+    serving,
+)
+from tests.service.receiver import CALLBACK_SECRET, receiving
+from workers.contract.gates import Gates
+from workers.contract.request import OptimizeRequest
+
+KEY = "the-api-key"
+ARTIFACT = ["1_Pooling", "model.onnx", "report.json"]
+DIRECT = {"no_proxy": "127.0.0.1"}
+
+
+@pytest.fixture(scope="module")
+def service(tmp_path_factory):
+    with serving(
+        tmp_path_factory.mktemp("service"),
+        key=KEY,
+        ONNXKILN_API_KEYS=KEY,
+        ONNXKILN_CALLBACK_SECRET=CALLBACK_SECRET,
+        ONNXKILN_CALLBACK_HOSTS="127.0.0.1",
+        **SCRIPTED,
+    ) as service:
+        yield service
+
+
+@pytest.fixture
+def submit(service, tmp_path):
+    def run(*arguments, **options):
+        defaults = {"ONNXKILN_API_KEY": KEY, "ONNXKILN_URL": service.http.base_url, **DIRECT}
+        return onnxkiln("submit", *arguments, cwd=tmp_path, **defaults | options)
+
+    return run
+
+
+def names(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+def test_every_request_field_has_a_flag_and_the_job_is_alone_on_stdout(service, submit, tmp_path):
+    with receiving() as receiver:
+        result = submit(
+            *("test/measured", "--wait", "-o", "out", "--json", "--revision", "5a"),
+            *("--task", "ner", "--precision", "fp32", "--provider", "cuda"),
+            *("--passes", "clean-up", "--workload", '{"name": "single", "lengths": [8]}'),
+            *("--min-speedup", "1.5", "--max-latency-ms", "6", "--max-size-bytes", "99999"),
+            *("--min-fused-share", ".75", "--max-regression", "0", "--gate-workload", "single"),
+            *("--callback-url", f"{receiver.url}/done"),
+        )
+        assert result.returncode == 0, result.stderr
+        receiver.wait_for("/done")
+    job = json.loads(result.stdout)
+    assert job | {"deliveries": []} == service.job(job["id"]) | {"deliveries": []}
+    gates = dict(zip(Gates.model_fields, (1.5, 6, 99999, 0.75, 0, "single"), strict=True))
+    assert job["request"] == {
+        "model_id": "test/measured",
+        "revision": "5a",
+        "task": "token-classification",
+        "precision": "fp32",
+        "provider": "cuda",
+        "passes": {"only": ["clean-up"], "skip": None},
+        "workloads": [{"name": "single", "lengths": [8], "batch_size": None, "cache_length": 0}],
+        "gates": gates,
+        "callback_url": f"{receiver.url}/done",
+    }
+    spelled_otherwise = {"model_id", "workloads", "gates"}
+    assert set(OptimizeRequest.model_fields) - spelled_otherwise < set(
+        submit_command.__annotations__
+    )
+    assert [gate["verdict"] for gate in job["gates"]] == ["passed"] * 4 + ["skipped"]
+    assert "export done in 0.5 s" in result.stderr and KEY not in result.stderr
+    assert (names(tmp_path), names(tmp_path / "out")) == (["out"], ARTIFACT)
+
+
+def test_an_impossible_speedup_exits_1_with_the_artifact_and_the_reason(submit, tmp_path):
+    summary = tmp_path / "summary"
+    summary.write_text("What the step wrote before.\n")
+    flags = ("--min-speedup", "1000", "-o", "out", "--markdown", summary)
+    result = submit("test/measured", *flags, GITHUB_STEP_SUMMARY=summary)
+    assert_refused(result, 1, "gate_failed")
+    assert "min_speedup failed. The speed-up on 'single' is 2.000x" in result.stdout
+    assert names(tmp_path / "out") == ARTIFACT
+    assert summary.read_text().startswith("What the step wrote before.\n\n### onnxkiln failed")
+
+
+def test_a_failed_job_exits_1_with_its_code_and_leaves_no_folder(submit, tmp_path):
+    result = submit("test/disagrees", "-o", "out", "--json", "--markdown", "job.md")
+    assert_refused(result, 1, "parity_failed")
+    assert (json.loads(result.stdout)["status"], names(tmp_path)) == ("failed", ["job.md"])
+    assert "`parity_failed`" in (tmp_path / "job.md").read_text()
+
+
+def test_without_wait_it_prints_the_id_and_needs_none_of_the_servers_libraries(service, submit):
+    result = submit("test/works", command=(sys.executable, "-X", "importtime", "-m", "service.cli"))
+    assert service.job(result.stdout.strip())["request"]["model_id"] == "test/works"
+    imported = set(re.findall(r"\|\s+(\w+)$", result.stderr, re.MULTILINE))
+    assert not imported & {"fastapi", "sqlalchemy", "pydantic_settings", "yaml", "numpy", "psutil"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "variables", "code"),
+    [
+        ([], {"ONNXKILN_API_KEY": "a-wrong-secret"}, "unauthorized"),
+        ([], {"ONNXKILN_API_KEY": "a-wrong-secret\nmore"}, "invalid_setting"),
+        (["--url", "http://me:a-wrong-secret@127.0.0.1"], {}, "invalid_value"),
+        (["--min-speedup", "nan"], {}, "invalid_value"),
+        (["-o", "."], {}, "output_not_empty"),
+        (["--markdown", "mine/report.md"], {}, "not_writable"),
+    ],
+)
+def test_wrong_usage_exits_2_and_starts_no_job(service, submit, tmp_path, flags, variables, code):
+    (tmp_path / "mine").touch()
+    result = submit("test/never", "--json", *flags, **variables)
+    assert_refused(result, 2, code)
+    assert result.stdout == "" and "a-wrong-secret" not in result.stderr
+    assert service.http.get("/jobs", params={"model_id": "test/never"}).json()["jobs"] == []
+
+
+def test_it_rides_out_a_restart_and_exits_1_when_the_job_is_cancelled(tmp_path):
+    def submitting(log, *flags):
+        url = first.http.base_url
+        return running("submit", "test/holds", "--url", url, *flags, log=tmp_path / log, **DIRECT)
+
+    def said(log, words):
+        return (tmp_path / log).read_text().count(words)
+
+    with serving(tmp_path, **SCRIPTED) as first, submitting("a.log", "-o", "out") as client:
+        eventually(lambda: said("a.log", "holding"))
+        first.process.kill()
+        eventually(lambda: said("a.log", "does not answer"))
+        with serving(tmp_path, f"--port={first.http.base_url.port}", **SCRIPTED) as second:
+            [job] = second.http.get("/jobs").json()["jobs"]
+            second.held(job["id"], nth=2).release()
+            assert client.wait(240) == 0
+            assert (said("a.log", "holding"), names(tmp_path / "out")) == (2, ARTIFACT)
+
+            with submitting("b.log", "--wait") as client:
+                eventually(lambda: said("b.log", "holding"))
+                second.http.post(f"/jobs/{second.http.get('/jobs').json()['jobs'][0]['id']}/cancel")
+                assert (client.wait(240), said("b.log", "[job_cancelled]")) == (1, 1)
+
+
+def test_a_url_where_no_service_answers_exits_1(submit):
+    with socket.socket() as ours, receiving() as other_server:
+        ours.bind(("127.0.0.1", 0))  # Held, and not listening.
+        for url in (f"http://127.0.0.1:{ours.getsockname()[1]}", other_server.url):
+            result = submit("test/works", "--url", url, "--reconnect-seconds", "0")
+            assert_refused(result, 1, "service_unreachable")

@@ -1,0 +1,76 @@
+"""Retries and their order, on a clock that the test moves. Nothing is sent."""
+
+import json
+from datetime import timedelta
+
+import pytest
+
+from workers.contract.request import OptimizeRequest
+from workers.contract.settings import Settings
+from workers.jobs import outbox
+from workers.jobs.commit_status import CommitStatus
+from workers.jobs.home import open_home
+from workers.jobs.outbox import BACK_OFF_SECONDS, Outcome, claim_due, next_attempt, settle
+from workers.jobs.store import Submission
+from workers.jobs.tables import now
+
+REFUSED = Outcome(500, "The receiver answered 500.")
+
+
+@pytest.fixture
+def home(tmp_path):
+    with open_home(Settings(home=tmp_path)) as home:
+        yield home
+
+
+@pytest.fixture
+def skip(monkeypatch):
+    time = [now()]
+    monkeypatch.setattr(outbox, "now", lambda: time[-1])
+    return lambda seconds: time.append(time[-1] + timedelta(seconds=seconds))
+
+
+@pytest.fixture
+def job(home, skip):
+    status = CommitStatus("a/b", "c" * 40, "onnxkiln", None)
+    return home.jobs.submit_all([Submission(OptimizeRequest(model_id="a/b"), None, status)]).jobs[0]
+
+
+def test_attempts_back_off_and_then_end(home, job, skip):
+    for pause in BACK_OFF_SECONDS:
+        settle(home.engine, *claim_due(home.engine, 9), REFUSED)
+        skip(pause - 1)
+        assert claim_due(home.engine, 9) == []
+        skip(1)
+    settle(home.engine, *claim_due(home.engine, 9), REFUSED)
+    [delivery] = home.jobs.get(job.id).deliveries
+    assert (delivery.status, delivery.attempts, delivery.error) == ("failed", 11, REFUSED.error)
+    skip(10**6)
+    assert claim_due(home.engine, 9) == []
+
+
+def test_a_receiver_may_ask_for_a_longer_pause_within_reason():
+    time = now()
+    for asked, granted in [(1, 2), (120, 120), (10**9, 36_000)]:
+        outcome = Outcome(429, "Busy.", retry_after_seconds=asked)
+        assert next_attempt(1, outcome, time) == time + timedelta(seconds=granted)
+
+
+def test_a_message_whose_sender_died_is_claimed_again(home, job, skip):
+    [message] = claim_due(home.engine, 9)
+    assert claim_due(home.engine, 9) == []
+    skip(outbox.CLAIM_SECONDS + 1)
+    assert claim_due(home.engine, 9) == [message]
+
+
+def test_a_pending_status_never_follows_the_final_one(home, job, skip):
+    [pending] = claim_due(home.engine, 9)
+    home.jobs.cancel(job.id)
+    assert claim_due(home.engine, 9) == []
+    settle(home.engine, pending, REFUSED)
+    [final] = claim_due(home.engine, 9)
+    assert json.loads(final.body)["state"] == "error"
+    settle(home.engine, final, Outcome(201))
+    skip(10**6)
+    assert claim_due(home.engine, 9) == []
+    assert [d.status for d in home.jobs.get(job.id).deliveries] == ["failed", "delivered"]
