@@ -17,7 +17,7 @@ import onnx_ir as ir
 
 from workers.passes.analysis import layout, nodes
 from workers.passes.analysis.dims import Shape
-from workers.passes.analysis.elements import Apply, Elements, Leaf, Term
+from workers.passes.analysis.elements import Apply, Elements, Leaf, Number, Term
 from workers.passes.analysis.facts import Facts
 from workers.passes.analysis.layout import View
 from workers.passes.editing import opset
@@ -26,7 +26,7 @@ from workers.passes.options import Outcome, PassOptions
 
 # The operators that may stand between x and a product, or between a sum and the result.
 _JOINS = nodes.RESHAPES | {"Cast", "Concat", "Identity"}
-_PICKS = _JOINS | {"Gather", "Neg", "Slice", "Split"}
+_PICKS = _JOINS | {"Gather", "Mul", "Neg", "Slice", "Split"}
 _RANK = 4  # (batch, heads, tokens, channels), or with heads and tokens swapped
 
 
@@ -78,7 +78,8 @@ class _Recogniser:
         if not (products := _products(add)):
             return None
         for first, second in product(*map(nodes.either_order, products)):
-            shared = [x for x in _picked_from(first[0]) if x in {*_picked_from(second[0])}]
+            ours, theirs = ([*_picked_from(self._facts, each[0])] for each in (first, second))
+            shared = [value for value in ours if value in theirs]
             # The widest match first: it takes in the channels that are only passed on.
             for result, source in product([*_joined_into(add.outputs[0])][::-1], shared):
                 for cos, sin in ((first[1], second[1]), (second[1], first[1])):
@@ -147,7 +148,7 @@ def _pair(channel: int, width: int, interleaved: bool) -> tuple[int, int]:
 def _sum_of_products(term: Term) -> dict[frozenset[Term | None], int]:
     """`a * b - c * d` as {{a, b}: 1, {c, d}: -1}."""
     match term:
-        case Apply("Neg", (inner,)):
+        case Apply("Neg", (inner,)) | Apply("Mul", (inner, Number(-1)) | (Number(-1), inner)):
             return {factors: -sign for factors, sign in _sum_of_products(inner).items()}
         case Apply("Add" | "Sub" as kind, (left, right)):
             total = _sum_of_products(left)
@@ -161,10 +162,13 @@ def _sum_of_products(term: Term) -> dict[frozenset[Term | None], int]:
     return {frozenset({term}): 1}
 
 
-def _picked_from(value: ir.Value) -> Iterator[ir.Value]:
+def _picked_from(facts: Facts, value: ir.Value) -> Iterator[ir.Value]:
     yield value
     while (node := nodes.made_by(value, *_PICKS)) is not None:
-        yield (value := nodes.operands(node)[0])
+        sources = [each for each in nodes.operands(node) if facts.of(each).tensor is None]
+        if not sources or (nodes.kind(node) == "Mul" and -1 not in map(facts.scalar, node.inputs)):
+            return
+        yield (value := sources[0])
 
 
 def _joined_into(value: ir.Value) -> Iterator[ir.Value]:

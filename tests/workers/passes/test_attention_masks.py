@@ -39,28 +39,52 @@ MASKS = {
     "padding, filled in": (lambda s, m: s.masked_fill(m[:, None, None] == 0, -1e9), "padding"),
     "padding at -10,000": (lambda s, m: s + additive(keys_of(m), -1e4), BIAS),
     "padding, subtracted": (lambda s, m: s - (1 - m[:, None, None].float()) * 1e30, BIAS),
-    "padding, floored": (lambda s, m: s.add(additive(keys_of(m), -math.inf)).max(torch.tensor(LOWEST)), "padding"),
+    "padding, floored": (
+        lambda s, m: s.add(additive(keys_of(m), -math.inf)).max(torch.tensor(LOWEST)),
+        "padding",
+    ),
     "padded queries": (lambda s, m: s + additive(m[:, None, :, None].bool()), BIAS),
     "another row's padding": (lambda s, m: s + additive(keys_of(m.flip(0))), BIAS),
     "causal": (lambda s, m: s + additive(ahead(s) <= 0), "causal"),
     "causal, by Trilu": (lambda s, m: s + torch.full_like(s[0, 0], -math.inf).triu(1), "causal"),
-    "causal, stored": (lambda s, m: s.where(STORED_TRIANGLE[: s.shape[2], : s.shape[3]], LOWEST), "causal"),
+    "causal, stored": (
+        lambda s, m: s.where(STORED_TRIANGLE[: s.shape[2], : s.shape[3]], LOWEST),
+        "causal",
+    ),
     "causal, too mild to be sure": (lambda s, m: s + additive(ahead(s) <= 0, -3.0), BIAS),
     "one key ahead": (lambda s, m: s + additive(ahead(s) <= 1), BIAS),
     "without the diagonal": (lambda s, m: s + additive(ahead(s) < 0), BIAS),
     "the future alone": (lambda s, m: s + additive(ahead(s) >= 0), BIAS),
-    "causal after a prefix": (lambda s, m: s + additive((ahead(s) <= 0) | (torch.arange(s.shape[3]) < 3)), BIAS),
+    "causal after a prefix": (
+        lambda s, m: s + additive((ahead(s) <= 0) | (torch.arange(s.shape[3]) < 3)),
+        BIAS,
+    ),
     "a window of 4": (lambda s, m: s + additive((ahead(s) <= 0) & (ahead(s) > -4)), BIAS),
     "a window of 4,096": (lambda s, m: s + additive((ahead(s) <= 0) & (ahead(s) > -4096)), BIAS),
-    "causal for 4,096 keys": (lambda s, m: s + additive((ahead(s) <= 0) | (torch.arange(s.shape[3]) > 4096)), BIAS),
-    "causal and padding": (lambda s, m: s + additive((ahead(s) <= 0) & keys_of(m)), "causal and padding"),
-    "both at -inf": (lambda s, m: s + additive((ahead(s) <= 0) & keys_of(m), -math.inf), "causal and padding"),
+    "causal for 4,096 keys": (
+        lambda s, m: s + additive((ahead(s) <= 0) | (torch.arange(s.shape[3]) > 4096)),
+        BIAS,
+    ),
+    "causal and padding": (
+        lambda s, m: s + additive((ahead(s) <= 0) & keys_of(m)),
+        "causal and padding",
+    ),
+    "both at -inf": (
+        lambda s, m: s + additive((ahead(s) <= 0) & keys_of(m), -math.inf),
+        "causal and padding",
+    ),
     "both, assigned in place": (assigned_in_place, "causal and padding"),
-    "both, one after the other": (lambda s, m: s + additive(ahead(s) <= 0) + additive(keys_of(m)), BIAS),
-    "a window at -inf": (lambda s, m: s + additive((ahead(s).abs() < 2) & keys_of(m), -math.inf), BIAS),
+    "both, one after the other": (
+        lambda s, m: s + additive(ahead(s) <= 0) + additive(keys_of(m)),
+        BIAS,
+    ),
+    "a window at -inf": (
+        lambda s, m: s + additive((ahead(s).abs() < 2) & keys_of(m), -math.inf),
+        BIAS,
+    ),
     "ALiBi": (lambda s, m: s + SLOPES * ahead(s) + additive(keys_of(m), -math.inf), BIAS),
     "a bias before the scale": (lambda s, m: (s + SLOPES * ahead(s)) * 0.5, BIAS),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("case", MASKS)
@@ -118,13 +142,15 @@ def test_padding_does_not_leak_when_scores_are_large():
     rewrite(model, [b.feed(4, 6)], tolerance=1e-4)
 
 
-@pytest.mark.parametrize("shape", [(3, 1, 1, 5), (1, 1, 5, 5), (3, HEADS, 5, 5)])
+@pytest.mark.parametrize("shape", [(3, 1, 1, 5), (1, 1, 5, 5), (3, HEADS, 5, 5), (5, 5)])
 def test_a_fed_bias_may_broadcast_on_any_axis(shape):
     def fed(x, bias):
         return attend(*qkv(x), lambda s: s + bias)
 
     example = {"x": normal(2, 4, b.WIDTH), "bias": normal(2, 1, 4, 4)}
     model = trace(fed, {"x": "b s -", "bias": "p q r t"}, example)
+    if len(shape) != 4:
+        model.graph.input[1].type.tensor_type.ClearField("shape")
     feeds = [{"x": normal(3, 5, b.WIDTH), "bias": normal(*shape)}]
     assert rewrite(model, feeds)[1].attention[0].fused
 

@@ -59,14 +59,23 @@ REFUSED = {
     "attention sinks": (sinks, "Concat"),
     "a head mask": (with_edit(after=lambda p: p * torch.arange(HEADS)[:, None, None]), "head mask"),
     "NaN replaced by another number": (with_edit(after=lambda p: p.nan_to_num(0.5)), "also used"),
-    "a scale from the data": (with_edit(lambda s, x: s * x.mean()), "not one constant"),
-    "a scale per head": (with_edit(lambda s, x: s * torch.arange(HEADS)[:, None, None]), "not one constant"),
+    "a scale per key": (with_edit(lambda s, x: s * x[:, None, None, :, 0]), "from key to key"),
+    "a fed scale after the mask": (
+        with_edit(lambda s, x: (s + b.ahead(s)) * x.mean()),
+        "after they",
+    ),
     "a negative scale": (with_edit(lambda s, x: s * -1.0), "positive"),
-    "zeros written over scores": (with_edit(lambda s, x: s.masked_fill(b.ahead(s) > 0, 0.0)), "writes 0"),
-    "a cap after the mask": (with_edit(lambda s, x: (s + b.additive(b.ahead(s) <= 0)).tanh()), "cap"),
+    "zeros written over scores": (
+        with_edit(lambda s, x: s.masked_fill(b.ahead(s) > 0, 0.0)),
+        "writes 0",
+    ),
+    "a cap after the mask": (
+        with_edit(lambda s, x: (s + b.additive(b.ahead(s) <= 0)).tanh()),
+        "cap",
+    ),
     "a ReLU on the scores": (with_edit(lambda s, x: s.relu()), "Relu"),
     "float64": (lambda x, mask: attend(*(each.double() for each in qkv(x))), "float32 and float16"),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("case", REFUSED)
@@ -92,7 +101,7 @@ def test_a_scale_that_is_an_input_is_never_taken_for_a_constant(on_query):
         return {"x": b.feed(2, 5)["x"], "scale": np.array(scale, np.float32)}
 
     model = trace(scaled, {"x": "b s -"}, feed(1))
-    assert rewrite(model, [feed(0.3), feed(2)])[1].attention[0].fused == on_query
+    assert rewrite(model, [feed(0.3), feed(2)])[1].attention[0].fused
 
 
 @pytest.mark.parametrize(

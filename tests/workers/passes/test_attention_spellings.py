@@ -159,6 +159,40 @@ def test_a_softmax_in_fp32_between_casts_fuses():
     assert [block.fused for block in report.attention] == [True]
 
 
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda s, x: s * torch.arange(-1, HEADS - 1)[:, None, None],
+        lambda s, x: s / x[:, None, :, :1].exp() + b.ahead(s),
+    ],
+    ids=["per head", "per token"],
+)
+def test_a_scale_that_is_a_tensor_moves_to_the_queries(edit):
+    model = b.export(lambda x, mask: attend(*qkv(x), lambda s: edit(s, x)))
+    assert rewrite(model, b.FEEDS, tolerance=1e-4)[1].attention[0].fused
+
+
+def test_sizes_baked_into_a_graph_with_dynamic_inputs_do_not_stop_it():
+    def baked(x, mask):
+        q, k, v = qkv(x)
+        turned = k.reshape(HEADS, -1, SIZE).transpose(1, 2).reshape(1, HEADS, SIZE, -1)
+        return merge(((q @ turned * SCALE) + torch.ones(1, 1, 5, 5).tril()).softmax(-1) @ v)
+
+    (block,) = rewrite(trace(baked, b.AXES, b.feed(1, 5)), [b.feed(1, 5)])[1].attention
+    assert (block.fused, block.num_heads) == (True, HEADS)
+
+
+def test_blocks_of_tokens_count_as_batch():
+    def local(x, mask):
+        q, k, v = (project(x, seed).view(x.shape[0], -1, 3, HEADS, SIZE) for seed in range(3))
+        k, v = (torch.cat([each, each.roll(1, 1)], 2) for each in (k, v))
+        weights = torch.einsum("...qhd,...khd->...hqk", q, k).softmax(-1)
+        return torch.einsum("...hqk,...khd->...qhd", weights, v)
+
+    (block,) = rewrite(b.export(local), [b.feed(3, 12)], tolerance=1e-4)[1].attention
+    assert (block.fused, block.num_heads) == (True, HEADS)
+
+
 def repeat_by_expand(x, times):
     batch, heads, length, size = x.shape
     return x[:, :, None].expand(batch, heads, times, length, size).reshape(batch, -1, length, size)
@@ -176,6 +210,9 @@ def repeat_in_turns(x, times):
         (HEADS, lambda x, times: x),
         (2, repeat_by_expand),
         (2, repeat_in_turns),
+        (2, lambda x, times: x.repeat(1, times, 1, 1)),
+        (2, lambda x, times: torch.cat([x, x], 1)),
+        (2, lambda x, times: x.index_select(1, torch.tensor([0, 0, 1, 1]))),
         (1, repeat_by_expand),
         (1, lambda x, times: x),
     ],
@@ -269,6 +306,15 @@ def test_a_hint_gives_the_head_count_where_no_shape_does(first, target, hint):
     assert "--num-heads" in refused.reason
     x = normal(2, 32, 32) * 0.05 + np.eye(32, dtype=np.float32)
     (block,) = rewrite(model, [{"x": x}], **hint)[1].attention
+    assert (block.fused, block.num_heads, block.head_size) == (True, 4, 8)
+
+
+def test_a_hint_names_head_axes_of_symbolic_size():
+    model = parse(
+        """(float[b,n,s,d] q) => (float[b,n,s,d] y) { k = Transpose<perm = [0, 1, 3, 2]>(q)
+        scores = MatMul(q, k)  p = Softmax(scores)  y = MatMul(p, q) }"""
+    )
+    (block,) = rewrite(model, [{"q": normal(2, 4, 5, 8)}], num_heads=4, hidden_size=32)[1].attention
     assert (block.fused, block.num_heads, block.head_size) == (True, 4, 8)
 
 

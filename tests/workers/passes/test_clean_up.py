@@ -40,7 +40,8 @@ CASES = {
         ["Slice", "Exp"],
     ),
     "a factor of 1 that broadcasts stays": (
-        "(float[n,4] x) => (float[1,n,4] y) <float[1,1,1] one = {1}> { b = Mul(x, one) y = Exp(b) }",
+        "(float[n,4] x) => (float[1,n,4] y) <float[1,1,1] one = {1}> "
+        "{ b = Mul(x, one) y = Exp(b) }",
         ["Mul", "Exp"],
     ),
     "a Reshape target becomes constant": (
@@ -71,7 +72,8 @@ def test_clean_up(case):
 
 def test_equal_weights_are_stored_once_and_unequal_ones_are_not():
     model = parse(
-        "(float[n,200] x) => (float[n,200] y) { p = MatMul(x, a) q = MatMul(p, b) y = MatMul(q, c) }"
+        "(float[n,200] x) => (float[n,200] y) "
+        "{ p = MatMul(x, a) q = MatMul(p, b) y = MatMul(q, c) }"
     )
     weight, almost = normal(200, 200), normal(200, 200)
     almost[-1, -1] += 1
@@ -100,6 +102,15 @@ def test_a_length_declared_as_one_more_than_another_is_not_believed():
         { a = Shape(mask) b = Shape(past) d = Sub(a, b) y = Neg(d) }"""
     )
     rewrite(model, [{"past": normal(2), "mask": normal(7)}], ALONE)
+
+
+@pytest.mark.parametrize("name", ["-1", "None", "unk", "dynamic", "*"])
+def test_a_placeholder_name_does_not_make_two_sizes_equal(name):
+    model = parse(
+        f"""(float["{name}", "{name}"] x) => (int64[1] y)
+        {{ a = Shape<end = 1>(x) b = Shape<start = 1>(x) d = Sub(a, b) y = Neg(d) }}"""
+    )
+    rewrite(model, [{"x": normal(2, 7)}], ALONE, optimize=False)
 
 
 def test_a_branch_reads_sizes_only_from_inputs_that_it_uses():

@@ -46,7 +46,8 @@ REMOVED = {
     ),
     "a mask, through Cast and Not into Where": (
         """(int64[1,2] x, float[n,2] y) => (float[n,2] z) <float low = {-9}> {
-            s = Shape(y)  e = Expand(x, s)  c = Cast<to = 9>(e)  h = Not(c)  z = Where(h, low, y) }""",
+            s = Shape(y)  e = Expand(x, s)  c = Cast<to = 9>(e)
+            h = Not(c)  z = Where(h, low, y) }""",
         {"x": ints([0, 1]), "y": normal(3, 2)},
     ),
     **{

@@ -10,10 +10,10 @@ def angles(x, pairs):
     return torch.arange(x.shape[2]).float()[:, None] * torch.linspace(1, 0.1, pairs)
 
 
-def halves(x, sign=-1, second=1.0):
+def halves(x, sign=None, second=1.0):
     half = x.shape[-1] // 2
     table = torch.cat([angles(x, int(half)), angles(x, int(half)) * second], -1)
-    other = -x[..., half:] if sign < 0 else x[..., half:]
+    other = -x[..., half:] if sign is None else x[..., half:] * sign
     return x * table.cos() + torch.cat([other, x[..., :half]], -1) * table.sin()
 
 
@@ -46,6 +46,7 @@ def run(rotate):
     ("rotate", "is_interleaved", "width"),
     [
         (halves, 0, SIZE),
+        (lambda x: halves(x, sign=-1), 0, SIZE),
         (interleaved, 1, SIZE),
         (pair_by_pair, 0, SIZE),
         (stacked_pairs, 1, SIZE),

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import onnx_ir as ir
 
 from workers.passes.analysis import dims, nodes
@@ -99,6 +100,36 @@ def before(facts: Facts, view: View) -> View | None:
     elif nodes.kind(node) in nodes.RESHAPES:
         layout = regroup(order(view.layout), facts.shape(source))
     return None if layout is None else View(source, layout)
+
+
+def before_repeating(facts: Facts, view: View) -> View | None:
+    """The input of a node that only repeats it: a view that lacks the runs of the copies."""
+    node = view.value.producer()
+    kind, shape = nodes.kind(node), node and facts.shape(nodes.operand(node, 0))
+    if node is None or not shape:
+        return None
+    source = nodes.operands(node)[0]
+    if kind == "Expand":
+        axes = broadcast_from(view.layout, shape)
+        return None if axes is None else View(source, axes)
+    in_turns = kind == "Tile" or (kind == "Concat" and len(set(node.inputs)) == 1)
+    if kind == "Gather" and (picks := facts.array(node.inputs[1])) is not None and picks.ndim == 1:
+        count = shape[nodes.attribute(node, "axis", 0)]
+        if not isinstance(count, int) or not 0 < count < len(picks) or len(picks) % count:
+            return None
+        in_turns = np.array_equal(picks, np.arange(len(picks)) % count)
+        if not in_turns and not np.array_equal(picks, np.arange(count).repeat(len(picks) // count)):
+            return None
+    elif not in_turns:
+        return None
+    kept = []
+    for axis, own in zip(view.layout, shape, strict=True):
+        times = dims.exact_quotient(size(axis), own)
+        parts = times and regroup(axis, (times, own) if in_turns else (own, times))
+        if not parts:
+            return None
+        kept.append(parts[1 if in_turns else 0])
+    return View(source, tuple(kept))
 
 
 def after(facts: Facts, view: View, node: ir.Node) -> View | None:

@@ -1,6 +1,6 @@
 """Reading nodes and walking graphs, whatever the opset."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -62,6 +62,21 @@ def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
 
 def permutation(transpose: ir.Node, rank: int) -> tuple[int, ...]:
     return tuple(attribute(transpose, "perm", range(rank - 1, -1, -1)))
+
+
+def einstein(product: ir.Node, ranks: Sequence[int]) -> list[tuple[Hashable, ...]] | None:
+    """A letter per axis of each input and of the output, for a MatMul or an explicit Einsum.
+
+    The axes that `...` stands for are lettered -1, -2 and so on, from the right.
+    """
+    equation = attribute(product, "equation", "...mk,...kn->...mn").replace(" ", "")
+    *words, result = (word.partition("...") for word in equation.replace("->", ",").split(","))
+    if "->" not in equation or len(words) != len(ranks):
+        return None
+    spare = [rank - len(head + tail) for (head, _, tail), rank in zip(words, ranks, strict=True)]
+    counts = [*spare, max(spare) if result[1] else 0]
+    spelled = zip((*words, result), counts, strict=True)
+    return [(*head, *range(-count, 0), *tail) for (head, _, tail), count in spelled]
 
 
 def readers(value: ir.Value) -> list[ir.Node]:

@@ -5,6 +5,7 @@ Rules here cover the operators that do arithmetic on sizes. ONNX's own inference
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
 from typing import TYPE_CHECKING
@@ -34,6 +35,7 @@ _KEEPS_SHAPE = nodes.UNARY | {
         ).split()
     ),
 }
+_MAX_ADDED_MASKS = 3
 _BOOLEAN = nodes.COMPARISONS | {"IsInf", "IsNaN"}
 
 
@@ -58,7 +60,10 @@ def infer(facts: Facts, node: ir.Node) -> list[Typed]:
 def broadcast(facts: Facts, shapes: Sequence[Shape | None]) -> Shape | None:
     known = [shape for shape in shapes if shape is not None]
     if len(known) < len(shapes):
-        return None
+        # A mask whose rank nobody declared is hoped not to outgrow the scores that it meets.
+        facts.symbols.open_questions += 1
+        if not facts.symbols.hopeful or max(map(len, known), default=0) < 4:
+            return None
     if len(set(known) - {()}) <= 1:
         return max(known, key=len)
     columns = zip_longest(*map(reversed, known), fillvalue=1)
@@ -112,12 +117,13 @@ def _element_counts(facts: Facts, reshape: ir.Node) -> list[Dim]:
     shape = facts.shape(reshape.inputs[0])
     if shape is None:
         return []
-    add = nodes.made_by(reshape.inputs[0], "Add")
-    views = (
-        [nodes.made_by(v, "Reshape") for v in add.inputs if facts.shape(v) == shape] if add else []
-    )
-    earlier = [facts.shape(view.inputs[0]) for view in views if view]
-    return [dims.product(each) for each in (*earlier, shape) if each is not None]
+    value = reshape.inputs[0]
+    for _ in range(_MAX_ADDED_MASKS):
+        if add := nodes.made_by(value, "Add"):
+            value = next((each for each in add.inputs if facts.shape(each) == shape), None)
+    view = nodes.made_by(value, "Reshape")
+    earlier = facts.shape(view.inputs[0]) if view else None
+    return [dims.product(each) for each in (earlier, shape) if each is not None]
 
 
 def _hinted(facts: Facts, shape: Sequence[Dim], axis: int) -> int | None:
@@ -202,6 +208,19 @@ def _matmul(facts: Facts, node: ir.Node) -> Shape | None:
         return None
     facts.symbols.same(left[-1], right[-2])
     return (*(broadcast(facts, [left[:-2], right[:-2]]) or ()), left[-2], right[-1])
+
+
+def _einsum(facts: Facts, node: ir.Node) -> Shape | None:
+    shapes = [shape for value in node.inputs if (shape := facts.shape(value)) is not None]
+    letters = nodes.einstein(node, [len(shape) for shape in shapes])
+    if letters is None:
+        return None
+    sizes = defaultdict(list)
+    for word, shape in zip(letters, shapes, strict=False):
+        for letter, size in zip(word, shape, strict=False):
+            sizes[letter].append(size)
+    met = {letter: facts.symbols.broadcast(found) for letter, found in sizes.items()}
+    return tuple(facts.symbols.resolve(met[letter]) for letter in letters[-1])
 
 
 def _transpose(facts: Facts, node: ir.Node) -> Shape | None:
@@ -305,6 +324,7 @@ def _ask_onnx(facts: Facts, node: ir.Node) -> list[Typed]:
 _RULES: dict[str, Callable[[Facts, ir.Node], Shape | None]] = {
     "Concat": _concat,
     "ConstantOfShape": lambda facts, node: _from_sizes(facts, node.inputs[0]),
+    "Einsum": _einsum,
     "Expand": _expand,
     "Flatten": _flatten,
     "Gather": _gather,

@@ -40,8 +40,11 @@ def spans(facts: Facts, node: ir.Node) -> dict[int, Span] | None:
 
 
 def _span(facts: Facts, size: Dim, start: Dim, end: Dim, step: int) -> Span:
-    if isinstance(size, int) and isinstance(start, int) and isinstance(end, int):
-        taken = range(size)[start:end:step]
+    # Going backwards, onnxruntime clamps bounds outside the axis in a way of its own.
+    if (fixed := dims.static((size, start, end))) and (
+        step > 0 or (fixed[1] >= -fixed[0] and fixed[2] < _OPEN_END)
+    ):
+        taken = range(fixed[0])[fixed[1] : fixed[2] : step]
         return Span(taken.start, step, len(taken))
     first, last = _position(size, start), _position(size, end)
     if step == 1 and first is not None and last is not None:

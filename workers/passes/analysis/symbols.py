@@ -58,9 +58,10 @@ class Symbols:
         real = list(dict.fromkeys(self.resolve(size) for size in sizes if size != 1))
         if len(real) <= 1:
             return real[0] if real else 1
+        settled = [self._equate(real[0], other) for other in real[1:]]
         if fixed := [size for size in real if isinstance(size, int)]:
             return fixed[0]
-        if all([self._equate(real[0], other) for other in real[1:]]):  # noqa: C419 (no early exit)
+        if all(settled):
             return self.resolve(real[0])
         members = frozenset().union(*(self._joined.get(size, {size}) for size in real))
         joined = self.size("broadcast", members)
@@ -74,10 +75,25 @@ class Symbols:
         self.open_questions += 1
         if not self.hopeful or self.at_most_one & {first, second}:
             return False
+        first, second = _without_common_factor(first, second)
         for gone, kept in ((second, first), (first, second)):
             name, others = dims.lone_symbol(gone), dims.symbols(kept)
             # The older symbols stay: they can be read wherever the younger one was.
             if name and name not in others and all(self._age[n] <= self._age[name] for n in others):
                 self.equal[name] = kept
                 return True
-        return False
+        # The same sum or product of other symbols, such as the two sides of an image.
+        ours, theirs = dims.symbols(first), dims.symbols(second)
+        apart = [sorted(only, key=self._age.__getitem__) for only in (ours - theirs, theirs - ours)]
+        pairs = dict(zip(apart[0], map(dims.symbol, apart[1]), strict=False))
+        if dims.lone_symbol(first) or dims.substitute(first, pairs) != second:
+            return False
+        return all(self._equate(dims.symbol(name), twin) for name, twin in pairs.items())
+
+
+def _without_common_factor(first: Dim, second: Dim) -> tuple[Dim, Dim]:
+    """`batch * n == n` says that the batch is 1."""
+    for larger, smaller in ((first, second), (second, first)):
+        if smaller != 1 and (quotient := dims.exact_quotient(larger, smaller)):
+            return quotient, 1
+    return first, second

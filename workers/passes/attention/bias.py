@@ -4,7 +4,8 @@ import numpy as np
 import onnx_ir as ir
 
 from workers.passes.analysis import layout
-from workers.passes.analysis.layout import View
+from workers.passes.analysis.facts import Fact
+from workers.passes.analysis.layout import Layout, View
 from workers.passes.attention.block import Block, Operand
 from workers.passes.editing.builder import Builder
 
@@ -25,7 +26,7 @@ def build_bias(builder: Builder, block: Block) -> ir.Value | None:
         if edit.operand is None:
             bias = builder.op("Mul" if edit.kind == "scale" else "Max", bias, number(edit.number))
             continue
-        operand = _place(builder, block, edit.operand)
+        operand = place(builder, edit.operand, block.scores)
         if edit.kind == "add":
             addend = builder.cast(operand, block.dtype)
             addend = addend if edit.number > 0 else builder.op("Neg", addend)
@@ -36,13 +37,15 @@ def build_bias(builder: Builder, block: Block) -> ir.Value | None:
     return bias
 
 
-def _place(builder: Builder, block: Block, operand: Operand) -> ir.Value:
+def place(builder: Builder, operand: Operand, against: Layout) -> ir.Value:
+    """The operand in a shape that broadcasts against this layout."""
     if operand.layout is None:
         whole = builder.op("Expand", operand.value, builder.vector(operand.frame))
+        builder.facts.record(whole, Fact(builder.facts.dtype(operand.value), operand.frame))
         axes = tuple((run,) for run in layout.leaves(operand.order))
         view = View(builder.reshape(whole, operand.frame, layout.sizes(axes)), axes)
     else:
         view = layout.earliest(builder.facts, View(operand.value, operand.layout))
     present = set(layout.order(view.layout))
-    target = tuple(axis if present & set(layout.leaves(axis)) else () for axis in block.scores)
+    target = tuple(axis if present & set(layout.leaves(axis)) else () for axis in against)
     return builder.spread(view, target)

@@ -15,11 +15,14 @@ class Refusal(Exception):
 
 
 class UnknownHeads(Refusal):
-    def __init__(self) -> None:
-        super().__init__(
-            "The graph's shapes do not fix the number of heads or their size. "
-            "Give them with --num-heads and --hidden-size."
-        )
+    REASON = (
+        "The graph's shapes do not fix the number of heads or their size. "
+        "Give them with --num-heads and --hidden-size."
+    )
+
+    def __init__(self, sizes: Shape) -> None:
+        super().__init__(self.REASON)
+        self.sizes = sizes  # the heads, and the channels of a key and of a value
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,9 @@ class Edit:
     """One step from the scaled product towards the Softmax, restated as a step on the bias."""
 
     kind: Literal["add", "keep", "hide", "scale", "floor"]
-    number: float  # the addend's sign, what replaces hidden scores, the factor, or the floor
+    # The addend's sign, what replaces hidden scores, the floor, or the factor; for a scale by
+    # an operand, its power.
+    number: float
     operand: Operand | None = None
 
 
@@ -76,6 +81,7 @@ class Block:
     result: View
     dtype: ir.DataType
     scale: float
+    query_factors: tuple[Edit, ...]  # scales that are tensors: fed, or one per head
     softcap: float | None
     edits: tuple[Edit, ...]
     nan_guard: bool  # a row with every key at -inf gives zeros
@@ -95,6 +101,5 @@ class Block:
 
 def count(axis: Axis) -> int:
     size = layout.size(axis)
-    if not isinstance(size, int):
-        raise UnknownHeads
+    assert isinstance(size, int), "a block's heads and channels are fixed"
     return size

@@ -41,8 +41,8 @@ def _reaches_product(
             if near is None or near in seen:
                 continue
             seen.add(near)
-            if nodes.kind(near) in PRODUCTS:
-                if not any(_is_weight_matrix(facts, value) for value in nodes.operands(near)):
+            if nodes.kind(near) in (*PRODUCTS, "Gemm", "com.microsoft.FusedMatMul"):
+                if not any(_is_weight_matrix(facts, value) for value in nodes.operands(near)[:2]):
                     return True
             elif nodes.kind(near) in _ON_THE_WAY and distance < _MAX_STEPS:
                 pending.append((near, distance + 1))

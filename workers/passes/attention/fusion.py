@@ -21,7 +21,7 @@ def fuse_attention(model: ir.Model, options: PassOptions) -> Outcome:
     if not any(nodes.kind(node) == "Softmax" for node in model.graph.all_nodes()):
         return Outcome()
     entries = _sweep(model, options, None)
-    open_heads = {str(UnknownHeads()), UNKNOWN_SHAPES} & {e.reason for e in entries.values()}
+    open_heads = {UnknownHeads.REASON, UNKNOWN_SHAPES} & {e.reason for e in entries.values()}
     if open_heads and (options.num_heads or options.hidden_size):
         entries |= _sweep(model, options, HeadHint(options.num_heads, options.hidden_size))
     outcome = Outcome(attention=list(entries.values()))
@@ -55,8 +55,8 @@ def _sweep(
                     name=nodes.label(softmax), branch=builder.branch, fused=False
                 )
                 try:
-                    block = recognise(facts, softmax)
-                    entry = lowering.lower(block, entry, _has_two_batch_names(certain, block))
+                    block = _recognise_with_hint(facts, softmax)
+                    entry = lowering.lower(block, entry, _has_two_batch_sizes(certain, block))
                 except Refusal as refusal:
                     entry.reason = str(refusal)
                 except UnreadableSize:
@@ -65,10 +65,28 @@ def _sweep(
     return entries
 
 
-def _has_two_batch_names(certain: Facts, block: Block) -> bool:
+def _recognise_with_hint(facts: Facts, softmax: ir.Node) -> Block:
+    """Where the heads come in as axes of their own with symbolic sizes, the hint names those."""
+    try:
+        return recognise(facts, softmax)
+    except UnknownHeads as unknown:
+        if facts.hint is None:
+            raise
+        heads, channels = dims.static(unknown.sizes[:1]), dims.static(unknown.sizes[1:2])
+        width = facts.hint.hidden_size or 0
+        count = heads[0] if heads else facts.hint.num_heads or (channels and width // channels[0])
+        size = channels[0] if channels else count and width // count
+        for open_size, number in zip(unknown.sizes, (count, size, size), strict=True):
+            if (name := dims.lone_symbol(open_size)) and number:
+                facts.symbols.equal[name] = number
+        return recognise(facts, softmax)
+
+
+def _has_two_batch_sizes(certain: Facts, block: Block) -> bool:
     rows = {(certain.shape(view.value) or (1,))[0] for view in (block.query, block.key)}
     on_first_axis = all(
         layout.same(view.layout[:1], [block.batch]) for view in (block.query, block.key)
     )
-    named = {dims.lone_symbol(size) for size in rows} <= certain.symbols.of_inputs
-    return len(rows) == 2 and named and on_first_axis
+    origins = [certain.origins.get(dims.lone_symbol(size) or "") for size in rows]
+    are_fed = all(origin and origin[0].is_graph_input() for origin in origins)
+    return len(rows) == 2 and are_fed and on_first_axis

@@ -14,7 +14,7 @@ from workers.contract.graphs import AttentionBlock, Provider
 from workers.passes.analysis import layout, nodes
 from workers.passes.analysis.layout import Layout, View
 from workers.passes.attention import masking
-from workers.passes.attention.bias import build_bias, lowest
+from workers.passes.attention.bias import build_bias, lowest, place
 from workers.passes.attention.block import Block, Refusal, count
 from workers.passes.attention.mask import Mask
 from workers.passes.attention.masking import Masking
@@ -97,7 +97,12 @@ class Lowering:
 
 def _sources(block: Block) -> list[ir.Value]:
     parts = (block.cache.key, block.cache.value) if block.cache else ()
-    return [block.query.value, *(view.value for part in parts for view in (part.past, part.new))]
+    factors = (factor.operand.value for factor in block.query_factors if factor.operand)
+    return [
+        block.query.value,
+        *factors,
+        *(view.value for part in parts for view in (part.past, part.new)),
+    ]
 
 
 def _feeds(
@@ -124,23 +129,29 @@ def _inputs(builder: Builder, block: Block, standard: bool) -> tuple[list[ir.Val
     channels = block.channels, block.value_channels
     query: Layout = (batch, block.tokens, heads + block.channels)
     result: Layout = (batch, block.tokens, heads + block.value_channels)
+    rest: list[tuple[View, Layout]]
     if (cache := block.cache) is not None:
         parts = list(zip((cache.key, cache.value), channels, strict=True))
         rest = [(part.new, (batch, cache.new_tokens, kv_heads + own)) for part, own in parts]
-        rest_past = [(part.past, (batch, kv_heads, cache.past_tokens, own)) for part, own in parts]
-        wanted = [(block.query, query), *rest, *rest_past]
-        return [builder.spread(view, axes) for view, axes in wanted], result
-    layouts: list[Layout] = [(batch, block.keys, kv_heads + own) for own in channels]
-    if block.heads_first:
-        layouts = [(batch, kv_heads, block.keys, own) for own in channels]
-        if standard:  # it wants all three in one rank
+        rest += [(part.past, (batch, kv_heads, cache.past_tokens, own)) for part, own in parts]
+    else:
+        pairs = zip((block.key, block.value), channels, strict=True)
+        if block.heads_first:
+            rest = [(view, (batch, kv_heads, block.keys, own)) for view, own in pairs]
+        else:
+            rest = [(view, (batch, block.keys, kv_heads + own)) for view, own in pairs]
+        if block.heads_first and standard:  # it wants all three in one rank
             query, result = ((batch, heads, block.tokens, own) for own in channels)
-    views = block.query, block.key, block.value
-    return [builder.spread(*pair) for pair in zip(views, (query, *layouts), strict=True)], result
+    scaled = builder.spread(block.query, query)
+    for factor in block.query_factors:
+        assert factor.operand is not None
+        tensor = builder.cast(place(builder, factor.operand, query), block.dtype)
+        scaled = builder.op("Mul" if factor.number > 0 else "Div", scaled, tensor)
+    return [scaled, *(builder.spread(view, axes) for view, axes in rest)], result
 
 
 def _at_common_batch(builder: Builder, inputs: list[ir.Value]) -> list[ir.Value]:
-    """Queries and keys whose batch sizes have different names: either may be 1 at run time."""
+    """Queries and keys whose batch sizes are not declared equal: either may be 1 at run time."""
     rows = [builder.op("Gather", builder.op("Shape", each), builder.ints(0)) for each in inputs]
     result = []
     for value, other in zip(inputs, (rows[1], rows[0], rows[0]), strict=True):

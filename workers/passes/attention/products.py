@@ -52,13 +52,8 @@ def _letters(facts: Facts, node: ir.Node) -> tuple[Letters, Letters, Letters]:
     ranks = [len(facts.shape(value) or ()) for value in (*node.inputs, *node.outputs)]
     if len(ranks) != 3 or min(ranks) < 2:
         raise Refusal(UNKNOWN_SHAPES)
-    equation = nodes.attribute(node, "equation", "...mk,...kn->...mn").replace(" ", "")
-    words = equation.replace("->", ",").split(",")
-    result = []
-    for word, rank in zip(words, ranks, strict=False):
-        head, _, tail = word.partition("...")
-        result.append((*head, *range(len(head) + len(tail) - rank, 0), *tail))
-    if len(result) != 3 or any(len(set(word)) != len(word) for word in result):
+    result = nodes.einstein(node, ranks[:2])
+    if result is None or any(len(set(word)) != len(word) for word in result):
         raise Refusal("Its Einsum is not a plain matrix product with an explicit output.")
     return result[0], result[1], result[2]
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from workers.passes.analysis import layout, nodes
+from workers.passes.analysis import dims, layout, nodes
 from workers.passes.analysis.facts import Facts
 from workers.passes.analysis.layout import Axis, Layout, Run, View
 from workers.passes.attention import products, scores
-from workers.passes.attention.block import Appended, Block, Cache, Refusal, UnknownHeads, count
+from workers.passes.attention.block import Appended, Block, Cache, Refusal, UnknownHeads
 
 
 @dataclass(frozen=True)
@@ -51,11 +51,12 @@ def recognise(facts: Facts, softmax: ir.Node) -> Block:
     scale = traced.scale * query.scale * key.scale
     if not 0 < scale < math.inf:
         raise Refusal("Its scale is not a positive number.")
-    count(channels + value_channels)
 
     shared = key.runs | value.runs
     tokens = _tokens(axes, shared)
     batch, heads = _batch_and_heads(axes, tokens, query, channels)
+    if dims.static(sizes := layout.sizes((heads, channels, value_channels))) is None:
+        raise UnknownHeads(sizes)
     kv_heads = tuple(run for run in heads if run in shared)
     lying = (batch, kv_heads, keys)
     views = (*weights, *results[:-1], *query.views[:-1], *key.views[:-1], *value.views[:-1])
@@ -73,6 +74,7 @@ def recognise(facts: Facts, softmax: ir.Node) -> Block:
         result=results[-1],
         dtype=dtype,
         scale=scale,
+        query_factors=traced.query_factors,
         softcap=traced.softcap,
         edits=traced.edits,
         nan_guard=nan_guard,
@@ -149,10 +151,8 @@ def _trail(facts: Facts, view: View, scaled: bool) -> _Trail:
             view = earlier
         elif scaled and (factor := scores.scalar_factor(facts, node)):
             view, scale = View(factor[0], view.layout), scale * factor[1]
-        elif nodes.kind(node) in ("Expand", "Tile") and (
-            axes := layout.broadcast_from(view.layout, facts.shape(node.inputs[0]))
-        ):
-            view = View(nodes.operands(node)[0], axes)
+        elif once := layout.before_repeating(facts, view):
+            view = once
         else:
             break
         views.append(view)
@@ -188,9 +188,8 @@ def _batch_and_heads(
         return len(axes) == 3 and any(_among_heads(run, v.layout, channels) for v in query.views)
 
     heads = tuple(filter(is_head, runs))
-    if len(axes) <= 4 and not isinstance(layout.size(heads), int):
-        raise UnknownHeads
-    heads = tuple(run for run in heads if isinstance(run.size, int))
+    if len(axes) > 4:  # windows or chunks, whose number varies, count as batch
+        heads = tuple(run for run in heads if isinstance(run.size, int))
     return tuple(run for run in runs if run not in heads), heads
 
 

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from workers.passes.analysis import layout, nodes
 from workers.passes.analysis.facts import Facts
-from workers.passes.analysis.layout import Axis, Layout, View
+from workers.passes.analysis.layout import Axis, Layout, Run, View
 from workers.passes.attention.block import Edit, Operand, Refusal
 from workers.passes.attention.products import PRODUCTS, UNKNOWN_SHAPES
 
@@ -22,6 +22,7 @@ _MAX_STEPS = 32
 class Scores:
     product: View
     scale: float
+    query_factors: tuple[Edit, ...]
     softcap: float | None
     edits: tuple[Edit, ...]
     values: tuple[ir.Value, ...]
@@ -55,9 +56,10 @@ def trace(facts: Facts, softmax: ir.Node, axes: Layout) -> Scores:
     end = path[-1].place
     if end.layout is None:
         raise Refusal(UNKNOWN_SHAPES)
-    scale, softcap, edits = _net_effect(path[::-1])
+    factors, steps = _factors_on_the_query(path[::-1], set(layout.leaves(axes[-1])))
+    scale, softcap, edits = _net_effect(steps)
     values = tuple(step.place.value for step in path)
-    return Scores(View(end.value, end.layout), scale, softcap, edits, values)
+    return Scores(View(end.value, end.layout), scale, factors, softcap, edits, values)
 
 
 def scalar_factor(facts: Facts, node: ir.Node) -> tuple[ir.Value, float] | None:
@@ -111,7 +113,8 @@ def _steps_back(facts: Facts, node: ir.Node, place: _Place) -> list[_Step]:
     def full(value: ir.Value) -> bool:
         return facts.shape(value) == frame
 
-    if facts.passes_through(node) or is_float_cast(facts, node):
+    is_idle_expand = kind == "Expand" and full(inputs[0])
+    if facts.passes_through(node) or is_float_cast(facts, node) or is_idle_expand:
         return [_Step(to(inputs[0]))]
     if kind in nodes.RESHAPES:
         axes = layout.regroup(place.order, facts.shape(inputs[0]))
@@ -124,7 +127,11 @@ def _steps_back(facts: Facts, node: ir.Node, place: _Place) -> list[_Step]:
     if factor := scalar_factor(facts, node):
         return [_Step(to(factor[0]), Edit("scale", factor[1]))]
     if kind in ("Mul", "Div"):
-        raise _DeadEnd("Its scores are scaled by a value that is not one constant number.")
+        orders, power = (
+            nodes.either_order(node)[: 2 if kind == "Mul" else 1],
+            1 - 2 * (kind == "Div"),
+        )
+        return [_Step(to(a), Edit("scale", power, operand(b))) for a, b in orders if full(a)]
     if kind == "Sub" and (peak := _row_peak(facts, node, place)):
         return [_Step(to(inputs[0]), peak=peak)]
     if kind in ("Add", "Sub"):
@@ -171,6 +178,24 @@ def _row_peak(facts: Facts, sub: ir.Node, place: _Place) -> ir.Node | None:
     over_last = facts.argument(peak, "axes", 1) in ((-1,), (len(place.layout) - 1,))
     is_private = nodes.only_reader(peak.outputs[0]) is sub
     return peak if over_last and is_private and nodes.attribute(peak, "keepdims", 1) else None
+
+
+def _factors_on_the_query(
+    steps: list[_Step], keys: set[Run]
+) -> tuple[tuple[Edit, ...], list[_Step]]:
+    """A tensor that scales the bare product, alike for all keys, may scale the queries instead."""
+    factors, rest = [], []
+    for step in steps:
+        edit = step.edit
+        if edit is None or edit.kind != "scale" or edit.operand is None:
+            rest.append(step)
+            continue
+        if any(s.is_tanh or (s.edit and s.edit.kind != "scale") for s in rest):
+            raise Refusal("Its scores are multiplied by a tensor after they are masked or capped.")
+        if edit.operand.layout is None or keys & set(layout.order(edit.operand.layout)):
+            raise Refusal("Its scores are multiplied by a tensor that differs from key to key.")
+        factors.append(edit)
+    return tuple(factors), rest
 
 
 def _net_effect(steps: list[_Step]) -> tuple[float, float | None, tuple[Edit, ...]]:
