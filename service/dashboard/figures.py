@@ -75,7 +75,7 @@ def shape(workload: Workload) -> str:
     low, high = min(lengths), max(lengths)
     tokens = f"{low} to {high} tokens" if low < high else plural(low, "token")
     cache = f", {workload.cache_length} cached" if workload.cache_length else ""
-    return f"{len(lengths)} {TIMES} {tokens}{cache}"
+    return f"{len(lengths)} rows of {tokens}{cache}" if len(lengths) > 1 else tokens + cache
 
 
 def plural(count: int, noun: str) -> str:

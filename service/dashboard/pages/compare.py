@@ -33,9 +33,11 @@ class Pair:
 
 @router.get("/ui/compare")
 def compare(
-    request: Request, jobs: Jobs, job: Annotated[list[str] | None, Query()] = None
+    request: Request, jobs: Jobs, job: Annotated[list[str] | None, Query()] = None, order: str = ""
 ) -> Response:
     chosen = [jobs.get(job_id) for job_id in (job or ())[:2] if job_id]
+    if order == "age":
+        chosen.sort(key=lambda one: one.created_at)
     choices = {one.id: one for one in (*jobs.page(["succeeded"], None, _CHOICES).jobs, *chosen)}
     reports = [
         Report.model_validate_json(jobs.report(one.id)) for one in chosen if one.links.report

@@ -1,0 +1,62 @@
+import pytest
+
+from service.dashboard.form import BLANK, fill_form, read_form
+from workers.contract.request import OptimizeRequest
+
+MODEL = {**BLANK, "model_id": "test/model"}
+
+
+def test_a_form_with_only_a_model_is_the_request_with_only_a_model():
+    submission = read_form(MODEL)
+    assert submission.body == {"model_id": "test/model"}
+    assert submission.request == OptimizeRequest(model_id="test/model")
+
+
+def test_every_field_of_a_request_survives_the_form():
+    fields = {
+        "model_id": "test/model",
+        "revision": "v2",
+        "task": "text-generation",
+        "precision": "fp32",
+        "provider": "cuda",
+        "passes": {"skip": ["expand-removal"]},
+        "workloads": [
+            {"name": "a: 1", "lengths": [1, 1], "cache_length": 256},
+            {"name": "images", "batch_size": 8},
+        ],
+        "gates": {
+            "min_speedup": 1.1,
+            "max_latency_ms": 12.5,
+            "max_size_bytes": 123_456_789,
+            "min_fused_share": 1.0,
+            "max_regression": 0.07,
+            "workload": "images",
+        },
+        "callback_url": "https://ci.example/done?run=1",
+    }
+    assert set(fields) == set(OptimizeRequest.model_fields), "the form lacks a new field"
+    request = OptimizeRequest(**fields)
+    assert read_form(fill_form(request)).request == request
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "beside"),
+    [
+        ("model_id", "not a model", "model_id"),
+        ("revision", "two words", "revision"),
+        ("task", "juggling", "task"),
+        ("provider", "tpu", "provider"),
+        ("workloads", "128", "workloads"),
+        ("workloads", "long: 999999", "workloads"),
+        ("workloads", "a: 1\na: 2", "workloads"),
+        ("gates.min_speedup", "fast", "gates.min_speedup"),
+        ("gates.min_speedup", "0", "gates.min_speedup"),
+        ("gates.max_size_bytes", "inf", "gates.max_size_bytes"),
+        ("gates.min_fused_share", "101", "gates.min_fused_share"),
+        ("gates.workload", "single", "gates"),
+        ("callback_url", "nowhere", "callback_url"),
+    ],
+)
+def test_a_mistake_is_filed_under_its_field(name, text, beside):
+    submission = read_form({**MODEL, name: text})
+    assert (submission.request, list(submission.mistakes)) == (None, [beside])

@@ -1,0 +1,124 @@
+"""The pages over plain HTTP, as a browser without scripts would use them."""
+
+import re
+
+import psutil
+import pytest
+
+from service.dashboard.form import BLANK
+from service.dashboard.pages.home import PAGE_SIZE
+from tests.service.dashboard.staged import a_report
+from workers.contract.progress import Download, StageFinished, StageStarted
+
+
+def text(stage, path, **query):
+    response = stage.service.http.get(path, params=query)
+    assert response.status_code == 200
+    return response.text
+
+
+def listed(page):
+    return re.findall(r'<tr id="job-(\w+)"', page)
+
+
+def test_run_again_makes_a_new_job_with_the_same_request(stage):
+    first = stage.succeeded(revision="v1", gates={"min_speedup": 9.0}, passes={"only": []})
+    second = stage.service.http.post(f"/ui/jobs/{first}/again").headers["location"].split("/")[-1]
+    assert first != second
+    assert stage.service.job(first)["request"] == stage.service.job(second)["request"]
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("model_id", "/not/allowed"), ("callback_url", "https://ci.example/")]
+)
+def test_what_only_the_server_refuses_is_also_shown_beside_its_field(stage, name, value):
+    page = stage.service.http.post("/", data={**BLANK, "model_id": "test/model", name: value}).text
+    assert re.findall(r'id="(\w+)-mistake"', page) == [name]
+    assert f'value="{value}"' in page
+
+
+def test_paging_keeps_the_search_and_shows_every_job_once(stage):
+    ids = [stage.service.submit(f"paged/model-{n}") for n in range(PAGE_SIZE + 2)]
+    first = text(stage, "/", q="paged/")
+    older = re.search(r'href="([^"]+)">Older', first)[1].replace("&amp;", "&")
+    second = stage.service.http.get(older).text
+    assert listed(first) + listed(second) == ids[::-1]
+    assert "Older" not in second
+
+
+def test_a_new_attempt_starts_its_stages_afresh(stage):
+    attempt = stage.start()
+    attempt.record(StageStarted(stage="resolve"))
+    attempt.record(StageFinished(stage="resolve", seconds=2))
+    attempt.record(Download(file="weights", done_bytes=1, total_bytes=None))
+    assert '<li class="done"' in text(stage, f"/ui/jobs/{attempt.job_id}")
+    attempt.hand_back()
+    stage.take(attempt.job_id)
+    page = text(stage, f"/ui/jobs/{attempt.job_id}")
+    assert page.count('<li class="waiting"') == 6
+    assert "<progress" not in page
+
+
+def test_history_has_a_point_for_each_commit_and_keeps_other_options_apart(stage):
+    def run(commit, **fields):
+        return stage.succeeded("test/history", a_report(commit=commit * 40), **fields)
+
+    other = run("a", passes={"skip": ["attention-fusion"]})
+    _, second, first_again = run("a"), run("b"), run("a")
+
+    def points(**query):
+        page = text(stage, "/ui/history", model="test/history", **query)
+        return re.findall(r'<a href="/ui/jobs/(\w+)" tabindex', page)
+
+    assert points() == [first_again, second] * 2
+    assert points(like=other) == [other] * 2
+
+
+def test_comparing_warns_when_the_machines_differ(stage):
+    here, again, there = (stage.succeeded(report=a_report(cpu=cpu)) for cpu in "aab")
+    assert "different machines" in text(stage, "/ui/compare", job=[here, there])
+    assert "different machines" not in text(stage, "/ui/compare", job=[here, again])
+
+
+def test_a_job_with_nothing_to_compare_says_so(stage):
+    done, waiting = stage.succeeded(), stage.service.submit("test/model")
+    assert "Only a job with a report" in text(stage, "/ui/compare", job=[done, waiting])
+
+
+@pytest.mark.parametrize(
+    ("path", "status"),
+    [
+        ("/ui/jobs/none", 404),
+        ("/ui/compare?job=none", 404),
+        ("/ui/jobs/{done}/graphs/report.json", 404),
+        ("/ui/netron/server.py", 404),
+        ("/ui/netron/index.html", 404),
+        ("/ui/jobs/{waiting}/graph", 409),
+        ("/?cursor=x", 422),
+        ("/ui/history?model=never/run", 200),
+    ],
+)
+def test_a_wrong_address_gets_a_page(stage, path, status):
+    path = path.format(done=stage.succeeded(), waiting=stage.service.submit("test/model"))
+    response = stage.service.http.get(path)
+    assert (response.status_code, response.headers["content-type"][:9]) == (status, "text/html")
+
+
+def test_the_reference_has_every_route_and_every_type_that_it_links_to(stage):
+    page = text(stage, "/docs")
+    assert all(path in page for path in stage.service.http.get("/openapi.json").json()["paths"])
+    linked = set(re.findall(r'href="#(type-\w+)"', page))
+    assert {"type-Job"} < linked <= set(re.findall(r'id="(type-\w+)"', page))
+
+
+def test_refreshes_stay_out_of_the_log(stage):
+    for path in ("/?q=quiet&refresh", "/?q=loud"):
+        assert stage.service.http.get(path).status_code == 200
+    log = stage.service.log.read_text()
+    assert "q=loud" in log and "q=quiet" not in log
+
+
+def test_serving_pages_loads_no_model_library(stage):
+    text(stage, f"/ui/jobs/{stage.succeeded()}")
+    loaded = [part.path for part in psutil.Process(stage.service.process.pid).memory_maps()]
+    assert not [path for path in loaded if re.search("/(torch|onnx|onnxruntime)/", path)]
