@@ -10,6 +10,7 @@ them, the Expand moves down to that reader, and the operators on the way work on
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 import onnx_ir as ir
 
@@ -51,6 +52,7 @@ def remove_expands(model: ir.Model, options: PassOptions) -> Outcome:
                         reason=reason,
                     )
                 )
+    _misnamed.cache_clear()  # it would keep the model's weights in memory
     return outcome
 
 
@@ -172,6 +174,7 @@ def _has_default(value: ir.Value | None) -> bool:
     return False
 
 
+@lru_cache(maxsize=1)
 def _misnamed(facts: Facts) -> set[str]:
     """The inputs' dimension names that are also written on a size known to be another."""
     return {

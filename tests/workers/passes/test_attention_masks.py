@@ -137,6 +137,24 @@ def test_fewer_queries_than_keys_without_a_cache_is_no_flag(first_key):
     assert rewrite(model, [feed(3, 7), feed(1, 4)])[1].attention[0].mask == BIAS
 
 
+def test_a_mild_fill_may_be_followed_by_another_mask():
+    def edit(s, mask):
+        return s.masked_fill(ahead(s) > 0, -1e9).masked_fill(~keys_of(mask), -1e9)
+
+    model = b.export(lambda x, mask: attend(*qkv(x), lambda s: edit(s, mask)))
+    assert rewrite(model, [b.feed(2, 9)])[1].attention[0].fused
+
+
+def test_a_mask_applied_again_after_the_softmax_fuses():
+    def twice(x, mask):
+        hidden = ~(keys_of(mask) & mask[:, None, :, None].bool())
+        return attend(
+            *qkv(x), lambda s: s.masked_fill(hidden, LOWEST), lambda p: p.masked_fill(hidden, 0)
+        )
+
+    assert rewrite(b.export(twice), b.FEEDS)[1].attention[0].fused
+
+
 def test_padding_does_not_leak_when_scores_are_large():
     model = b.export(lambda x, m: attend(*qkv(x), lambda s: s * 1e4 + additive(keys_of(m))))
     rewrite(model, [b.feed(4, 6)], tolerance=1e-4)

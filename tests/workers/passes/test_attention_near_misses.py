@@ -58,6 +58,10 @@ REFUSED = {
     "scores read elsewhere": (scores_returned, "also used outside"),
     "attention sinks": (sinks, "Concat"),
     "a head mask": (with_edit(after=lambda p: p * torch.arange(HEADS)[:, None, None]), "head mask"),
+    "a mask after the Softmax alone": (
+        with_edit(after=lambda p: p.masked_fill(b.ahead(p) > 0, 0)),
+        "after the Softmax",
+    ),
     "NaN replaced by another number": (with_edit(after=lambda p: p.nan_to_num(0.5)), "also used"),
     "a scale per key": (with_edit(lambda s, x: s * x[:, None, None, :, 0]), "from key to key"),
     "a fed scale after the mask": (

@@ -182,6 +182,15 @@ def test_sizes_baked_into_a_graph_with_dynamic_inputs_do_not_stop_it():
     assert (block.fused, block.num_heads) == (True, HEADS)
 
 
+def test_a_table_of_biases_fixes_the_number_of_patches():
+    def patches(image):
+        x = torch.nn.functional.avg_pool2d(image, 2).flatten(2).transpose(1, 2)
+        return attend(*qkv(x), lambda s: s + torch.from_numpy(normal(HEADS, 6, 6)))
+
+    model = trace(patches, {"image": "b - h w"}, {"image": normal(2, WIDTH, 4, 6)})
+    assert rewrite(model, [{"image": normal(3, WIDTH, 6, 4)}])[1].attention[0].fused
+
+
 def test_blocks_of_tokens_count_as_batch():
     def local(x, mask):
         q, k, v = (project(x, seed).view(x.shape[0], -1, 3, HEADS, SIZE) for seed in range(3))

@@ -132,6 +132,16 @@ def test_a_loop_body_is_cleaned_without_fixing_what_it_carries():
     assert "Cast" not in report.operators_after
 
 
+def test_a_size_is_not_folded_from_an_annotation():
+    model = parse(
+        """(int64 n, float[2] x) => (float[?] y, int64[?,1] sizes) <bool go = {1}> {
+        y, sizes = Loop(n, go, x) <body = b (int64 i, bool on, float[2] v)
+            => (bool more, float[?] w, int64[1] twice) {
+            more = Identity(on)  s = Shape(v)  twice = Add(s, s)  w = Concat<axis = 0>(v, x) }> }"""
+    )
+    assert "Shape" in apply(model, ALONE)[1].operators_after
+
+
 def test_a_default_session_makes_no_skip_layer_norm_of_the_result(tmp_path):
     def loaded_operators(model):
         options = onnxruntime.SessionOptions()

@@ -1,6 +1,7 @@
 import onnx
 import onnx_ir as ir
 import pytest
+from onnxruntime.capi._pybind_state import get_all_opkernel_def
 
 from tests.workers.passes.graphs import normal, parse, run, session
 from workers.passes.analysis.facts import Facts
@@ -37,9 +38,25 @@ def test_a_raised_model_computes_the_same(version, body):
     [
         (11, "y = Softmax<axis = 1>(x)", "Softmax"),
         (16, "y = GridSample(x, x)", "GridSample"),
+        (17, "y = RandomNormalLike(x)", "cannot run"),
         (10, "y = Neg(x)", "older"),
     ],
 )
 def test_a_model_whose_meaning_would_change_is_not_raised(version, body, words):
     model = parse(f"(float[1,2,2,2] x) => (float[?,?,?,?] y) {{ {body} }}", version)
     assert words in opset.obstacle(Facts(ir.from_proto(model)))
+
+
+def test_the_operators_that_lose_their_kernel_are_all_known():
+    def runs(kernel, version):
+        if not onnx.defs.has(kernel.op_name, version, ""):
+            return False
+        since, (first, last) = (
+            onnx.defs.get_schema(kernel.op_name, version).since_version,
+            kernel.version_range,
+        )
+        return since == first or first < since <= last < 2**31 - 1
+
+    kernels = [k for k in get_all_opkernel_def() if not k.domain and k.provider.startswith("CPU")]
+    before = {k.op_name for k in kernels if any(runs(k, v) for v in range(opset.OLDEST, 23))}
+    assert before - {k.op_name for k in kernels if runs(k, 23)} <= opset.WITHOUT_KERNEL

@@ -65,9 +65,9 @@ class Facts:
         symbols = Symbols()
         symbols.hopeful = True
         for _ in range(MAX_ROUNDS):
-            before = len(symbols.equal)
+            before = symbols.assumptions
             facts = Facts(self.model, symbols, hint)
-            if len(symbols.equal) == before:
+            if symbols.assumptions == before:
                 break
         symbols.hopeful = False
         return facts
@@ -157,6 +157,15 @@ class Facts:
             for axis, dim in enumerate(value.shape)
         )
 
+    def unverified(self, value: ir.Value) -> Shape | None:
+        """An inner value that only its annotation describes: its rank, and hopefully its sizes."""
+        if value.shape is None or not isinstance(value.type, ir.TensorType):
+            return None
+        self.symbols.open_questions += 1
+        if self.symbols.hopeful:
+            return self.declared(value)
+        return tuple(self.symbols.size(value, axis) for axis in range(len(value.shape)))
+
     def _complete(self, value: ir.Value, fact: Fact) -> Fact:
         """Fill in what follows from the rest: a constant's sizes, known sizes' constant."""
         if fact.tensor is not None:
@@ -208,7 +217,8 @@ class Facts:
 
     def _visit_graph(self, graph: ir.Graph) -> None:
         for value in graph.inputs:
-            shape = self.declared(value) if isinstance(value.type, ir.TensorType) else None
+            is_fed = graph is self.model.graph and isinstance(value.type, ir.TensorType)
+            shape = self.declared(value) if is_fed else self.unverified(value)
             self.record(value, Fact(value.dtype, shape))
         for node in graph:
             self.visit(node)
@@ -228,6 +238,6 @@ class Facts:
         }
 
     def _resolved(self, entries: Shape | None) -> Shape | None:
-        if entries is None or not self.symbols.equal:
+        if entries is None or not self.symbols.assumptions:
             return entries
         return tuple(map(self.symbols.resolve, entries))

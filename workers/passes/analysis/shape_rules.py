@@ -310,7 +310,7 @@ def _ask_onnx(facts: Facts, node: ir.Node) -> list[Typed]:
             dtype or value.dtype or (_dtype(facts, node) if nodes.kind(node) in _RULES else None)
         )
         if tensor_type is None or not tensor_type.HasField("shape"):
-            return dtype, facts.declared(value) if isinstance(value.type, ir.TensorType) else None
+            return dtype, facts.unverified(value)
         return dtype, tuple(
             dim.dim_value
             if dim.HasField("dim_value")

@@ -17,11 +17,16 @@ class Symbols:
         self.hopeful = False
         self.open_questions = 0
         self.equal: dict[str, Dim] = {}
+        self._fixed_products: dict[Dim, int] = {}
         self.of_inputs: set[str] = set()
         self.at_most_one: set[Dim] = set()
         self._by_key: dict[Hashable, Poly] = {}
         self._age: dict[str, int] = {}
         self._joined: dict[Dim, frozenset[Dim]] = {}
+
+    @property
+    def assumptions(self) -> int:
+        return len(self.equal) + len(self._fixed_products)
 
     def of_input(self, name: str) -> Dim:
         name = f"<{name}>"
@@ -46,6 +51,9 @@ class Symbols:
     def resolve(self, dim: Dim) -> Dim:
         while self.equal and (better := dims.substitute(dim, self.equal)) != dim:
             dim = better
+        for product, number in self._fixed_products.items():
+            times, rest = dims.divide(dim, product)
+            dim = times * number + rest
         return dim
 
     def same(self, first: Dim, second: Dim) -> Dim:
@@ -81,6 +89,11 @@ class Symbols:
             # The older symbols stay: they can be read wherever the younger one was.
             if name and name not in others and all(self._age[n] <= self._age[name] for n in others):
                 self.equal[name] = kept
+                return True
+        for open_size, number in ((first, second), (second, first)):
+            is_product = isinstance(open_size, Poly) and [n for _, n in open_size.terms] == [1]
+            if is_product and isinstance(number, int):
+                self._fixed_products[open_size] = number  # an image's patches, against a table
                 return True
         # The same sum or product of other symbols, such as the two sides of an image.
         ours, theirs = dims.symbols(first), dims.symbols(second)

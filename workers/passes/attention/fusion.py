@@ -72,10 +72,10 @@ def _recognise_with_hint(facts: Facts, softmax: ir.Node) -> Block:
     except UnknownHeads as unknown:
         if facts.hint is None:
             raise
-        heads, channels = dims.static(unknown.sizes[:1]), dims.static(unknown.sizes[1:2])
+        count, size = (n if isinstance(n, int) else 0 for n in unknown.sizes[:2])
         width = facts.hint.hidden_size or 0
-        count = heads[0] if heads else facts.hint.num_heads or (channels and width // channels[0])
-        size = channels[0] if channels else count and width // count
+        count = count or facts.hint.num_heads or (size and width // size)
+        size = size or (count and width // count)
         for open_size, number in zip(unknown.sizes, (count, size, size), strict=True):
             if (name := dims.lone_symbol(open_size)) and number:
                 facts.symbols.equal[name] = number

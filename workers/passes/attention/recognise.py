@@ -1,7 +1,7 @@
 """Work outward from a Softmax to the block around it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
@@ -9,7 +9,7 @@ from workers.passes.analysis import dims, layout, nodes
 from workers.passes.analysis.facts import Facts
 from workers.passes.analysis.layout import Axis, Layout, Run, View
 from workers.passes.attention import products, scores
-from workers.passes.attention.block import Appended, Block, Cache, Refusal, UnknownHeads
+from workers.passes.attention.block import Appended, Block, Cache, Edit, Refusal, UnknownHeads
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,12 @@ def recognise(facts: Facts, softmax: ir.Node) -> Block:
     keys = axes[-1]
 
     traced = scores.trace(facts, softmax, axes)
-    weights, product, nan_guard = _to_values(facts, View(softmax.outputs[0], axes))
+    edits, probabilities = traced.edits, View(softmax.outputs[0], axes)
+    if zeroed := _zeroed_again(facts, softmax, edits):
+        # Hiding with -inf and guarding against NaN says the same.
+        edits = (*edits[:-1], replace(edits[-1], number=-math.inf))
+        probabilities = View(zeroed, axes)
+    weights, product, nan_guard = _to_values(facts, probabilities)
     query_view, key_view, channels = products.split_scores(facts, traced.product, keys)
     value_view, mixed, value_channels = products.weigh_values(facts, weights[-1], product, keys)
     query, key = _trail(facts, query_view, scaled=True), _trail(facts, key_view, scaled=True)
@@ -76,12 +81,12 @@ def recognise(facts: Facts, softmax: ir.Node) -> Block:
         scale=scale,
         query_factors=traced.query_factors,
         softcap=traced.softcap,
-        edits=traced.edits,
-        nan_guard=nan_guard,
+        edits=edits,
+        nan_guard=nan_guard or zeroed is not None,
         cache=_cache(facts, key.source, value.source, lying, (channels, value_channels), tokens),
         heads_first=bool(kv_heads) and _exists_as(value, (*lying, value_channels)),
         product=product,
-        replaced=(*traced.values, *(view.value for view in views)),
+        replaced=(*traced.values, *softmax.outputs, *(view.value for view in views)),
     )
 
 
@@ -99,6 +104,16 @@ def _precision(facts: Facts, operands: list[ir.Value], traced: scores.Scores) ->
     if dtype == ir.DataType.FLOAT and ir.DataType.FLOAT16 in map(facts.dtype, traced.values):
         raise Refusal("It rounds its scores to float16, which the fused operators would not.")
     return dtype
+
+
+def _zeroed_again(facts: Facts, softmax: ir.Node, edits: tuple[Edit, ...]) -> ir.Value | None:
+    """The result of `Where(hidden, 0, Softmax(Where(hidden, lowest, scores)))`."""
+    before, after = nodes.made_by(softmax.inputs[0], "Where"), nodes.only_reader(softmax.outputs[0])
+    if before is None or after is None or nodes.kind(after) != "Where" or edits[-1].kind != "hide":
+        return None
+    conditions = {facts.unchanged_from(node.inputs[0]) for node in (before, after)}
+    is_zero = scores.uniform(facts, nodes.operands(after)[1]) == 0
+    return after.outputs[0] if len(conditions) == 1 and is_zero else None
 
 
 def _to_values(facts: Facts, view: View) -> tuple[list[View], ir.Node, bool]:

@@ -215,10 +215,11 @@ def _net_effect(steps: list[_Step]) -> tuple[float, float | None, tuple[Edit, ..
         if edit.kind == "scale":
             factor *= edit.number
         elif edit.kind != "add" and edit.number > ABSORBING:
-            # Nothing may follow that would tell a mild fill from a hard one.
-            if later or edit.number > HIDING:
+            is_rescaled = any(s.edit is None or s.edit.kind == "scale" for s in later)
+            if is_rescaled or edit.number > HIDING or (later and edit.kind == "floor"):
                 raise Refusal(f"It writes {edit.number:g} over scores, which no bias can do.")
-            if edit.kind != "floor":
+            # As the last step, a hard fill also matches where a query sees no key.
+            if edit.kind != "floor" and not later:
                 edit = replace(edit, number=ABSORBING)
         if edits or edit.kind in ("add", "keep", "hide"):
             edits.append(edit)

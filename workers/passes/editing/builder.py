@@ -94,7 +94,7 @@ class Builder:
     def weight(self, tensor: ir.TensorProtocol) -> ir.Value:
         name = next(self._names)
         self.graph.initializers[name] = value = ir.val(
-            name, tensor.dtype, tensor.shape, const_value=tensor
+            name, tensor.dtype, tensor.shape.numpy(), const_value=tensor
         )
         return value
 
@@ -176,7 +176,7 @@ class Builder:
             wanted in (1, own)
             for own, wanted in zip(self.facts.shape(value) or (), shape, strict=True)
         )
-        if covers and not self.facts.symbols.equal:
+        if covers and not self.facts.symbols.assumptions:
             return value
         return self.op("Expand", value, self.vector(shape))
 

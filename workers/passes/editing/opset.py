@@ -16,7 +16,14 @@ OLDEST = 11
 # The first with Attention, RotaryEmbedding and RMSNormalization, and its IR version.
 MODERN, MODERN_IR_VERSION = 23, 11
 # Operators whose meaning or defaults changed, with the opset that changed them.
-_CHANGED = {"DFT": 20, "GridSample": 20, "GroupNormalization": 21, "RoiAlign": 16}
+_CHANGED = {"DFT": 20, "GridSample": 20, "GroupNormalization": 21}
+# onnxruntime has these for older opsets only.
+WITHOUT_KERNEL = frozenset(
+    (
+        "GlobalLpPool MaxRoiPool Multinomial RandomNormal RandomNormalLike RandomUniform "
+        "RandomUniformLike RoiAlign"
+    ).split()
+)
 # Before opset 13 these flattened all axes from `axis` on.
 _FLATTENED = ("Hardmax", "LogSoftmax", "Softmax")
 
@@ -29,6 +36,8 @@ def obstacle(facts: Facts) -> str | None:
     if opset < OLDEST:
         return f"the model's opset, {opset}, is older than {OLDEST}"
     for node in facts.model.graph.all_nodes():
+        if nodes.kind(node) in WITHOUT_KERNEL:
+            return f"onnxruntime cannot run the model's {node.op_type} in opset {MODERN}"
         if not node.domain and _changes_meaning(facts, node):
             return f"the model's {node.op_type} means something else in opset {MODERN}"
     return None
