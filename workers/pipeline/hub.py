@@ -169,8 +169,8 @@ def _explain(error: BaseException, model: str, revision: str | None, token: bool
     if status in (403, 404, 410) or isinstance(error, errors.DisabledRepoError):
         return KilnError(
             ErrorCode.MODEL_NOT_FOUND,
-            f"The Hub does not serve {model}. Check the id; if the model is private, set HF_TOKEN "
-            "to a token that may read it.",
+            f"The Hub does not serve {model} (it answered {status}). Check the id; if the model "
+            "is private, set HF_TOKEN to a token that may read it.",
         )
     # The exception's own text is left out: it can hold a signed URL or a proxy's password.
     return _unreachable(model, f"it answered {status}" if status else type(error).__name__)

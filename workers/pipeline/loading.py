@@ -56,6 +56,7 @@ def load_model(
     *,
     embeds_sentences: bool = False,
     head_from_embeddings: bool = False,
+    eager: bool = False,
 ) -> PreTrainedModel:
     """With SDPA attention where the architecture has it, which is transformers' own default."""
     try:
@@ -64,7 +65,7 @@ def load_model(
             config=config,
             torch_dtype=torch.float32,
             weights_only=True,
-            **({"attn_implementation": "eager"} if _needs_eager(config) else {}),
+            **({"attn_implementation": "eager"} if eager else {}),
             local_files_only=True,
             ignore_mismatched_sizes=True,  # They come back in a list, and are refused below.
             output_loading_info=True,
@@ -100,8 +101,10 @@ def caps_attention(config: PretrainedConfig) -> bool:
     return config.model_type == "gemma2" and config.attn_logit_softcapping is not None
 
 
-def _needs_eager(config: PretrainedConfig) -> bool:
-    return caps_attention(config) and saved_by_version_5(vars(config))
+def needs_eager(config: PretrainedConfig, settings: dict[str, Any]) -> bool:
+    """Whether SDPA would compute another model than the one that `settings` were saved from."""
+    asked = "eager" in (settings.get("attn_implementation"), settings.get("_attn_implementation"))
+    return caps_attention(config) and (asked or saved_by_version_5(settings))
 
 
 def _refuse_random_weights(name: str, model: PreTrainedModel, task: str, missing: set[str]) -> None:

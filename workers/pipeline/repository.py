@@ -1,6 +1,7 @@
 """Where a model's files come from: a Hub repository at one commit, or a folder."""
 
 import json
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
@@ -24,12 +25,24 @@ class Repository:
     def fetch(self, file: str) -> Path:
         if file not in self.files or not stays_inside(file):
             raise invalid_file(self.name, file, "is not one of its files")
-        return self.locate(file)
+        path = self.locate(file)
+        if not path.exists():
+            raise KilnError(
+                ErrorCode.INVALID_MODEL_FILE,
+                f"In {self.name}, {file} is a link that leads nowhere. A folder from the Hub's "
+                "cache holds only links: copy it with `cp -L`.",
+            )
+        if not os.access(path, os.R_OK):
+            raise KilnError(
+                ErrorCode.INVALID_MODEL_FILE,
+                f"In {self.name}, {file} may not be read. Let the user that runs onnxkiln read it.",
+            )
+        return path
 
     def read_json(self, file: str, kind: type = dict) -> Any:
         try:
             content = json.loads(self.fetch(file).read_bytes())
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise invalid_file(self.name, file, f"is not JSON ({first_line(error)})") from error
         if not isinstance(content, kind):
             raise invalid_file(self.name, file, f"does not hold a JSON {kind.__name__}")
@@ -50,9 +63,16 @@ def local_repository(folder: Path, name: str | None = None) -> Repository:
             ErrorCode.MODEL_NOT_FOUND,
             f"{folder} is not a folder. Name the folder that holds the model's config.json.",
         )
+    if not os.access(folder, os.R_OK | os.X_OK):
+        raise KilnError(
+            ErrorCode.INVALID_MODEL_FILE,
+            f"The folder {folder.name} may not be read. Let the user that runs onnxkiln read it.",
+        )
     # No model keeps a file deeper than this, and a training run's folder can be huge.
     paths = [*folder.glob("*"), *folder.glob("[!.]*/*")]
-    files = frozenset(path.relative_to(folder).as_posix() for path in paths if path.is_file())
+    # A link that leads nowhere is listed, or a lost tokenizer would pass for no tokenizer.
+    found = [path for path in paths if path.is_file() or (path.is_symlink() and not path.exists())]
+    files = frozenset(path.relative_to(folder).as_posix() for path in found)
     return Repository(name or folder.name, files, folder.joinpath)
 
 

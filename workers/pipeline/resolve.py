@@ -18,11 +18,12 @@ from workers.contract.report import Source
 from workers.contract.request import OptimizeRequest
 from workers.pipeline import sentence_modules, transformers5
 from workers.pipeline.architectures import FEATURES, check_architecture, encoder_alone_config
+from workers.pipeline.causes import first_line
 from workers.pipeline.hub import hub_repository
-from workers.pipeline.loading import caps_attention, load_config, load_model
+from workers.pipeline.loading import caps_attention, load_config, load_model, needs_eager
 from workers.pipeline.preprocessors import load_preprocessors, stage_companions
 from workers.pipeline.quiet import quiet
-from workers.pipeline.repository import Repository, local_repository
+from workers.pipeline.repository import Repository, invalid_file, local_repository
 from workers.pipeline.sentence_head import SentenceHead
 from workers.pipeline.task_choice import choose_task
 from workers.pipeline.weights import choose_weights, stage_weights
@@ -41,6 +42,7 @@ class Checkpoint:
     processor: Any
     sentence_head: SentenceHead | None
     head_from_embeddings: bool
+    eager: bool
     notes: list[str]
 
     @quiet()
@@ -52,6 +54,7 @@ class Checkpoint:
             self.source.task,
             embeds_sentences=self.sentence_head is not None,
             head_from_embeddings=self.head_from_embeddings,
+            eager=self.eager,
         )
         return Subject(
             model,
@@ -74,7 +77,10 @@ def resolve(request: OptimizeRequest, folder: Path, emit: Emit) -> Checkpoint:
 
     settings = _read_config(repository)
     check_architecture(name, settings)
-    settings = transformers5.translate_config(settings)
+    try:
+        settings = transformers5.translate_config(settings)
+    except (AttributeError, KeyError, TypeError) as error:  # a setting of the wrong type
+        raise invalid_file(name, "config.json", f"is not valid ({first_line(error)})") from error
     folder.mkdir(parents=True)
     full = settings | {"is_encoder_decoder": load_config(name, settings, folder).is_encoder_decoder}
     task = choose_task(repository, full, request.task, embeds)
@@ -97,8 +103,12 @@ def resolve(request: OptimizeRequest, folder: Path, emit: Emit) -> Checkpoint:
     notes += _ensure_pad_token(config, task, tokenizer)
     if transformers5.saved_by_version_5(settings):
         notes.append("The checkpoint was saved by transformers 5, and translated for version 4.")
-    elif caps_attention(config):
-        notes.append("Attention scores are not soft-capped, as in transformers 4's default, SDPA.")
+    eager = needs_eager(config, settings)
+    if caps_attention(config) and not eager:
+        notes.append(
+            "Attention scores are not soft-capped, as in transformers 4's default, SDPA. For the "
+            'cap, add "attn_implementation": "eager" to config.json.'
+        )
     if settings.get("auto_map"):
         notes.append("The repository's own code was not run; transformers' class was used.")
     source = Source(
@@ -109,7 +119,16 @@ def resolve(request: OptimizeRequest, folder: Path, emit: Emit) -> Checkpoint:
         license=_license(whole),
     )
     return Checkpoint(
-        source, folder, companions, config, tokenizer, processor, head, head_from_embeddings, notes
+        source,
+        folder,
+        companions,
+        config,
+        tokenizer,
+        processor,
+        head,
+        head_from_embeddings,
+        eager,
+        notes,
     )
 
 
@@ -150,7 +169,7 @@ def _ensure_pad_token(config: PretrainedConfig, task: str, tokenizer: Any) -> li
 def _license(repository: Repository) -> str | None:
     if repository.license or "README.md" not in repository.files:
         return repository.license
-    with suppress(ValueError, yaml.YAMLError):  # A broken card must not fail the job.
+    with suppress(KilnError, ValueError, yaml.YAMLError):  # A broken card must not fail the job.
         stated = (metadata_load(repository.fetch("README.md")) or {}).get("license")
         names = stated if isinstance(stated, list) else [stated]
         return ", ".join(name for name in names if isinstance(name, str)) or None

@@ -1,4 +1,5 @@
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -72,6 +73,7 @@ def test_any_format_loads_in_fp32_with_sdpa(dtype, saving, tmp_path):
         ({"intermediate_size": 32}, ErrorCode.CORRUPT_WEIGHTS, "another shape"),
         ({"num_hidden_layers": 3}, ErrorCode.CORRUPT_WEIGHTS, "layer.2"),
         ({"num_attention_heads": 5}, ErrorCode.INVALID_MODEL_FILE, "config.json"),
+        ({"rope_parameters": "long"}, ErrorCode.INVALID_MODEL_FILE, "config.json"),
     ],
 )
 def test_a_config_that_cannot_be_served_is_refused_by_name(bert, tmp_path, config, code, named):
@@ -215,3 +217,31 @@ def test_a_local_models_licence_comes_from_its_card(bert, tmp_path, card, expect
     (bert / "README.md").write_text(card)
     source = resolved(bert, tmp_path).source
     assert (source.model_id, source.commit, source.license) == ("bert", None, expected)
+
+
+@pytest.mark.parametrize("file", [WEIGHTS, "tokenizer.json", "config.json"])
+def test_a_link_that_leads_nowhere_is_named(bert, tmp_path, file):
+    (bert / file).unlink()
+    (bert / file).symlink_to("../../blobs/lost")
+    error = refusal(bert, tmp_path)
+    assert error.code == ErrorCode.INVALID_MODEL_FILE
+    assert f"{file} is a link" in error.message
+
+
+@pytest.mark.parametrize("name", [WEIGHTS, "bert"])
+def test_what_may_not_be_read_is_named(bert, tmp_path, monkeypatch, name):
+    access = os.access  # Modes do not bind root, who runs the tests in a container.
+    monkeypatch.setattr(os, "access", lambda p, *a: Path(p).name != name and access(p, *a))
+    error = refusal(bert, tmp_path)
+    assert error.code == ErrorCode.INVALID_MODEL_FILE
+    assert f"{name} may not be read" in error.message
+
+
+def test_a_soft_cap_is_kept_where_the_config_asks_for_eager_attention(tmp_path):
+    if not ZOO["gemma2"].available:
+        pytest.skip("Optimum cannot export Gemma 2 under this transformers")
+    folder = save_model("gemma2", tmp_path / "gemma2")
+    edit_json(folder / "config.json", attn_implementation="eager")
+    checkpoint = resolved(folder, tmp_path)
+    assert checkpoint.load().config._attn_implementation == "eager"
+    assert checkpoint.notes == []
