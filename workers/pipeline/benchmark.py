@@ -10,11 +10,12 @@ from workers.contract.measurements import Benchmark, Footprint, WorkloadResult
 from workers.contract.progress import Emit, Log
 from workers.contract.request import Workload
 from workers.passes.run import count_operators
+from workers.pipeline.causes import one_line
 from workers.pipeline.exported_model import ExportedModel, graph_files
 from workers.pipeline.host_lock import heavy_work, quiet_host
 from workers.pipeline.machine import cpu_limit
 from workers.pipeline.onnx_file import read_model
-from workers.pipeline.sessions import first_line, require_provider
+from workers.pipeline.sessions import require_provider
 from workers.pipeline.timing import CONFIDENCE, Rounds, interleave, speedup_of, timing_of
 from workers.tasks.cases import Sampler
 from workers.tasks.subject import Subject
@@ -91,7 +92,7 @@ def _replay(model: ExportedModel, load: Load, workload: Workload) -> Callable[[]
     except Exception as error:
         raise KilnError(
             ErrorCode.INVALID_WORKLOAD,
-            f"The model cannot run the workload {workload.name!r} ({first_line(error)}). "
+            f"The model cannot run the workload {workload.name!r} ({one_line(error)}). "
             "Ask for a workload with fewer or shorter rows.",
         ) from error
     timed = calls[-1:] if load.last_call_only else calls

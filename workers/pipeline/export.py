@@ -7,6 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import onnx_ir as ir
 import torch
 from optimum.exporters.onnx.convert import export_models
 from optimum.exporters.onnx.utils import _get_submodels_and_onnx_configs
@@ -20,11 +21,14 @@ from workers.pipeline.graph_files import load_graph, save_graph
 from workers.pipeline.merging import merge_decoders, share_tied_weights
 from workers.pipeline.model_files import save_configs
 from workers.pipeline.quiet import quiet
+from workers.pipeline.sessions import within_the_cpu_limit
 from workers.pipeline.tracing import (
     add_sentence_embedding,
     trace_at_the_configured_image_size,
     trace_on_a_real_cache,
 )
+from workers.tasks.form import form_of
+from workers.tasks.subject import Subject
 
 _FIRST_STEP = "decoder_model.onnx"
 _CACHED_STEP = "decoder_with_past_model.onnx"
@@ -51,10 +55,11 @@ def export_model(
     except (KilnError, MemoryError, OSError):
         raise
     except Exception as error:
+        cause = first_line(error).replace(f"{folder}/", "")
         raise KilnError(
             ErrorCode.EXPORT_FAILED,
             f"Optimum could not export this {model.config.model_type} model for {task} "
-            f"({first_line(error)}). Check that the task suits the model; if it does, the "
+            f"({cause}). Check that the task suits the model; if it does, the "
             "exporter cannot trace this configuration.",
         ) from error
     save_configs(model, folder)
@@ -88,20 +93,21 @@ def _trace(
     if sentence_head is not None:
         add_sentence_embedding(model, parts["model"][1], sentence_head)
 
-    export_models(
-        parts,
-        output_dir=folder,
-        opset=config.DEFAULT_ONNX_OPSET,
-        output_names=[f"{name}.onnx" for name in parts],
-        input_shapes=_dummy_shapes(model),
-        dtype="fp32",
-    )
+    with within_the_cpu_limit():
+        export_models(
+            parts,
+            output_dir=folder,
+            opset=config.DEFAULT_ONNX_OPSET,
+            output_names=[f"{name}.onnx" for name in parts],
+            input_shapes=_dummy_shapes(model, task),
+            dtype="fp32",
+        )
     return [f"{name}.onnx" for name in parts]
 
 
 def _finish(traced: Path, name: str, folder: Path) -> Path:
     model = load_graph(traced / name)
-    changed = share_tied_weights(model)
+    changed = share_tied_weights(model) | _free_image_sizes(model.graph)
     if name == _FIRST_STEP and (traced / _CACHED_STEP).exists():
         cached = load_graph(traced / _CACHED_STEP)
         share_tied_weights(cached)
@@ -114,8 +120,30 @@ def _finish(traced: Path, name: str, folder: Path) -> Path:
     return folder / name
 
 
-def _dummy_shapes(model: PreTrainedModel) -> dict[str, int]:
+def _free_image_sizes(graph: ir.Graph) -> bool:
+    """Optimum writes a feature map's traced size into the graph, though it follows the image's."""
+
+    def sides(value: ir.Value) -> tuple[Any, ...]:
+        return value.shape[2:] if value.shape is not None and len(value.shape) == 4 else ()
+
+    image = [
+        side for value in graph.inputs if value.name == "pixel_values" for side in sides(value)
+    ]
+    if all(isinstance(side, int) for side in image):
+        return False
+    maps = [value for value in graph.outputs if any(isinstance(s, int) for s in sides(value))]
+    for value in maps:
+        assert value.shape is not None
+        value.shape = ir.Shape([*value.shape[:2], f"{value.name}_height", f"{value.name}_width"])
+    return bool(maps)
+
+
+def _dummy_shapes(model: PreTrainedModel, task: str) -> dict[str, int]:
     shapes = dict(DEFAULT_DUMMY_SHAPES)
+    form = form_of(Subject(model, task))
+    for limit in filter(None, (form.max_length, form.max_decoder_length)):
+        # A cached step is traced with as many new tokens as cached ones.
+        shapes["sequence_length"] = min(shapes["sequence_length"], max(2, limit // 2))
     if model.config.model_type == "whisper":
         # Its encoder takes one length only, and halves it.
         shapes["nb_max_frames"] = 2 * model.config.max_source_positions

@@ -8,6 +8,7 @@ from workers.contract.errors import KilnError
 from workers.contract.graphs import PassName
 from workers.contract.measurements import Parity
 from workers.contract.report import DroppedPass
+from workers.pipeline.causes import one_line
 
 T = TypeVar("T")
 Attempt = Callable[[Sequence[PassName]], tuple[T, Parity]]
@@ -59,6 +60,5 @@ def _try(attempt: Attempt[T], names: tuple[PassName, ...]) -> tuple[T, Parity] |
     except (KilnError, OSError, MemoryError):
         raise  # the machine's fault, or the request's; not a pass's
     except Exception as error:
-        cause = " ".join(str(error).split())[:300]
-        return f"It raised {type(error).__name__}: {cause}"
+        return f"It raised {type(error).__name__}: {one_line(error)}"
     return (result, parity) if parity.passed else f"It broke parity. {parity.failure}"

@@ -1,5 +1,7 @@
 """Open onnxruntime sessions as a user would, on the provider asked for and on no other."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,7 @@ import onnxruntime as ort
 
 from workers.contract.errors import ErrorCode, KilnError
 from workers.contract.graphs import Provider
+from workers.pipeline.causes import one_line
 from workers.pipeline.machine import cpu_limit
 
 CPU = "CPUExecutionProvider"
@@ -32,18 +35,14 @@ def require_provider(provider: Provider) -> None:
     except KilnError:
         raise
     except Exception as error:
-        raise _no_cuda(first_line(error)) from error
+        raise _no_cuda(one_line(error)) from error
 
 
 def open_session(
     model: Path | bytes, provider: Provider = "cpu", *, timed: bool = False
 ) -> ort.InferenceSession:
     """A session with the default graph optimizations, which are part of what gets checked."""
-    options = ort.SessionOptions()
-    options.intra_op_num_threads = cpu_limit()
-    options.log_severity_level = FATAL_ONLY
-    # By default threads spin on after a run, and take the cores from whatever runs next.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
+    options = _limited(ort.SessionOptions())
     providers: list[Any] = [CPU]
     if provider == "cuda":
         # TF32 keeps 10 bits of the mantissa: fine for a timing, too coarse for parity.
@@ -55,19 +54,35 @@ def open_session(
     return session
 
 
+@contextmanager
+def within_the_cpu_limit() -> Iterator[None]:
+    """Limit the sessions that Optimum or a snippet opens; they would count the host's cores."""
+    create = ort.InferenceSession.__init__
+
+    def limited(session: Any, model: Any, sess_options: Any = None, *args: Any, **kw: Any) -> None:
+        create(session, model, _limited(sess_options or ort.SessionOptions()), *args, **kw)
+
+    ort.InferenceSession.__init__ = limited
+    try:
+        yield
+    finally:
+        ort.InferenceSession.__init__ = create
+
+
+def _limited(options: ort.SessionOptions) -> ort.SessionOptions:
+    options.intra_op_num_threads = cpu_limit()
+    options.log_severity_level = FATAL_ONLY
+    # By default threads spin on after a run, and take the cores from whatever runs next.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return options
+
+
 def numpy_type(declared: str) -> np.dtype | None:
     """The dtype of a session's input, from a name such as `tensor(float)`; None if no tensor."""
     if not declared.startswith("tensor("):
         return None
     element = onnx.TensorProto.DataType.Value(declared[len("tensor(") : -1].upper())
     return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(element))
-
-
-def first_line(error: BaseException) -> str:
-    """An exception in a line that fits a report."""
-    text = " ".join(str(error).split()) or type(error).__name__
-    text = text.removeprefix("[ONNXRuntimeError] : ")
-    return (text if len(text) <= 400 else f"{text[:200]} ... {text[-195:]}").rstrip(".")
 
 
 def _no_cuda(cause: str) -> KilnError:

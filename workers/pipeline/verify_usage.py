@@ -13,7 +13,8 @@ from transformers import LogitsProcessorList
 
 from workers.contract.graphs import Provider
 from workers.contract.measurements import Parity, ParityCase
-from workers.pipeline.sessions import first_line
+from workers.pipeline.causes import one_line
+from workers.pipeline.sessions import within_the_cpu_limit
 from workers.tasks.agreement import (
     BOUND,
     MAX_BOUND,
@@ -25,15 +26,22 @@ from workers.tasks.agreement import (
     expect,
     is_near_miss,
     judge,
+    widening_note,
 )
 from workers.tasks.case import Case
 from workers.tasks.cases import Sampler
-from workers.tasks.form import Form, form_of
+from workers.tasks.form import Form
 from workers.tasks.masks import mask_of
 from workers.tasks.reference import as_torch, jittered_references, reference_of
 from workers.tasks.subject import Subject
 from workers.tasks.text_samples import PROSE
-from workers.tasks.usage import MASK_REPAIR, needs_mask_repair, usage_snippet
+from workers.tasks.usage import (
+    MASK_REPAIR,
+    PLAIN_SEARCH,
+    needs_mask_repair,
+    usage_form,
+    usage_snippet,
+)
 
 SNIPPET = "the model card's snippet"
 PROMPT_LENGTHS = (19, 6, 11)
@@ -66,22 +74,22 @@ class UsageCheck:
         self.notes: list[str] = []
 
     def run(self, folder: Path) -> Parity:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), within_the_cpu_limit():
             return Parity.of(self._cases(folder))
 
     def _cases(self, folder: Path) -> Iterator[ParityCase]:
-        subject, form = self._subject, form_of(self._subject)
+        subject, form = self._subject, usage_form(self._subject)
         names: dict[str, Any] = {"print": lambda *_: None}
         try:
             exec(usage_snippet(subject, self._provider, str(folder)), names)
         except MemoryError:
             raise
         except Exception as error:
-            cause = first_line(error).replace(str(folder), ".")
+            cause = one_line(error).replace(str(folder), ".")
             yield judge(SNIPPET, "the run", [Finding(None, cause)])
             return
         yield judge(SNIPPET, "the run", [Finding(0.0)])
-        if form.source == "text" and subject.tokenizer is not None:
+        if form.source == "text" and "tokenizer" in names:
             yield judge(SNIPPET, "token ids", [_same_ids(subject.tokenizer, names["tokenizer"])])
         if "outputs" in names:
             yield from self._outputs(form, names["inputs"], names["outputs"])
@@ -102,6 +110,7 @@ class UsageCheck:
                 others = jittered_references(self._subject, form, case, case.inputs)
                 noise = [distance(other[0][name], expected[name], USUAL_PEAK) for other in others]
                 line = judge(SNIPPET, name, [finding], bound_for(noise))
+                self.notes += widening_note([line])
             yield line
 
     def _generation(self, form: Form, model: Any) -> Iterator[ParityCase]:
@@ -129,7 +138,7 @@ class UsageCheck:
                 except Exception as error:
                     self.notes.append(
                         f"The check '{name}' was left out, because the PyTorch model does not "
-                        f"take it ({first_line(error)})."
+                        f"take it ({one_line(error)})."
                     )
                     continue
                 self._searches[beams] = search
@@ -138,7 +147,7 @@ class UsageCheck:
             except MemoryError:
                 raise
             except Exception as error:
-                finding = Finding(None, first_line(error))
+                finding = Finding(None, one_line(error))
             yield judge(name, "tokens", [finding], bound)
 
 
@@ -174,8 +183,7 @@ def _generate(
     tensors = {name: value.to(model.device) for name, value in as_torch(inputs).items()}
     processors = LogitsProcessorList([on_scores] if on_scores else [])
     with torch.no_grad():
-        result = model.generate(**tensors, **settings, logits_processor=processors)
-    return getattr(result, "sequences", result).cpu()
+        return model.generate(**tensors, **settings, logits_processor=processors).cpu()
 
 
 def _prompts(sampler: Sampler) -> Tensors:
@@ -183,6 +191,8 @@ def _prompts(sampler: Sampler) -> Tensors:
     form = sampler.form
     if form.source == "audio":
         return sampler.clips(2.2, 0.9)
+    if form.source != "text":
+        return sampler.media(2, seconds=0)
     room = (form.max_length or np.inf) - NEW_TOKENS * (form.decoder == "causal")
     lengths = [int(max(1, min(length, room))) for length in PROMPT_LENGTHS]
     if form.decoder == "cross":
@@ -193,12 +203,7 @@ def _prompts(sampler: Sampler) -> Tensors:
 
 def _settings(sampler: Sampler) -> dict[str, Any]:
     """Everything else comes from each side's own generation config, which is thereby checked."""
-    settings = {
-        "do_sample": False,
-        "num_return_sequences": 1,
-        "max_new_tokens": NEW_TOKENS,
-        "min_new_tokens": NEW_TOKENS,
-    }
+    settings = PLAIN_SEARCH | {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS}
     if sampler.subject.model.generation_config.pad_token_id is None:
         settings["pad_token_id"] = sampler.decoder_vocabulary.pad
     return settings

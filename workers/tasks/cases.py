@@ -13,9 +13,10 @@ from workers.tasks.form import Form, form_of, part_config
 from workers.tasks.masks import PADDING_WORDS, padding_mask
 from workers.tasks.media_samples import audio_inputs, image_inputs
 from workers.tasks.subject import Subject
-from workers.tasks.text_samples import Vocabulary, text_inputs, vocabulary_of
+from workers.tasks.text_samples import Part, Vocabulary, text_inputs, token_ids, vocabulary_of
 
 ENCODER_FILE = "encoder_model.onnx"
+ONE_TOKEN = "one token"
 BATCH, LENGTH, SINGLE_LENGTH = 3, 77, 33
 # After the prefill: two steps of one token, then three tokens at once.
 STEPS = (1, 1, 3)
@@ -119,6 +120,7 @@ def parity_cases(sampler: Sampler) -> list[Case]:
 def case_notes(subject: Subject) -> list[str]:
     """What the cases leave out, for the report."""
     form = form_of(subject)
+    reader: Part = "decoder" if form.decoder == "causal" else "encoder"
     notes = []
     if form.source == "dummy":
         notes.append(
@@ -127,6 +129,11 @@ def case_notes(subject: Subject) -> list[str]:
         )
     elif form.source == "text" and subject.tokenizer is None:
         notes.append("The model has no tokenizer: it was checked and timed on generated token ids.")
+    elif form.source == "text" and not token_ids(subject, reader):
+        notes.append(
+            "The tokenizer does not turn plain text into ids in the model's vocabulary: the model "
+            "was checked and timed on generated token ids."
+        )
     elif form.source != "text" and subject.processor is None:
         notes.append("The model has no processor: it was checked and timed on generated tensors.")
     if form.source == "text":
@@ -161,7 +168,7 @@ def _text_cases(sampler: Sampler) -> list[Case]:
         return sampler.text(padding_mask(1, tokens, "none"))
 
     cases = [
-        sampler.case("one token", unpadded(1), 1, 1),
+        sampler.case(ONE_TOKEN, unpadded(1), 1, 1),
         sampler.case(f"1 x {single}", unpadded(single), 1, *STEPS),
     ]
     for index, (padding, words) in enumerate(PADDING_WORDS.items()):
@@ -184,7 +191,7 @@ def _causal_cases(sampler: Sampler) -> list[Case]:
         return Case(name, decoding=sampler.decoding(mask, *ends))
 
     return [
-        case("one token", padding_mask(1, 1, "none"), (1, 1)),
+        case(ONE_TOKEN, padding_mask(1, 1, "none"), (1, 1)),
         case(f"1 x {single}", padding_mask(1, single, "none"), STEPS),
         *(
             case(

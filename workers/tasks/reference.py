@@ -19,7 +19,7 @@ Reference = list[dict[str, Expected]]
 
 # Outputs with one vector for each row of the batch, and not one for each position.
 POOLED_OUTPUTS = {"sentence_embedding", "pooler_output"}
-POOLED_TASKS = {"text-classification", "image-classification"}
+POOLED_TASKS = {"audio-classification", "image-classification", "text-classification"}
 CACHE_NAMES = {
     1: ("key_value",),
     2: ("key", "value"),

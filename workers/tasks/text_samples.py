@@ -27,6 +27,8 @@ PROSE = (
 MIN_DISTINCT_TOKENS = 16
 ROW_STRIDE = 37  # each row starts at another place in the prose
 
+Part = Literal["encoder", "decoder"]
+
 
 @dataclass(frozen=True)
 class Vocabulary:
@@ -48,11 +50,11 @@ class Vocabulary:
         return ids
 
 
-def vocabulary_of(subject: Subject, part: Literal["encoder", "decoder"]) -> Vocabulary:
+def vocabulary_of(subject: Subject, part: Part) -> Vocabulary:
     config = part_config(subject.config, part)
-    size = (part == "decoder" and getattr(config, "decoder_vocab_size", None)) or config.vocab_size
+    size = _vocabulary_size(subject, part)
     bos, pad, eos = (_token(config, f"{n}_token_id", size) for n in ("bos", "pad", "eos"))
-    stream, prefix, suffix = _tokenized(subject.tokenizer, size)
+    stream, prefix, suffix = _tokenized(subject.tokenizer, token_ids(subject, part))
     if len(set(stream)) < MIN_DISTINCT_TOKENS:
         ordinary = np.setdiff1d(np.arange(size), [*bos, *pad, *eos])
         stream = np.random.default_rng(0).choice(ordinary, 1021).tolist()
@@ -84,19 +86,32 @@ def text_inputs(
     return inputs | {name: value for name, value in optional.items() if name in names}
 
 
-def _tokenized(tokenizer: Any, size: int) -> tuple[list[int], list[int], list[int]]:
-    if tokenizer is None:
-        return [], [], []
+def token_ids(subject: Subject, part: Part, text: str = PROSE) -> list[int]:
+    """Empty unless the model has a tokenizer that turns plain text into ids in its vocabulary."""
+    if subject.tokenizer is None:
+        return []
     # A call changes a fast tokenizer's truncation and padding, which are saved with the artifact.
-    tokenizer = deepcopy(tokenizer)
+    tokenizer = deepcopy(subject.tokenizer)
     try:
-        ids = tokenizer(PROSE, verbose=False)["input_ids"]
+        ids = tokenizer(text, verbose=False)["input_ids"]
     except Exception:  # some want words and boxes, or a language, and not plain text
+        return []
+    return ids if max(ids, default=0) < _vocabulary_size(subject, part) else []
+
+
+def _vocabulary_size(subject: Subject, part: Part) -> int:
+    config = part_config(subject.config, part)
+    return (part == "decoder" and getattr(config, "decoder_vocab_size", None)) or config.vocab_size
+
+
+def _tokenized(tokenizer: Any, ids: list[int]) -> tuple[list[int], list[int], list[int]]:
+    """The ordinary tokens among `ids`, and the special ones before and after them."""
+    if not ids:
         return [], [], []
     special = {*tokenizer.all_special_ids} - {tokenizer.unk_token_id}
     special |= {tokenizer.bos_token_id, tokenizer.eos_token_id}
     ordinary = [index for index, token in enumerate(ids) if token not in special]
-    if not ordinary or max(ids) >= size:
+    if not ordinary:
         return [], [], []
     return [ids[index] for index in ordinary], ids[: ordinary[0]], ids[ordinary[-1] + 1 :]
 

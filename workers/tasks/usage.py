@@ -5,15 +5,16 @@ Every snippet leaves `model`, and all but the barest leave `inputs` and either `
 """
 
 import json
+from dataclasses import replace
 
 from optimum.utils import is_transformers_version
 
 from workers.contract.graphs import Provider
 from workers.tasks.dummy_samples import onnx_config_of
-from workers.tasks.form import Form, accepts, form_of
+from workers.tasks.form import SOURCES, Form, accepts, form_of
 from workers.tasks.media_samples import audio_inputs, has_fixed_window, image_inputs
 from workers.tasks.subject import Subject
-from workers.tasks.text_samples import vocabulary_of
+from workers.tasks.text_samples import token_ids, vocabulary_of
 
 NEW_TOKENS = 12
 LOADERS = {
@@ -26,7 +27,23 @@ LOADERS = {
     "text2text-generation": "ORTModelForSeq2SeqLM",
     "image-classification": "ORTModelForImageClassification",
     "automatic-speech-recognition": "ORTModelForCTC",
+    "audio-classification": "ORTModelForAudioClassification",
+    "image-to-text": "ORTModelForVision2Seq",
 }
+# These are checked on dummy inputs, but Optimum's class and the model's processor can show them.
+SHOWN_WITH_A_PROCESSOR = {"audio-classification": "audio", "image-to-text": "image"}
+# One repeatable sequence of tokens, whatever the generation config asks for. Some of its searches
+# would make transformers ask to download code.
+PLAIN_SEARCH = {
+    "do_sample": False,
+    "num_return_sequences": 1,
+    "num_beam_groups": 1,
+    "diversity_penalty": 0.0,
+    "penalty_alpha": None,
+    "return_dict_in_generate": False,
+}
+# The most tokens in a snippet's own list of ids.
+MAX_IDS = 8
 # The inputs that Optimum's classes pass on to a graph.
 LOADER_INPUTS = {
     "input_ids",
@@ -46,6 +63,7 @@ RESULTS = {
     "feature-extraction": ["print(outputs.last_hidden_state.shape)"],
     "text-classification": ["print(model.config.id2label[int(outputs.logits[0].argmax())])"],
     "image-classification": ["print(model.config.id2label[int(outputs.logits[0].argmax())])"],
+    "audio-classification": ["print(model.config.id2label[int(outputs.logits[0].argmax())])"],
     "token-classification": [
         "print([model.config.id2label[int(i)] for i in outputs.logits[0].argmax(-1)])"
     ],
@@ -79,8 +97,28 @@ def needs_mask_repair(form: Form) -> bool:
     return reads_mask and is_transformers_version("<", "4.50")
 
 
+def usage_form(subject: Subject) -> Form:
+    """What the snippet feeds the model, which may be more than the parity cases do."""
+    form, model = form_of(subject), subject.model
+    source = SOURCES.get(model.main_input_name)
+    if (
+        subject.processor is None
+        or not source
+        or source != SHOWN_WITH_A_PROCESSOR.get(subject.task)
+    ):
+        return form
+    if subject.task == "image-to-text":
+        settings = model.generation_config
+        # Without a first token, `generate` needs a prompt that only the model's authors know.
+        if not form.decoder or settings.decoder_start_token_id is None:
+            return form
+    return replace(form, source=source, outputs=("logits",))
+
+
 def usage_snippet(subject: Subject, provider: Provider = "cpu", folder: str = ".") -> str:
-    form = form_of(subject)
+    form = usage_form(subject)
+    if form.source == "text" and not _text_fits(subject, form):
+        subject = replace(subject, tokenizer=None)
     place = f"folder = {json.dumps(folder, ensure_ascii=False)}  # the artifact"
     if form.source == "dummy":
         return _bare_sessions(place, provider)
@@ -91,10 +129,12 @@ def usage_snippet(subject: Subject, provider: Provider = "cpu", folder: str = ".
     if form.source == "audio" and form.decoder:
         loader = "ORTModelForSpeechSeq2Seq"
     on = ', provider="CUDAExecutionProvider"' if provider == "cuda" else ""
+    if on and form.source == "image" and subject.task == "feature-extraction":
+        on += ", use_io_binding=False"  # It cannot tell a feature map's size beforehand.
     setup = [place, f"model = {loader}.from_pretrained(folder{on})"]
     classes = []
-    worded = subject.tokenizer is not None and form.source != "image"
-    if worded and (form.source == "text" or subject.task != "feature-extraction"):
+    worded = form.source == "text" or form.decoder or subject.task in WORDED_RESULTS
+    if worded and subject.tokenizer is not None:
         classes.append("AutoTokenizer")
         setup.append("tokenizer = AutoTokenizer.from_pretrained(folder)")
     if subject.processor is not None and form.source != "text":
@@ -117,6 +157,20 @@ def usage_snippet(subject: Subject, provider: Provider = "cpu", folder: str = ".
         *([f"from transformers import {', '.join(sorted(classes))}"] if classes else []),
     ]
     return "\n\n".join("\n".join(lines) for lines in (imports, setup, body)) + "\n"
+
+
+def _text_fits(subject: Subject, form: Form) -> bool:
+    """Whether the tokenizer turns the snippet's sentence into ids that the model can take."""
+    causal = form.decoder == "causal"
+    ids = token_ids(subject, "decoder" if causal else "encoder", TEXTS.get(subject.task, TEXT))
+    needed = len(ids) + (_new_tokens(form) if causal else 0)
+    return bool(ids) and needed <= (form.max_length or needed)
+
+
+def _new_tokens(form: Form) -> int:
+    if form.max_decoder_length is None:
+        return NEW_TOKENS
+    return max(1, min(NEW_TOKENS, form.max_decoder_length - MAX_IDS))
 
 
 def _inputs(subject: Subject, form: Form, names: set[str]) -> list[str]:
@@ -151,6 +205,7 @@ def _text_inputs(subject: Subject, form: Form, names: set[str]) -> list[str]:
     if tokenizer is None:
         vocabulary = vocabulary_of(subject, "decoder" if form.decoder == "causal" else "encoder")
         ids = [int(i) for i in (*vocabulary.prefix, *vocabulary.stream[:5], *vocabulary.suffix)]
+        ids = ids[-min(MAX_IDS, form.max_length or MAX_IDS) :]
         lines = [
             f"ids = torch.tensor([{ids}])  # from your tokenizer",
             'inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}',
@@ -181,8 +236,14 @@ def _call(subject: Subject, form: Form, names: set[str]) -> list[str]:
     worded = subject.tokenizer is not None
     if form.decoder:
         shown = "tokenizer.decode(tokens[0], skip_special_tokens=True)" if worded else "tokens[0]"
+        own = subject.model.generation_config
+        plain = "".join(
+            f", {name}={value}"
+            for name, value in PLAIN_SEARCH.items()
+            if getattr(own, name, None) not in (None, value)
+        )
         return [
-            f"tokens = model.generate(**inputs, max_new_tokens={NEW_TOKENS})",
+            f"tokens = model.generate(**inputs, max_new_tokens={_new_tokens(form)}{plain})",
             f"print({shown})",
         ]
 

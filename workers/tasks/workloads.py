@@ -39,10 +39,13 @@ class Load:
     unit: str
 
 
-def plan_workloads(subject: Subject, requested: Sequence[Workload] | None) -> list[Workload]:
-    form = form_of(subject)
+def plan_workloads(
+    subject: Subject, requested: Sequence[Workload] | None, memory: int | None = None
+) -> list[Workload]:
+    """`memory` is the bytes that this process may use, where that is less than the host has."""
+    form, memory = form_of(subject), memory or psutil.virtual_memory().total
     for workload in requested or ():
-        if problem := _problem(subject, form, workload):
+        if problem := _problem(subject, form, workload, memory):
             raise KilnError(
                 ErrorCode.INVALID_WORKLOAD,
                 f"The workload {workload.name!r} does not suit this model: {problem}.",
@@ -93,7 +96,7 @@ def _defaults(form: Form) -> list[Workload]:
     return workloads
 
 
-def _problem(subject: Subject, form: Form, workload: Workload) -> str | None:
+def _problem(subject: Subject, form: Form, workload: Workload, memory: int) -> str | None:
     lengths, cached = workload.lengths, workload.cache_length
     if form.source == "text" and not lengths:
         return "it reads text, so give `lengths`, one for each row, in place of `batch_size`"
@@ -109,7 +112,7 @@ def _problem(subject: Subject, form: Form, workload: Workload) -> str | None:
     if limit is not None and total > limit:
         counted = " with its cache" if cached else ""
         return f"it has {total} tokens in a row{counted}, and the model takes at most {limit}"
-    needed, memory = _least_memory(subject, workload), psutil.virtual_memory().total
+    needed = _least_memory(subject, workload)
     if needed > memory:
         return (
             f"one run needs over {needed / 1e9:.0f} GB, and this machine has {memory / 1e9:.0f}; "

@@ -78,7 +78,8 @@ def test_the_model_is_left_as_it_came(tmp_path):
 
 
 def test_a_model_that_cannot_be_traced_fails_with_the_cause(tmp_path):
-    model = build_model("bert", max_position_embeddings=4)
+    model = build_model("bert")
+    model.encoder.layer[0].output.dense = torch.nn.Linear(3, 3)
     with pytest.raises(KilnError, match="RuntimeError") as caught:
         export_model(model, "feature-extraction", tmp_path)
     assert caught.value.code == ErrorCode.EXPORT_FAILED

@@ -218,3 +218,43 @@ def test_a_model_with_no_attention_succeeds_with_no_blocks(tmp_path):
     assert report.graphs[0].attention == []
     assert "0 of 0" in (output / "README.md").read_text()
     assert (output / "preprocessor_config.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("gpt2", {"n_positions": 20}),
+        ("bert", {"max_position_embeddings": 12}),
+        pytest.param("bart", {"max_position_embeddings": 20}, marks=pytest.mark.wide),
+    ],
+)
+def test_a_model_with_few_positions_is_traced_and_shown_within_them(name, settings, tmp_path):
+    _, report = optimized(save_model(name, tmp_path / name, **settings), tmp_path)
+    assert report.dropped_passes == []
+    assert "left out" not in " ".join(report.notes)
+
+
+def test_a_tokenizer_that_outgrows_the_model_is_not_blamed_on_the_export(tmp_path):
+    _, report = optimized(save_model("bert", tmp_path / "bert", vocab_size=100), tmp_path)
+    assert "ids in the model's vocabulary" in " ".join(report.notes)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"do_sample": True, "temperature": 0.0, "return_dict_in_generate": True},
+        {"penalty_alpha": 0.6, "top_k": 4},
+        {"num_beams": 4, "num_beam_groups": 2, "diversity_penalty": 1.0, "num_return_sequences": 2},
+    ],
+)
+def test_generate_is_checked_whatever_search_the_model_asks_for(settings, tmp_path):
+    folder = save_model("gpt2", tmp_path / "gpt2")
+    edit_json(folder / "generation_config.json", drop=["_from_model_config"], **settings)
+    _, report = optimized(folder, tmp_path, passes={"only": ["clean-up"]})
+    assert {"generate, greedy", "generate, 3 beams"} <= {case.name for case in report.parity.cases}
+
+
+def test_a_feature_map_declares_no_traced_size(tmp_path):
+    output, _ = optimized(save_model("resnet", tmp_path / "m", task="feature-extraction"), tmp_path)
+    declared = ir.load(output / "model.onnx").graph.outputs[0].shape
+    assert [isinstance(size, int) for size in declared] == [False, True, False, False]

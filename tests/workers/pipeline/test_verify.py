@@ -260,3 +260,13 @@ def test_a_model_that_amplifies_rounding_is_held_to_its_own_noise(tmp_path):
     assert not verifier.verify(
         edited(tmp_path / "plain", tmp_path / "off", wrong_scale(1.1))
     ).passed
+
+
+def test_one_token_alone_is_not_parity(plain_export):
+    def refuse_more(_, __, output):
+        if output.last_hidden_state.shape[1] > 1:
+            raise ValueError("too long")
+
+    subject, folder = plain_export("bert")
+    with subject.model.register_forward_hook(refuse_more):
+        assert not Verifier(subject).verify(folder).passed

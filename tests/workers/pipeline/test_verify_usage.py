@@ -4,12 +4,15 @@ import subprocess
 import sys
 from copy import deepcopy
 
+import onnxruntime as ort
 import pytest
 import torch
-from transformers import T5EncoderModel
+from transformers import T5EncoderModel, TrOCRConfig, TrOCRForCausalLM, VisionEncoderDecoderModel
 
 from tests.workers.pipeline.faults import edited, on_output, wrong_scale
-from tests.zoo import ZOO
+from tests.zoo import ZOO, build_model, build_preprocessor
+from tests.zoo.table import TOKENS
+from workers.pipeline import sessions
 from workers.pipeline.export import export_model
 from workers.pipeline.verify import Verifier
 from workers.tasks.subject import Subject
@@ -115,3 +118,54 @@ def test_the_snippet_runs_as_pasted_in_the_artifacts_folder(plain_export):
     command = [sys.executable, "-c", usage_snippet(subject)]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
     assert done.stdout.strip() in subject.config.id2label.values()
+
+
+def test_the_snippet_keeps_to_the_containers_cores(plain_export, monkeypatch):
+    subject, folder = plain_export("bart")
+    run, threads = ort.InferenceSession.run, set()
+
+    def spy(session, *args, **kwargs):
+        threads.add(session.get_session_options().intra_op_num_threads)
+        return run(session, *args, **kwargs)
+
+    monkeypatch.setattr(sessions, "cpu_limit", lambda: 1)
+    monkeypatch.setattr(ort.InferenceSession, "run", spy)
+    assert Verifier(subject).verify_usage(folder).passed
+    assert threads == {1}
+    default = ort.InferenceSession(folder / "encoder_model.onnx").get_session_options()
+    assert default.intra_op_num_threads == 0
+
+
+@pytest.mark.parametrize("decoder", ["gpt2", pytest.param("trocr", marks=pytest.mark.wide)])
+def test_a_captioning_model_generates_pytorchs_tokens(decoder, tmp_path):
+    if decoder == "gpt2":
+        writer = build_model("gpt2", add_cross_attention=True, is_decoder=True)
+    else:
+        sizes = {"decoder_layers": 1, "decoder_attention_heads": 4, "decoder_ffn_dim": 32}
+        writer = TrOCRForCausalLM(TrOCRConfig(**TOKENS, **sizes, d_model=64, init_std=0.3))
+    model = VisionEncoderDecoderModel(
+        encoder=build_model("vit", task="feature-extraction"), decoder=writer
+    ).eval()
+    model.generation_config.decoder_start_token_id = 0
+    subject = Subject(model, "image-to-text", *map(build_preprocessor, ("gpt2", "vit")))
+    plain = tmp_path / "plain"
+    export_model(model, subject.task, plain)
+    for preprocessor in (subject.tokenizer, subject.processor):
+        preprocessor.save_pretrained(plain)
+
+    verifier = Verifier(subject)
+    assert all(case.passed for case in generation(verifier.verify_usage(plain)))
+    fault = wrong_scale(-3.0, "else_branch")
+    wrong = edited(plain, tmp_path / "wrong", fault, "decoder_model_merged.onnx")
+    assert not verifier.verify_usage(wrong).passed
+
+
+@pytest.mark.parametrize(
+    "name", ["wav2vec2", *(pytest.param(n, marks=pytest.mark.wide) for n in ("hubert", "whisper"))]
+)
+def test_an_audio_classifier_is_shown_and_compared_through_optimums_class(plain_export, name):
+    subject, folder = plain_export(name, "audio-classification")
+    parity = Verifier(subject).verify_usage(folder)
+    assert parity.failure is None
+    assert "logits" in {case.output for case in parity.cases}
+    assert "ORTModelForAudioClassification" in usage_snippet(subject)

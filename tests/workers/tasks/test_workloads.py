@@ -58,3 +58,13 @@ def test_a_workload_that_the_model_cannot_take_is_refused_by_name(name, fields, 
     assert caught.value.code == ErrorCode.INVALID_WORKLOAD
     assert "'mine'" in caught.value.message
     assert advice in caught.value.message
+
+
+def test_a_workload_must_fit_the_containers_memory_not_the_hosts():
+    subject, requested = (
+        Subject(build_model("bert"), "feature-extraction"),
+        [Workload(name="wide", lengths=[256] * 64)],
+    )
+    assert plan_workloads(subject, requested, memory=10**9) == requested
+    with pytest.raises(KilnError, match="fewer or shorter rows"):
+        plan_workloads(subject, requested, memory=10**8)
