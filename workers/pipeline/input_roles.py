@@ -22,6 +22,7 @@ UNKNOWN_TABLE = 100
 # Sizes that images, spectrograms and sounds commonly have, for when the graph gives no hint.
 COMMON_SIZES = (224, 256, 384, 128, 64, 32, 512, 3000, 16000)
 MAX_SIZE_HINTS, MAX_SIDE = 12, 1100
+MAX_TRACED_SIZES, MAX_TRACED_SIZE = 5, 1024
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,33 @@ def size_hints(model: ir.Model, slots: Iterable[Slot]) -> list[int]:
     ]
     sizes = dict.fromkeys([*list(dict.fromkeys(hints))[:MAX_SIZE_HINTS], *COMMON_SIZES])
     return [size for size in sizes if not square or size <= MAX_SIDE]
+
+
+def traced_sizes(model: ir.Model) -> list[int]:
+    """The fixed sizes in Reshape targets, those of leading axes first.
+
+    A trace can write its own length or batch there, though the inputs are declared dynamic.
+    """
+    found = []
+    for node in all_nodes(model):
+        if node.op_type == "Reshape" and len(node.inputs) > 1:
+            found += enumerate(_fixed_parts(node.inputs[1]))
+    sizes = dict.fromkeys(size for _, size in sorted(found) if 1 < size <= MAX_TRACED_SIZE)
+    return list(sizes)[:MAX_TRACED_SIZES]
+
+
+def _fixed_parts(target: ir.Value | None) -> list[int]:
+    """A shape's sizes, with 0 for a part that is computed."""
+    if target is None:
+        return []
+    if _is_constant(target):
+        tensor = ir.convenience.get_const_tensor(target)
+        return [0] if tensor is None else tensor.numpy().ravel().tolist()
+    producer = target.producer()
+    if producer is None or producer.op_type not in ("Concat", "Unsqueeze"):
+        return [0]
+    parts = producer.inputs if producer.op_type == "Concat" else producer.inputs[:1]
+    return [size for part in parts for size in _fixed_parts(part)]
 
 
 def all_nodes(model: ir.Model) -> list[ir.Node]:

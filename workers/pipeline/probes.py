@@ -4,6 +4,7 @@ Declarations leave much open, so each plan comes in several readings, the most t
 The first that the original graph takes is the one that is used.
 """
 
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -32,6 +33,10 @@ class Plan:
     inverted: bool = False
     # Whether integers are only 0 and 1, which any table holds.
     tame: bool = False
+    # Whether the sizes come from the graph's own constants, because it takes no others.
+    traced: bool = False
+    # In place of `length`, for every named axis but the first: a target beside a source.
+    second_length: int | None = None
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,7 @@ class Probe:
     feed: Tensors
     # Where the real tokens are, for each padded axis that an output may have.
     marks: list[np.ndarray]
+    traced: bool
 
 
 PLANS = (
@@ -57,6 +63,7 @@ CACHED_PLANS = (
 # For graphs whose tables of positions are shorter than a plan.
 SHORT_LENGTHS = (29, 7)
 SAMPLES_PER_POSITION = 200
+MAX_TRACED_BATCH = 16
 
 
 def plans_for(slots: Sequence[Slot]) -> list[Plan]:
@@ -84,6 +91,21 @@ def readings(plan: Plan, slots: Sequence[Slot], extents: Sequence[int]) -> Itera
         yield from (replace(shape, tame=True) for shape in shapes)
 
 
+def traced_readings(plan: Plan, slots: Sequence[Slot], sizes: Sequence[int]) -> Iterator[Plan]:
+    """The last resort, for a graph whose trace fixed a length or a batch; see `traced_sizes`."""
+    if plan.length == 1 or plan.past:
+        return
+    batches = [plan.batch, 1, *(size for size in sizes if size <= MAX_TRACED_BATCH)]
+    lengths = [*sizes, plan.length]
+    pairs = [(length, length) for length in lengths]
+    if sum(slot.role in ("ids", "data") for slot in slots) > 1:
+        pairs += itertools.permutations(lengths, 2)
+    for batch, (length, second) in itertools.product(dict.fromkeys(batches), pairs):
+        yield replace(
+            plan, batch=batch, length=length, second_length=second, distinct=False, traced=True
+        )
+
+
 def probe_of(plan: Plan, slots: Sequence[Slot]) -> Probe:
     random = np.random.default_rng([plan.batch, plan.length, plan.past, len(plan.padding)])
     shapes = _shapes(plan, slots)
@@ -109,7 +131,7 @@ def probe_of(plan: Plan, slots: Sequence[Slot]) -> Probe:
     words += [PADDING_WORDS[plan.padding]] if masks else []
     words += [f"{s.name} {str(plan.flag).lower()}" for s in slots if s.role == "flag"]
     marks = [*masks.values(), *(mask[:, plan.past :] for mask in own if plan.past)]
-    return Probe(", ".join(words), feed, marks)
+    return Probe(", ".join(words), feed, marks, plan.traced)
 
 
 def _shapes(plan: Plan, slots: Sequence[Slot]) -> dict[str, tuple[int, ...]]:
@@ -131,7 +153,8 @@ def _shapes(plan: Plan, slots: Sequence[Slot]) -> dict[str, tuple[int, ...]]:
             return plan.extent
         if slot.is_sound:
             return (plan.length + 2) * SAMPLES_PER_POSITION
-        return plan.length + 3 * plan.distinct * lengths.setdefault(symbol, len(lengths))
+        index = lengths.setdefault(symbol, len(lengths))
+        return (index and plan.second_length) or plan.length + 3 * plan.distinct * index
 
     def resolve(slot: Slot, axis: int, declared: int | str | None) -> int:
         if isinstance(declared, int):

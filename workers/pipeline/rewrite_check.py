@@ -2,8 +2,9 @@
 
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,12 @@ import onnxruntime as ort
 from workers.contract.errors import ErrorCode, KilnError
 from workers.contract.graphs import Provider
 from workers.contract.measurements import Parity
+from workers.pipeline.causes import one_line
 from workers.pipeline.graph_files import save_graph
-from workers.pipeline.input_roles import Slot, all_nodes, size_hints, slots_of
+from workers.pipeline.input_roles import Slot, all_nodes, size_hints, slots_of, traced_sizes
 from workers.pipeline.onnx_file import read_model
-from workers.pipeline.probes import Plan, Probe, plans_for, probe_of, readings
-from workers.pipeline.sessions import first_line, open_session
+from workers.pipeline.probes import Plan, Probe, plans_for, probe_of, readings, traced_readings
+from workers.pipeline.sessions import open_session
 from workers.tasks.agreement import (
     BOUND,
     JITTER,
@@ -62,11 +64,12 @@ def run_original(source: Path, model: ir.Model, provider: Provider) -> Original:
     except (KilnError, MemoryError):
         raise
     except Exception as error:
-        raise _unrunnable(source, f"onnxruntime cannot use it ({first_line(error)})") from error
-    extents = size_hints(model, slots)
+        raise _unrunnable(source, f"onnxruntime cannot use it ({one_line(error)})") from error
+    extents, traced = size_hints(model, slots), traced_sizes(model)
     probes, ran, refusals = {}, set(), {}
     for plan in plans_for(slots):
-        answer = _first_reading(session, plan, slots, extents)
+        tries = chain(readings(plan, slots, extents), traced_readings(plan, slots, traced))
+        answer = _first_reading(session, tries, slots)
         if isinstance(answer, str):
             refusals[plan] = answer
             continue
@@ -85,6 +88,11 @@ def run_original(source: Path, model: ir.Model, provider: Provider) -> Original:
         f"({cause})."
         for cause in list(refusals.values())[:1]
     ]
+    if any(probe.traced for probe, *_ in probes.values()):
+        notes.append(
+            "The input graph declares dynamic shapes, but its trace has fixed some sizes. It was "
+            "checked at those sizes; export it with dynamo=True to free them."
+        )
     values = [*model.graph.inputs, *model.graph.outputs]
     values += [value for graph in model.graphs() for value in graph.initializers.values()]
     half = any(value.dtype in HALF_PRECISION for value in values)
@@ -115,7 +123,7 @@ def _findings(
     except (KilnError, MemoryError):
         raise
     except Exception as error:
-        cause = first_line(error).replace(f"{path.parent}/", "")
+        cause = one_line(error).replace(f"{path.parent}/", "")
         return {("loading", "the graph"): [Finding(None, cause)]}, at_padding
 
     peaks: dict[str, float] = defaultdict(float)
@@ -129,7 +137,7 @@ def _findings(
         except MemoryError:
             raise
         except Exception as error:
-            findings[probe.name, "the run"].append(Finding(None, first_line(error)))
+            findings[probe.name, "the run"].append(Finding(None, one_line(error)))
             continue
         for name, expected in real.items():
             group = "present" if name.startswith("present") else name
@@ -163,18 +171,18 @@ def _noise(original: Original, scratch: Path, provider: Provider) -> dict[Line, 
 
 
 def _first_reading(
-    session: ort.InferenceSession, plan: Plan, slots: list[Slot], extents: list[int]
+    session: ort.InferenceSession, tries: Iterable[Plan], slots: list[Slot]
 ) -> tuple[Probe, Tensors] | str:
-    """The first reading of the plan that runs and gives numbers, or why the first one did not."""
+    """The first reading of a plan that runs and gives numbers, or why the first one did not."""
     causes = []
-    for reading in readings(plan, slots, extents):
+    for reading in tries:
         probe = probe_of(reading, slots)
         try:
             outputs = _run(session, probe.feed)
         except MemoryError:
             raise
         except Exception as error:
-            causes.append(f"{probe.name}: {first_line(error)}")
+            causes.append(f"{probe.name}: {one_line(error)}")
             continue
         real, _ = _split(probe, outputs)
         if not any(e.values.dtype.kind == "f" and np.isnan(e.values).any() for e in real.values()):

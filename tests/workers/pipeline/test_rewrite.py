@@ -159,6 +159,26 @@ def test_what_cannot_be_checked_is_refused_and_an_older_output_stays(tmp_path, n
     assert {path.name for path in tmp_path.iterdir()} == {"in.onnx", "out.onnx"}
 
 
+@pytest.mark.parametrize("target", [[-1, 11, 8], [2, -1, 8], [2, 11, 8]])
+def test_sizes_that_a_trace_fixed_are_found_and_noted(tmp_path, target):
+    nodes = [make_node("Reshape", ["x", "shape"], ["same"]), make_node("Add", ["x", "same"], ["y"])]
+    x, y = (tensor(name, ["batch", "sequence", 8]) for name in "xy")
+    source = save_graph(tmp_path / "in.onnx", nodes, [x], [y], {"shape": np.array(target)})
+    report = rewrite(source, tmp_path / "out.onnx")
+    assert report.parity.passed
+    assert "its trace has fixed some sizes" in " ".join(report.notes)
+
+
+def test_a_source_and_a_target_get_each_its_own_traced_length(tmp_path):
+    nodes = [make_node("Reshape", [name, f"{name}_shape"], [f"{name}_out"]) for name in "ab"]
+    shapes = {"a_shape": np.array([0, 11, 4]), "b_shape": np.array([0, 5, 4])}
+    inputs = [tensor("a", ["batch", "source", 4]), tensor("b", ["batch", "target", 4])]
+    outputs = [tensor("a_out", ["batch", 11, 4]), tensor("b_out", ["batch", 5, 4])]
+    source = save_graph(tmp_path / "in.onnx", nodes, inputs, outputs, shapes)
+    cases = rewrite(source, tmp_path / "out.onnx").parity.cases
+    assert {case.name for case in cases} == {"1 x 11 x 4", "3 x 11 x 4"}
+
+
 def test_sequences_strings_and_scalars_pass_through(tmp_path):
     nodes = [
         make_node("SequenceConstruct", ["x", "x"], ["pair"]),
