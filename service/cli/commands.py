@@ -165,7 +165,10 @@ def rewrite(
     json: flags.Json = False,
     verbose: flags.Verbose = False,
 ) -> None:
-    """Run the graph passes on an ONNX file, and check the result."""
+    """Run the graph passes on an ONNX file, and check the result.
+
+    skip-padding zeroes the outputs at padded positions, so it runs only when --passes names it.
+    """
     from service.cli.rewrite import run_rewrite
 
     fields = {

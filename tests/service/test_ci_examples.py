@@ -70,10 +70,10 @@ def test_the_action_follows_the_verdict(service, runner_temp, tmp_path, limit, s
 
 def test_the_gitlab_job_leaves_its_artifacts(service, runner_temp, tmp_path):
     job = yaml.safe_load((ROOT / "examples/ci/gitlab-ci.yml").read_text())["optimize"]
-    (tmp_path / "model-revision").write_text("main\n")
+    (tmp_path / "model-revision").write_text("5a\n")
     script = "\n".join([f'PATH="{runner_temp}/onnxkiln/bin:$PATH"', *job["script"]])
     variables = {"ONNXKILN_URL": service.http.base_url, "ONNXKILN_API_KEY": KEY}
-    result = bash(script, tmp_path, MODEL="test/works", **variables)
+    result = bash(script, tmp_path, MODEL="test/measured", **variables)
     assert result.returncode == 0, result.stderr
     assert all((tmp_path / path).exists() for path in job["artifacts"]["paths"])
 

@@ -253,6 +253,8 @@ def test_every_route_but_the_health_checks_needs_a_key(service, succeeded):
                 response = stranger.request(method, url, headers=headers)
                 if path in ("/healthz", "/readyz"):
                     assert response.status_code == 200
+                elif path.startswith("/webhooks/") and path != "/webhooks/ci":
+                    assert_problem(response, 404, "webhook_off")
                 else:
                     assert_problem(response, 401, "unauthorized")
                     assert response.headers["www-authenticate"] == "Bearer"

@@ -130,6 +130,7 @@ def test_wrong_usage_exits_2_and_starts_no_job(service, submit, tmp_path, flags,
     assert service.http.get("/jobs", params={"model_id": "test/never"}).json()["jobs"] == []
 
 
+@pytest.mark.wide
 def test_it_rides_out_a_restart_and_exits_1_when_the_job_is_cancelled(tmp_path):
     def submitting(log, *flags):
         url = first.http.base_url

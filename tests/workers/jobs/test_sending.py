@@ -89,3 +89,14 @@ def test_the_certificate_must_be_for_the_name_in_the_url(tmp_path, looked_up, mo
         assert send(f"https://{NAME}:{receiver.port}/") == Outcome(200)
         assert "certificate" in send(f"https://127.0.0.1:{receiver.port}/").error
     assert len(receiver.requests) == 1
+
+
+def test_githubs_refusals_say_what_to_do_and_never_hold_the_token(receiver, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    settings = Settings(github_token="ghp_secret", github_api_url=receiver.url)
+    message = Message("msg_1", "1", "github_status", "/statuses", "{}")
+    receiver.answers["/statuses"] = [404, 422, 307]
+    hidden, unknown, moved = (asyncio.run(sending.send(message, settings)) for _ in range(3))
+    assert "write access" in hidden.error and "not followed" in moved.error
+    assert (hidden.final, unknown.final, len(receiver.requests)) == (False, True, 3)
+    assert "ghp_secret" not in repr((hidden, unknown, moved))
