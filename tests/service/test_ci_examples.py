@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.service.processes import SCRIPTED, environment, serving
+from tests.service.processes import SCRIPTED, assert_refused, environment, serving
 
 pytestmark = pytest.mark.wide
 
@@ -68,13 +68,16 @@ def test_the_action_follows_the_verdict(service, runner_temp, tmp_path, limit, s
     assert (tmp_path / "my model/model.onnx").is_file()
 
 
-def test_the_gitlab_job_leaves_its_artifacts(service, runner_temp, tmp_path):
+def test_the_gitlab_job_goes_red_on_its_gate_and_leaves_its_artifacts(
+    service, runner_temp, tmp_path
+):
     job = yaml.safe_load((ROOT / "examples/ci/gitlab-ci.yml").read_text())["optimize"]
     (tmp_path / "model-revision").write_text("5a\n")
     script = "\n".join([f'PATH="{runner_temp}/onnxkiln/bin:$PATH"', *job["script"]])
     variables = {"ONNXKILN_URL": service.http.base_url, "ONNXKILN_API_KEY": KEY}
     result = bash(script, tmp_path, MODEL="test/measured", **variables)
-    assert result.returncode == 0, result.stderr
+    assert_refused(result, 1, "gate_failed")
+    assert "3 of 4 attention blocks are fused" in result.stderr
     assert all((tmp_path / path).exists() for path in job["artifacts"]["paths"])
 
 
