@@ -51,7 +51,9 @@ def export_model(
     try:
         with TemporaryDirectory(dir=folder) as traced, _restored(model), quiet():
             names = _trace(model, task, Path(traced), sentence_head, preprocessors)
-            files = [_finish(Path(traced), name, folder) for name in names if name != _CACHED_STEP]
+            subsamples = model.main_input_name != "input_ids"
+            names = [name for name in names if name != _CACHED_STEP]
+            files = [_finish(Path(traced), name, folder, subsamples) for name in names]
     except (KilnError, MemoryError, OSError):
         raise
     except Exception as error:
@@ -105,13 +107,15 @@ def _trace(
     return [f"{name}.onnx" for name in parts]
 
 
-def _finish(traced: Path, name: str, folder: Path) -> Path:
+def _finish(traced: Path, name: str, folder: Path, subsamples: bool) -> Path:
     model = load_graph(traced / name)
     changed = share_tied_weights(model) | _free_image_sizes(model.graph)
     if name == _FIRST_STEP and (traced / _CACHED_STEP).exists():
         cached = load_graph(traced / _CACHED_STEP)
         share_tied_weights(cached)
         model, name, changed = merge_decoders(model, cached), _MERGED, True
+    if subsamples:
+        changed |= _name_the_source_mask_apart(model.graph)
     if changed:
         save_graph(model, folder / name)
     else:
@@ -136,6 +140,15 @@ def _free_image_sizes(graph: ir.Graph) -> bool:
         assert value.shape is not None
         value.shape = ir.Shape([*value.shape[:2], f"{value.name}_height", f"{value.name}_width"])
     return bool(maps)
+
+
+def _name_the_source_mask_apart(graph: ir.Graph) -> bool:
+    """It spans the encoder's input, but Optimum gives it the length of the shorter output."""
+    for value in graph.inputs:
+        if value.name == "encoder_attention_mask" and value.shape and len(value.shape) == 2:
+            value.shape = ir.Shape([value.shape[0], "encoder_input_length"])
+            return True
+    return False
 
 
 def _dummy_shapes(model: PreTrainedModel, task: str) -> dict[str, int]:

@@ -8,9 +8,15 @@ import onnx_ir as ir
 import pytest
 import torch
 from optimum.onnxruntime import ORTModelForCausalLM, ORTModelForSeq2SeqLM
+from transformers import (
+    Speech2TextConfig,
+    Speech2TextFeatureExtractor,
+    Speech2TextForConditionalGeneration,
+)
 
 from tests.checkpoints import edit_json, optimized
 from tests.zoo import ZOO, build_model, save_model
+from tests.zoo.table import TOKENS, TWO_STACKS
 from workers.contract.errors import ErrorCode, KilnError
 from workers.contract.progress import STAGES, StageFinished, StageStarted
 from workers.contract.report import CheckFailed, Report
@@ -258,3 +264,15 @@ def test_a_feature_map_declares_no_traced_size(tmp_path):
     output, _ = optimized(save_model("resnet", tmp_path / "m", task="feature-extraction"), tmp_path)
     declared = ir.load(output / "model.onnx").graph.outputs[0].shape
     assert [isinstance(size, int) for size in declared] == [False, True, False, False]
+
+
+@pytest.mark.wide
+def test_a_mask_longer_than_the_encoders_output_costs_no_pass(tmp_path):
+    sizes = TOKENS | TWO_STACKS | {"encoder_layers": 1, "decoder_layers": 1}
+    config = Speech2TextConfig(**sizes, conv_channels=16, max_target_positions=64, init_std=0.2)
+    torch.manual_seed(0)
+    Speech2TextForConditionalGeneration(config).save_pretrained(tmp_path / "speech")
+    Speech2TextFeatureExtractor().save_pretrained(tmp_path / "speech")
+    _, report = optimized(tmp_path / "speech", tmp_path)
+    assert report.dropped_passes == []
+    assert [block.fused for graph in report.graphs for block in graph.attention] == [True] * 5
