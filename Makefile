@@ -25,7 +25,7 @@ run: install ## Start the service with one worker (flags: ARGS="--port 9000")
 test: install ## Run the quick tests
 	$(PYTEST) -m 'not wide' $(ARGS)
 
-test-wide: install ## Run the slow tests; those of the dashboard need chromium on PATH
+test-wide: install ## Run the slow tests; they need chromium, actionlint and shellcheck on PATH
 	$(PYTEST) -m wide $(ARGS)
 
 test-oldest: $(OLD_TRANSFORMERS) $(OLD_RUNTIME) ## Test under the oldest transformers and onnxruntime
