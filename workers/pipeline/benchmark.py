@@ -11,12 +11,12 @@ from workers.contract.progress import Emit, Log
 from workers.contract.request import Workload
 from workers.passes.run import count_operators
 from workers.pipeline.causes import one_line
-from workers.pipeline.exported_model import ExportedModel, graph_files
+from workers.pipeline.checks.exported_model import ExportedModel, graph_files
+from workers.pipeline.checks.timing import CONFIDENCE, Rounds, interleave, speedup_of, timing_of
 from workers.pipeline.host_lock import heavy_work, quiet_host
 from workers.pipeline.machine import cpu_limit
 from workers.pipeline.onnx_file import read_model
 from workers.pipeline.sessions import require_provider
-from workers.pipeline.timing import CONFIDENCE, Rounds, interleave, speedup_of, timing_of
 from workers.tasks.cases import Sampler
 from workers.tasks.subject import Subject
 from workers.tasks.workloads import Load, load_of

@@ -15,18 +15,18 @@ from optimum.utils import DEFAULT_DUMMY_SHAPES
 from transformers import PreTrainedModel
 
 from workers.contract.errors import ErrorCode, KilnError
-from workers.pipeline.architectures import encoder_alone_config, exported_task
+from workers.pipeline.artifact.model_files import save_configs
 from workers.pipeline.causes import first_line
-from workers.pipeline.graph_files import load_graph, save_graph
-from workers.pipeline.merging import merge_decoders, share_tied_weights
-from workers.pipeline.model_files import save_configs
-from workers.pipeline.quiet import quiet
-from workers.pipeline.sessions import within_the_cpu_limit
-from workers.pipeline.tracing import (
+from workers.pipeline.checkpoint.architectures import encoder_alone_config, exported_task
+from workers.pipeline.exporting.merging import merge_decoders, share_tied_weights
+from workers.pipeline.exporting.tracing import (
     add_sentence_embedding,
     trace_at_the_configured_image_size,
     trace_on_a_real_cache,
 )
+from workers.pipeline.graph_files import load_graph, save_graph
+from workers.pipeline.quiet import quiet
+from workers.pipeline.sessions import within_the_cpu_limit
 from workers.tasks.form import form_of
 from workers.tasks.subject import Subject
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from transformers import PreTrainedModel
 
 from workers.contract.report import FileEntry, Report
-from workers.pipeline.model_card import model_card
-from workers.pipeline.model_files import save_configs
+from workers.pipeline.artifact.model_card import model_card
+from workers.pipeline.artifact.model_files import save_configs
 from workers.pipeline.provenance import file_entry
 from workers.pipeline.resolve import Checkpoint
 

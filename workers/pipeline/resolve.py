@@ -16,17 +16,21 @@ from workers.contract.errors import ErrorCode, KilnError
 from workers.contract.progress import Emit
 from workers.contract.report import Source
 from workers.contract.request import OptimizeRequest
-from workers.pipeline import sentence_modules, transformers5
-from workers.pipeline.architectures import FEATURES, check_architecture, encoder_alone_config
 from workers.pipeline.causes import first_line
-from workers.pipeline.hub import hub_repository
-from workers.pipeline.loading import caps_attention, load_config, load_model, needs_eager
-from workers.pipeline.preprocessors import load_preprocessors, stage_companions
+from workers.pipeline.checkpoint import sentence_modules, transformers5
+from workers.pipeline.checkpoint.architectures import (
+    FEATURES,
+    check_architecture,
+    encoder_alone_config,
+)
+from workers.pipeline.checkpoint.hub import hub_repository
+from workers.pipeline.checkpoint.loading import caps_attention, load_config, load_model, needs_eager
+from workers.pipeline.checkpoint.preprocessors import load_preprocessors, stage_companions
+from workers.pipeline.checkpoint.repository import Repository, invalid_file, local_repository
+from workers.pipeline.checkpoint.sentence_head import SentenceHead
+from workers.pipeline.checkpoint.task_choice import choose_task
+from workers.pipeline.checkpoint.weights import choose_weights, stage_weights
 from workers.pipeline.quiet import quiet
-from workers.pipeline.repository import Repository, invalid_file, local_repository
-from workers.pipeline.sentence_head import SentenceHead
-from workers.pipeline.task_choice import choose_task
-from workers.pipeline.weights import choose_weights, stage_weights
 from workers.tasks.subject import Subject
 
 

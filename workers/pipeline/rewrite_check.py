@@ -16,10 +16,17 @@ from workers.contract.errors import ErrorCode, KilnError
 from workers.contract.graphs import Provider
 from workers.contract.measurements import Parity
 from workers.pipeline.causes import one_line
+from workers.pipeline.checks.input_roles import Slot, all_nodes, size_hints, slots_of, traced_sizes
+from workers.pipeline.checks.probes import (
+    Plan,
+    Probe,
+    plans_for,
+    probe_of,
+    readings,
+    traced_readings,
+)
 from workers.pipeline.graph_files import save_graph
-from workers.pipeline.input_roles import Slot, all_nodes, size_hints, slots_of, traced_sizes
 from workers.pipeline.onnx_file import read_model
-from workers.pipeline.probes import Plan, Probe, plans_for, probe_of, readings, traced_readings
 from workers.pipeline.sessions import open_session
 from workers.tasks.agreement import (
     BOUND,

@@ -9,8 +9,8 @@ from workers.contract.errors import KilnError
 from workers.contract.graphs import Provider
 from workers.contract.measurements import Parity, ParityCase
 from workers.pipeline.causes import one_line
-from workers.pipeline.exported_model import PAST, PRESENT, ExportedModel
-from workers.pipeline.verify_usage import UsageCheck
+from workers.pipeline.checks.exported_model import PAST, PRESENT, ExportedModel
+from workers.pipeline.checks.verify_usage import UsageCheck
 from workers.tasks.agreement import (
     Expected,
     Finding,

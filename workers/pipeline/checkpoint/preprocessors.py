@@ -8,11 +8,11 @@ from typing import Any
 import transformers
 
 from workers.contract.errors import KilnError
-from workers.pipeline.architectures import needs_remote_code
+from workers.pipeline.artifact.model_files import write_json
 from workers.pipeline.causes import first_line
-from workers.pipeline.model_files import write_json
-from workers.pipeline.repository import Repository, invalid_file
-from workers.pipeline.transformers5 import translate_preprocessors
+from workers.pipeline.checkpoint.architectures import needs_remote_code
+from workers.pipeline.checkpoint.repository import Repository, invalid_file
+from workers.pipeline.checkpoint.transformers5 import translate_preprocessors
 
 _VOCABULARIES = (
     *("tokenizer.json", "*vocab*.json", "vocab*.txt", "merges.txt", "dict.txt", "bpe.codes"),

@@ -10,7 +10,7 @@ from transformers import PretrainedConfig, PreTrainedModel
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 from workers.contract.errors import ErrorCode, KilnError
-from workers.pipeline.transformers5 import only_in_version_5, saved_by_version_5
+from workers.pipeline.checkpoint.transformers5 import only_in_version_5, saved_by_version_5
 
 FEATURES = "feature-extraction"
 

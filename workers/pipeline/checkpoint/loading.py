@@ -7,13 +7,13 @@ import torch
 from transformers import AutoConfig, PretrainedConfig, PreTrainedModel
 
 from workers.contract.errors import ErrorCode, KilnError
-from workers.pipeline.architectures import model_class
+from workers.pipeline.artifact.model_files import write_json
 from workers.pipeline.causes import first_line
-from workers.pipeline.model_files import write_json
-from workers.pipeline.repository import invalid_file
-from workers.pipeline.task_choice import missing_head
-from workers.pipeline.transformers5 import saved_by_version_5
-from workers.pipeline.weights import corrupt
+from workers.pipeline.checkpoint.architectures import model_class
+from workers.pipeline.checkpoint.repository import invalid_file
+from workers.pipeline.checkpoint.task_choice import missing_head
+from workers.pipeline.checkpoint.transformers5 import saved_by_version_5
+from workers.pipeline.checkpoint.weights import corrupt
 
 # How the model was last run, which is ours to decide. An attention implementation can also name
 # code to download, and `transformers_weights` another file to read.

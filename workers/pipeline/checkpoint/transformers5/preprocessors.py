@@ -9,8 +9,8 @@ from typing import Any
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
-from workers.pipeline.model_files import write_json
-from workers.pipeline.transformers5.version import saved_by_version_5
+from workers.pipeline.artifact.model_files import write_json
+from workers.pipeline.checkpoint.transformers5.version import saved_by_version_5
 
 _GENERIC = "PreTrainedTokenizerFast"
 # Leading and doubled spaces, case, accents and digits: what tokenizer classes disagree about.

@@ -7,8 +7,8 @@ from optimum.exporters.tasks import TasksManager
 
 from workers.contract.errors import ErrorCode, KilnError
 from workers.contract.task_names import TASKS, canonical_task
-from workers.pipeline.architectures import FEATURES, declared_classes, offered_tasks
-from workers.pipeline.repository import Repository
+from workers.pipeline.checkpoint.architectures import FEATURES, declared_classes, offered_tasks
+from workers.pipeline.checkpoint.repository import Repository
 
 # These heads exist only in a checkpoint trained for them. Several share the name `classifier`, so
 # the weights alone cannot tell a sentence's classifier from a token's.

@@ -4,9 +4,9 @@ Version 4 ignores a setting that it does not know, and PyTorch and the export th
 model. So each one is translated here, or refused by name.
 """
 
-from workers.pipeline.transformers5.config import settle_output_head, translate_config
-from workers.pipeline.transformers5.preprocessors import translate_preprocessors
-from workers.pipeline.transformers5.version import only_in_version_5, saved_by_version_5
+from workers.pipeline.checkpoint.transformers5.config import settle_output_head, translate_config
+from workers.pipeline.checkpoint.transformers5.preprocessors import translate_preprocessors
+from workers.pipeline.checkpoint.transformers5.version import only_in_version_5, saved_by_version_5
 
 __all__ = [
     "only_in_version_5",

@@ -8,12 +8,12 @@ import torch
 from safetensors.torch import save_file
 
 from workers.contract.errors import ErrorCode, KilnError
-from workers.pipeline.architectures import needs_remote_code
+from workers.pipeline.artifact.model_files import write_json
 from workers.pipeline.causes import first_line
-from workers.pipeline.model_files import write_json
-from workers.pipeline.repository import Repository, invalid_file, stays_inside
-from workers.pipeline.sentence_head import POOLINGS, Normalize, SentenceHead
-from workers.pipeline.weights import choose_weights, read_weights
+from workers.pipeline.checkpoint.architectures import needs_remote_code
+from workers.pipeline.checkpoint.repository import Repository, invalid_file, stays_inside
+from workers.pipeline.checkpoint.sentence_head import POOLINGS, Normalize, SentenceHead
+from workers.pipeline.checkpoint.weights import choose_weights, read_weights
 
 # Older configs have a flag for each pooling; their outputs are joined in this order.
 _POOLING_FLAGS = {

@@ -9,9 +9,9 @@ import torch
 from safetensors import safe_open
 
 from workers.contract.errors import ErrorCode, KilnError
+from workers.pipeline.artifact.model_files import write_json
 from workers.pipeline.causes import first_line
-from workers.pipeline.model_files import write_json
-from workers.pipeline.repository import Repository, invalid_file, stays_inside
+from workers.pipeline.checkpoint.repository import Repository, invalid_file, stays_inside
 
 # In order of preference.
 _FORMATS = (

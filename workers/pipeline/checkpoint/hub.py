@@ -16,7 +16,7 @@ from huggingface_hub.utils import disable_progress_bars
 
 from workers.contract.errors import ErrorCode, KilnError
 from workers.contract.progress import Download, Emit
-from workers.pipeline.repository import Repository, local_repository, stays_inside
+from workers.pipeline.checkpoint.repository import Repository, local_repository, stays_inside
 
 # A Hub that has not described a model by then counts as unreachable.
 _ANSWER_SECONDS = 30

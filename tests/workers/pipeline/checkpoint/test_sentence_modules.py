@@ -11,7 +11,7 @@ from transformers import T5EncoderModel
 from tests.checkpoints import edit_json, optimized, refusal, resolved
 from tests.zoo import ZOO, build_preprocessor, save_model
 from workers.contract.errors import ErrorCode
-from workers.pipeline.sentence_head import POOLINGS, SentenceHead
+from workers.pipeline.checkpoint.sentence_head import POOLINGS, SentenceHead
 
 TEXTS = ["The kiln was lit at dawn, and burned until dusk.", "Clay."]
 

@@ -6,7 +6,7 @@ from markdown_it import MarkdownIt
 
 from workers.contract.measurements import Parity
 from workers.contract.report import Machine, Report, Requirements, Source
-from workers.pipeline.model_card import model_card
+from workers.pipeline.artifact.model_card import model_card
 
 
 def card(**source):

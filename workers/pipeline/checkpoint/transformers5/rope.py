@@ -5,7 +5,7 @@ from typing import Any
 import transformers
 from packaging.version import Version
 
-from workers.pipeline.transformers5.version import untranslatable
+from workers.pipeline.checkpoint.transformers5.version import untranslatable
 
 _ORIGINAL = "original_max_position_embeddings"
 # What version 4 reads for each kind of scaling.

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from workers.pipeline.input_roles import Slot
+from workers.pipeline.checks.input_roles import Slot
 from workers.tasks.agreement import Tensors
 from workers.tasks.masks import PADDING_WORDS, Padding, padding_mask, positions_of
 

@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from typing import Any
 
-from workers.pipeline.transformers5.rope import translate_rope
-from workers.pipeline.transformers5.version import saved_by_version_5, untranslatable
+from workers.pipeline.checkpoint.transformers5.rope import translate_rope
+from workers.pipeline.checkpoint.transformers5.version import saved_by_version_5, untranslatable
 
 # Version 5's name -> version 4's.
 _XLM_INDICES = {

@@ -1,0 +1,1 @@
+"""The files around the graphs: configs and the model card."""

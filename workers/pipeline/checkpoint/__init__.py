@@ -1,0 +1,1 @@
+"""The parts of the resolve stage: find, fetch, translate and load a model."""

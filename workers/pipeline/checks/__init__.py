@@ -1,0 +1,1 @@
+"""The parts of verifying and timing a graph: generated inputs, calls and statistics."""

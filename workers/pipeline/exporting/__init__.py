@@ -1,0 +1,1 @@
+"""The parts of the export stage: what happens before and after Optimum's trace."""
