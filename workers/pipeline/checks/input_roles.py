@@ -97,7 +97,7 @@ def traced_sizes(model: ir.Model) -> list[int]:
 
     A trace can write its own length or batch there, though the inputs are declared dynamic.
     """
-    found = []
+    found: list[tuple[int, int]] = []
     for node in all_nodes(model):
         if node.op_type == "Reshape" and len(node.inputs) > 1:
             found += enumerate(_fixed_parts(node.inputs[1]))
