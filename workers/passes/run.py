@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, NameFixPass
@@ -17,6 +18,7 @@ from workers.contract.graphs import (
 from workers.passes.analysis import nodes
 from workers.passes.attention.fusion import fuse_attention, list_blocks
 from workers.passes.clean_up import clean_up
+from workers.passes.editing.names import doubtful_names_apart
 from workers.passes.expand_removal import remove_expands
 from workers.passes.options import Outcome, PassOptions
 from workers.passes.rms_norm import fuse_rms_norms
@@ -36,6 +38,8 @@ PASSES: dict[PassName, Callable[[ir.Model, PassOptions], Outcome]] = {
 # One pass makes work for another, so they repeat until none has any; real graphs need three rounds.
 MAX_ROUNDS = 6
 
+Place = tuple[str | None, str]  # a node's branch and name
+
 
 def count_operators(model: ir.Model) -> dict[str, int]:
     """Nodes by operator, subgraphs and local functions included, the commonest first."""
@@ -51,11 +55,34 @@ def run_passes(
     if names:
         _prepare(model)
     expands = _expands(model)
+    with doubtful_names_apart(model) if names else nullcontext():
+        reports, attention, decisions = _until_settled(model, names, options)
+    if "attention-fusion" not in names:
+        attention = list_blocks(model, "The attention-fusion pass did not run.")
+    if any(report.changes for report in reports):
+        _drop_annotations(model)
+    after = count_operators(model)
+    return GraphReport(
+        file=file,
+        nodes_before=sum(before.values()),
+        nodes_after=sum(after.values()),
+        operators_before=before,
+        operators_after=after,
+        opsets={domain or "ai.onnx": version for domain, version in model.opset_imports.items()},
+        passes=reports,
+        attention=attention,
+        expands=_account_for_expands(expands, _expands(model), decisions),
+    )
+
+
+def _until_settled(
+    model: ir.Model, names: Sequence[PassName], options: PassOptions
+) -> tuple[list[PassReport], list[AttentionBlock], dict[Place, ExpandDecision]]:
     reports = {
         name: PassReport(name=name, changes={}, seconds=0) for name in PASSES if name in names
     }
     attention: list[AttentionBlock] = []
-    decisions: dict[tuple[str | None, str], ExpandDecision] = {}
+    decisions: dict[Place, ExpandDecision] = {}
     idle = 0
     for report in [*reports.values()] * MAX_ROUNDS:
         start = time.perf_counter()
@@ -68,22 +95,7 @@ def run_passes(
         idle = 0 if +outcome.changes else idle + 1
         if idle == len(reports):
             break
-    if "attention-fusion" not in names:
-        attention = list_blocks(model, "The attention-fusion pass did not run.")
-    if any(report.changes for report in reports.values()):
-        _drop_annotations(model)
-    after = count_operators(model)
-    return GraphReport(
-        file=file,
-        nodes_before=sum(before.values()),
-        nodes_after=sum(after.values()),
-        operators_before=before,
-        operators_after=after,
-        opsets={domain or "ai.onnx": version for domain, version in model.opset_imports.items()},
-        passes=list(reports.values()),
-        attention=attention,
-        expands=_account_for_expands(expands, _expands(model), decisions),
-    )
+    return list(reports.values()), attention, decisions
 
 
 def _prepare(model: ir.Model) -> None:
@@ -99,7 +111,7 @@ def _updated(old: list[AttentionBlock], new: list[AttentionBlock]) -> list[Atten
     return list({(block.branch, block.name): block for block in (*old, *new)}.values())
 
 
-def _expands(model: ir.Model) -> list[tuple[str | None, str]]:
+def _expands(model: ir.Model) -> list[Place]:
     return [
         (branch, nodes.label(node))
         for graph, branch in nodes.scopes(model.graph)
@@ -109,9 +121,9 @@ def _expands(model: ir.Model) -> list[tuple[str | None, str]]:
 
 
 def _account_for_expands(
-    before: list[tuple[str | None, str]],
-    after: list[tuple[str | None, str]],
-    decisions: dict[tuple[str | None, str], ExpandDecision],
+    before: list[Place],
+    after: list[Place],
+    decisions: dict[Place, ExpandDecision],
 ) -> list[ExpandDecision]:
     """Each Expand of the input or of the output, also those that another pass disposed of."""
     result, kept = [], set(after)

@@ -113,6 +113,17 @@ def test_a_placeholder_name_does_not_make_two_sizes_equal(name):
     rewrite(model, [{"x": normal(2, 7)}], ALONE, optimize=False)
 
 
+def test_one_name_on_axes_that_never_meet_is_not_believed():
+    model = parse(
+        """(float[b,n] mask, float[b,n,2] states) => (float[?,?,?] y, float[1,1] total) {
+        total = ReduceSum(mask)  e = Exp(states)  s = Shape(e)  y = ConstantOfShape(s) }"""
+    )
+    result, _ = rewrite(
+        model, [{"mask": normal(2, 12), "states": normal(2, 3, 2)}], ALONE, optimize=False
+    )
+    assert result.graph.input == model.graph.input
+
+
 def test_a_branch_reads_sizes_only_from_inputs_that_it_uses():
     model = parse(
         """(bool c, float[n] unused, float[n] x) => (int64[1] y) {

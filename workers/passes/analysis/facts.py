@@ -26,7 +26,7 @@ MAX_SIZES = 16
 # Each round may reveal equalities that the one before could not see; real graphs need two.
 MAX_ROUNDS = 5
 # Names that tools write on any dynamic axis, and so say nothing about equality.
-_PLACEHOLDER = re.compile(r"[^a-z]*|none|null|unk|unknown|dyn|dynamic|any", re.IGNORECASE)
+PLACEHOLDER = re.compile(r"[^a-z]*|none|null|unk|unknown|dyn|dynamic|any", re.IGNORECASE)
 _SIZE_TYPES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
 
 
@@ -228,7 +228,7 @@ class Facts:
             dim.value
             for value in self.model.graph.inputs
             for dim in value.shape or ()
-            if isinstance(dim, ir.SymbolicDim) and not _PLACEHOLDER.fullmatch(dim.value or "")
+            if isinstance(dim, ir.SymbolicDim) and not PLACEHOLDER.fullmatch(dim.value or "")
         }
         # "past + new" is read as a sum. "past + 1" is not: exports that say so take any length.
         parts = {name: [part.strip() for part in name.split("+")] for name in names if name}

@@ -257,6 +257,9 @@ def _attention(facts: Facts, node: ir.Node) -> list[Shape | None]:
         return [None]
     if len(query) == 4:
         return [(*query[:3], value[-1])]
+    key_mask = facts.shape(nodes.operand(node, 4)) if node.domain else None
+    if key_mask and len(key_mask) == 2 and nodes.operand(node, 6) is None:
+        facts.symbols.same(value[-2], key_mask[1])
     kv_heads = nodes.attribute(node, "kv_num_heads", heads)
     head_size = value[-1] if len(value) == 4 else dims.exact_quotient(value[-1], kv_heads)
     shapes: list[Shape | None] = [None if head_size is None else (*query[:2], heads * head_size)]
