@@ -16,6 +16,10 @@ Task = Annotated[
 Revision = Annotated[str | None, Option(metavar="R", help="A branch, tag or commit.")]
 Precision = Annotated[str, Option(metavar="fp32", help="The type of the weights.")]
 Provider = Annotated[str, Option(metavar="cpu|cuda", help="Where the result will run.")]
+Logits = Annotated[
+    str,
+    Option(metavar="all|last", help="For text generation: every token's logits, or the last's."),
+]
 Passes = Annotated[
     list[str] | None,
     Option(metavar="A,B", help="Run only these passes, such as attention-fusion,expand-removal."),

@@ -18,6 +18,7 @@ from workers.contract.validation import InvalidInput, validate
 Values = Mapping[str, str]
 
 _TEXT_FIELDS = ("model_id", "revision", "task", "callback_url")
+_CHOICES = {"provider": "cpu", "logits": "all"}  # with their defaults
 _WORKLOAD = re.compile(
     r"(?P<name>.+):\s*(?:batch\s+(?P<batch>[0-9]{1,9})|(?P<lengths>[0-9]{1,9}(?:[ ,]+[0-9]{1,9})*))"
     r"(?:[ ,]+cache\s+(?P<cache>[0-9]{1,9}))?"
@@ -47,7 +48,7 @@ GATE_FIELDS = (
     _percent_field("min_fused_share", "Minimum blocks fused", "100"),
     _percent_field("max_regression", "Maximum regression", "5"),
 )
-BLANK: Values = {"provider": "cpu"} | {f"pass.{name}": "on" for name in PASS_NAMES}
+BLANK: Values = _CHOICES | {f"pass.{name}": "on" for name in PASS_NAMES}
 
 
 @dataclass(frozen=True)
@@ -66,8 +67,9 @@ def read_form(values: Values) -> Submission:
     """The body holds only what differs from the defaults, as a person would write it."""
     mistakes: dict[str, str] = {}
     body: dict[str, Any] = {name: values[name] for name in _TEXT_FIELDS if name in values}
-    if values.get("provider", "cpu") != "cpu":
-        body["provider"] = values["provider"]
+    body |= {
+        name: values[name] for name, usual in _CHOICES.items() if values.get(name, usual) != usual
+    }
     if skipped := [name for name in PASS_NAMES if f"pass.{name}" not in values]:
         body["passes"] = {"skip": skipped}
     if workloads := _read_workloads(values.get("workloads", ""), mistakes):
@@ -95,7 +97,7 @@ def mistakes_in(error: KilnError) -> dict[str, str]:
 
 
 def fill_form(request: OptimizeRequest) -> Values:
-    values = {name: getattr(request, name) or "" for name in (*_TEXT_FIELDS, "provider")}
+    values = {name: getattr(request, name) or "" for name in (*_TEXT_FIELDS, *_CHOICES)}
     values |= {f"pass.{name}": "on" for name in request.passes.names()}
     values["workloads"] = "\n".join(map(_workload_line, request.workloads or ()))
     if request.gates:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
-from workers.contract.errors import KilnError
+from workers.contract.errors import ErrorCode, KilnError
 from workers.contract.gates import Gates
 from workers.contract.graphs import PASS_NAMES, PassName, Provider
 from workers.contract.model_id import is_local, parse_model_id, parse_revision
@@ -107,6 +107,9 @@ class OptimizeRequest(_Strict):
     )
     precision: Literal["fp32"] = Field("fp32", description="The type of the artifact's weights.")
     provider: Provider = Field("cpu", description="Where the artifact will run, and is measured.")
+    logits: Literal["all", "last"] = Field(
+        "all", description="For text generation, `last` computes the last token's logits alone."
+    )
     passes: PassSelection = PassSelection()
     workloads: list[Workload] | None = Field(
         None,
@@ -158,6 +161,13 @@ class OptimizeRequest(_Strict):
         with _as_field_error():
             return None if name is None else canonical_task(name)
 
+    @field_validator("logits")
+    @classmethod
+    def _suits_the_task(cls, logits: str, info: ValidationInfo) -> str:
+        with _as_field_error():
+            check_logits(logits, info.data.get("task"))
+        return logits
+
     @field_validator("workloads")
     @classmethod
     def _distinct_names(cls, workloads: list[Workload] | None) -> list[Workload] | None:
@@ -181,6 +191,14 @@ class OptimizeRequest(_Strict):
     @classmethod
     def _clean_callback_url(cls, text: str | None) -> str | None:
         return None if text is None else str(parse_http_url(text))
+
+
+def check_logits(logits: str, task: str | None) -> None:
+    if logits == "last" and task not in (None, "text-generation"):
+        raise KilnError(
+            ErrorCode.INVALID_VALUE,
+            f"Last-token logits are for text-generation, and the task is {task}. Leave logits out.",
+        )
 
 
 @contextmanager

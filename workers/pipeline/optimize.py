@@ -8,6 +8,7 @@ from transformers import PretrainedConfig
 from workers.contract.graphs import GraphReport, PassName, Provider
 from workers.passes.options import PassOptions
 from workers.passes.run import count_operators, run_passes
+from workers.passes.tokens.last import keep_last_token
 from workers.pipeline.first_cache import accept_the_loaders_cache
 from workers.pipeline.graph_files import load_graph, save_graph
 
@@ -18,9 +19,13 @@ def optimize_graphs(
     passes: Sequence[PassName],
     config: PretrainedConfig,
     provider: Provider,
+    last_logits: bool = False,
 ) -> list[GraphReport]:
     """Write each graph into `folder` under its own name, holding one in memory at a time."""
-    return [_optimize(path, folder / path.name, passes, config, provider) for path in exported]
+    return [
+        _optimize(path, folder / path.name, passes, config, provider, last_logits)
+        for path in exported
+    ]
 
 
 def _optimize(
@@ -29,8 +34,11 @@ def _optimize(
     passes: Sequence[PassName],
     config: PretrainedConfig,
     provider: Provider,
+    last_logits: bool,
 ) -> GraphReport:
     model = load_graph(source)
+    if last_logits:
+        keep_last_token(model, "logits")
     report = run_passes(model, passes, pass_options(config, source.name, provider), source.name)
     # After the passes, which learn the head count from the cache's declared shape.
     if accept_the_loaders_cache(model, config):

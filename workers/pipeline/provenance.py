@@ -7,6 +7,7 @@ from pathlib import Path
 
 from workers.contract.graphs import GraphReport, Provider
 from workers.contract.report import FileEntry, Requirements
+from workers.passes.tokens.padding import ZEROED
 
 # The oldest release that has every operator the passes emit; CI loads tiny artifacts in it.
 MIN_ONNXRUNTIME = "1.30"
@@ -33,14 +34,20 @@ def requirements(graphs: Iterable[GraphReport], provider: Provider) -> Requireme
     return Requirements(provider=provider, opsets=opsets, min_onnxruntime=MIN_ONNXRUNTIME)
 
 
-def caveats(graphs: Iterable[GraphReport]) -> list[str]:
-    """What a user of these graphs must know about the passes that changed them."""
-    if any(each.name == "skip-padding" and each.changes for g in graphs for each in g.passes):
-        return [
+def caveats(graphs: Iterable[GraphReport], last_logits: bool = False) -> list[str]:
+    """How these graphs' outputs differ from the export's."""
+    notes = []
+    if any(ZEROED in each.changes for g in graphs for each in g.passes):
+        notes.append(
             "Padded tokens are not computed. Outputs at padded positions other than the first "
             "are zero, so mask them before an argmax over positions."
-        ]
-    return []
+        )
+    if last_logits:
+        notes.append(
+            "`logits` holds the last token alone, (batch, 1, vocabulary), so pad on the left. "
+            "The benchmark's baseline computes all tokens' logits."
+        )
+    return notes
 
 
 def file_entry(path: Path, root: Path) -> FileEntry:

@@ -15,7 +15,7 @@ from transformers import PretrainedConfig
 from workers.contract.errors import ErrorCode, KilnError
 from workers.contract.progress import Emit
 from workers.contract.report import Source
-from workers.contract.request import OptimizeRequest
+from workers.contract.request import OptimizeRequest, check_logits
 from workers.pipeline.causes import first_line
 from workers.pipeline.checkpoint import sentence_modules, transformers5
 from workers.pipeline.checkpoint.architectures import (
@@ -88,6 +88,7 @@ def resolve(request: OptimizeRequest, folder: Path, emit: Emit) -> Checkpoint:
     folder.mkdir(parents=True)
     full = settings | {"is_encoder_decoder": load_config(name, settings, folder).is_encoder_decoder}
     task = choose_task(repository, full, request.task, embeds)
+    check_logits(request.logits, task)
     weights = choose_weights(repository)
 
     stage_companions(repository, folder)

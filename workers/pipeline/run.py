@@ -5,7 +5,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -20,7 +20,7 @@ from workers.pipeline.benchmark import benchmark
 from workers.pipeline.export import export_model
 from workers.pipeline.faulty_pass import keep_sound_passes
 from workers.pipeline.host_lock import heavy_work
-from workers.pipeline.machine import describe_machine, limit_torch_threads
+from workers.pipeline.machine import describe_machine, limit_torch_threads, memory_limit
 from workers.pipeline.optimize import optimize_graphs
 from workers.pipeline.quiet import quiet
 from workers.pipeline.resolve import resolve
@@ -51,8 +51,8 @@ def _run(request: OptimizeRequest, output: Path, work: Path, emit: Emit) -> Repo
         at = f" at {source.commit[:12]}" if source.commit else ""
         emit(Log(message=f"{source.model_id}{at}: {source.model_type}, {source.task}"))
         with heavy_work(emit):
-            subject = checkpoint.load()
-        workloads = plan_workloads(subject, request.workloads)
+            subject = replace(checkpoint.load(), last_logits=request.logits == "last")
+        workloads = plan_workloads(subject, request.workloads, memory_limit())
 
     with stages.run("export"), heavy_work(emit):
         exported = export_model(
@@ -95,7 +95,11 @@ def _run(request: OptimizeRequest, output: Path, work: Path, emit: Emit) -> Repo
             stage_seconds=stages.so_far(),
             notes=list(
                 dict.fromkeys(
-                    [*checkpoint.notes, *provenance.caveats(sound.result), *verifier.notes]
+                    [
+                        *checkpoint.notes,
+                        *provenance.caveats(sound.result, subject.last_logits),
+                        *verifier.notes,
+                    ]
                 )
             ),
         )
@@ -166,8 +170,9 @@ class _Candidate:
         prepared, self._prepared = self._prepared.get(tuple(passes)), {}
         if isinstance(prepared, Exception):
             raise prepared
+        subject = self.subject
         return prepared or optimize_graphs(
-            self.exported, self.folder, passes, self.subject.config, self.provider
+            self.exported, self.folder, passes, subject.config, self.provider, subject.last_logits
         )
 
 

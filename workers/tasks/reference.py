@@ -39,7 +39,7 @@ def reference_of(subject: Subject, form: Form, case: Case, names: Collection[str
                 }
             ]
         if form.decoder == "causal":
-            return _continue(subject.model, case.decoding, "position_ids" in names)
+            return _continue(subject, case.decoding, "position_ids" in names)
         return _translate(subject, form, case, case.decoding)
 
 
@@ -108,7 +108,8 @@ def _patched(module: Any, config: Any) -> Iterator[None]:
             item.use_cache = use_cache
 
 
-def _continue(model: Any, decoding: Decoding, with_positions: bool) -> Reference:
+def _continue(subject: Subject, decoding: Decoding, with_positions: bool) -> Reference:
+    model, kept = subject.model, slice(-1 if subject.last_logits else 0, None)
     # The model's own choice of cache may forget what lies outside a window; the export's does not.
     takes_cache = getattr(model, "_supports_cache_class", None)
     if takes_cache is None:
@@ -123,7 +124,8 @@ def _continue(model: Any, decoding: Decoding, with_positions: bool) -> Reference
             del inputs["cache_position"]
         output = model(**inputs, past_key_values=cache, use_cache=True, return_dict=True)
         cache = output.past_key_values
-        reference.append({"logits": expect(output.logits.numpy(), decoding.mask[:, start:end])})
+        real = decoding.mask[:, start:end][:, kept]
+        reference.append({"logits": expect(output.logits[:, kept].numpy(), real)})
     reference[-1] |= _cache(cache, decoding.mask, None)
     return reference
 

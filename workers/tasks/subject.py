@@ -25,6 +25,8 @@ class Subject:
     sentence_head: Callable[[Tensor, Tensor], Tensor] | None = None
     # Optimum's description of the export. It is built on demand when missing.
     onnx_config: OnnxConfig | None = None
+    # Whether the artifact returns the logits of each call's last token alone.
+    last_logits: bool = False
 
     @property
     def config(self) -> Any:

@@ -72,7 +72,7 @@ def by_options(jobs: Sequence[Job]) -> list[list[Job]]:
     groups: dict[object, list[Job]] = {}
     for job in jobs:
         request = job.request
-        options = request.model_dump_json(include={"precision", "provider", "workloads"})
+        options = request.model_dump_json(include={"precision", "provider", "logits", "workloads"})
         key = (options, request.passes.names(), job.summary and job.summary.task)
         groups.setdefault(key, []).append(job)
     return list(groups.values())

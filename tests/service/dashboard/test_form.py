@@ -19,6 +19,7 @@ def test_every_field_of_a_request_survives_the_form():
         "task": "text-generation",
         "precision": "fp32",
         "provider": "cuda",
+        "logits": "last",
         "passes": {"skip": ["expand-removal"]},
         "workloads": [
             {"name": "a: 1", "lengths": [1, 1], "cache_length": 256},

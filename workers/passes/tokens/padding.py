@@ -22,6 +22,7 @@ from workers.passes.options import Outcome, PassOptions
 from workers.passes.tokens import rows
 from workers.passes.tokens.masked import Padding, Sight
 
+ZEROED = "outputs zeroed at padding"
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 
 
@@ -44,7 +45,8 @@ def skip_padding(model: ir.Model, options: PassOptions) -> Outcome:
             with editing(facts) as (builder, *_):
                 builder.anchor = model.graph[0]
                 may_be_blind = any(sight.may_be_blind for sight in sights.values())
-                _pack(_Tokens(builder, padding, may_be_blind), region, spare)
+                zeroed = _pack(_Tokens(builder, padding, may_be_blind), region, spare)
+            outcome.changes[ZEROED] = zeroed
             outcome.changes["nodes run on real tokens only"] = len(region)
             break
     return outcome
@@ -154,7 +156,8 @@ class _Tokens:
         return self.builder.op("Gather", flat, indices)
 
 
-def _pack(tokens: _Tokens, region: set[ir.Node], spare: dict[ir.Node, dict[int, int]]) -> None:
+def _pack(tokens: _Tokens, region: set[ir.Node], spare: dict[ir.Node, dict[int, int]]) -> int:
+    """Rewire the region; the number of graph outputs that are now zero at padding."""
     builder, graph = tokens.builder, tokens.builder.graph
     inexact: set[ir.Value] = set()  # at padded positions
     moved: dict[ir.Value, ir.Value] = {}
@@ -174,5 +177,7 @@ def _pack(tokens: _Tokens, region: set[ir.Node], spare: dict[ir.Node, dict[int, 
             for reader, index in outside:
                 reader.replace_input_with(index, moved[value])
                 inexact.add(moved[value])
-    for value in [value for value in graph.outputs if value in inexact]:
+    outputs = [value for value in graph.outputs if value in inexact]
+    for value in outputs:
         builder.replace_output(value, tokens.zeroed(moved.get(value, value)))
+    return len(outputs)
