@@ -60,4 +60,8 @@ def _never_met(model: ir.Model, renamed: set[str]) -> set[str]:
         )
     }
     pairs = {name: (sizes.get(name), sizes.get(name.partition(" ")[0])) for name in renamed}
-    return {name for name, pair in pairs.items() if pair[0] != pair[1] and pair not in sliced}
+    return {
+        name
+        for name, pair in pairs.items()
+        if pair[0] != pair[1] and not {pair, pair[::-1]} & sliced
+    }
