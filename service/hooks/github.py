@@ -58,4 +58,4 @@ def _read(body: bytes, delivery: str | None) -> Push:
     if pushed.head_commit and pushed.ref.startswith("refs/tags/"):
         commit = pushed.head_commit.id  # For an annotated tag, `after` names the tag's own object.
     updates = push.updates_of([(pushed.ref, None if pushed.deleted else commit)])
-    return Push(pushed.repository.full_name, updates, delivery or push.fingerprint(body))
+    return Push(pushed.repository.full_name, updates, delivery or push.fingerprint(pushed))

@@ -7,8 +7,9 @@ from service.api.bodies import read_body
 from service.hooks import push
 from service.hooks.push import Commit, Ignored, Push, Ref, Repository
 
-# The first two stay the same in a retry, from GitLab 19.0 and 17.4; the third is all before that.
-_IDENTITIES = ("webhook-id", "idempotency-key", "x-gitlab-event-uuid")
+# These stay the same in a retry, from GitLab 19.0 and 17.4. `X-Gitlab-Event-UUID` will not do: a
+# resent event gets a new one, and pushes that a webhook has caused share one.
+_IDENTITIES = ("webhook-id", "idempotency-key")
 
 
 class _Envelope(BaseModel):
@@ -21,6 +22,7 @@ class _Project(BaseModel):
 
 class _Push(BaseModel):
     ref: Ref
+    before: str | None = None
     after: Commit
     # For an annotated tag this is the commit, and `after` is the tag's own object.
     checkout_sha: Commit | None = None
@@ -35,7 +37,7 @@ async def receive(request: Request, secret: SecretStr) -> Push:
         raise Ignored(f"The object_kind is {kind[:80]!r}; only 'push' and 'tag_push' start a job.")
     pushed = push.read_payload(_Push, body)
     commit = (pushed.checkout_sha or pushed.after) if pushed.after.strip("0") else None
-    identity = next(filter(None, map(request.headers.get, _IDENTITIES)), push.fingerprint(body))
+    identity = next(filter(None, map(request.headers.get, _IDENTITIES)), push.fingerprint(pushed))
     return Push(
         pushed.project.path_with_namespace, push.updates_of([(pushed.ref, commit)]), identity
     )

@@ -44,5 +44,5 @@ async def receive(request: Request, secret: SecretStr) -> Push:
     if change.repo.type != "model":
         raise Ignored(f"The repository is a {change.repo.type[:80]}, not a model.")
     updates = push.updates_of([(ref.ref, ref.new) for ref in change.refs])
-    # The Hub documents no id for a delivery, so what the push did is what names it.
-    return Push(change.repo.name, updates, push.fingerprint(change.model_dump_json().encode()))
+    # The Hub documents no id for a delivery.
+    return Push(change.repo.name, updates, push.fingerprint(change))

@@ -87,5 +87,6 @@ def unproven(header: str, sent: str | None) -> KilnError:
     )
 
 
-def fingerprint(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
+def fingerprint(change: BaseModel) -> str:
+    """Where a delivery has no id, what the push did names it."""
+    return hashlib.sha256(change.model_dump_json().encode()).hexdigest()

@@ -167,6 +167,20 @@ def test_a_hub_push_of_several_refs_starts_one_job_for_each_commit(service):
     assert revisions(send(service, huggingface(None, updatedRefs=refs))) == [one, two]
 
 
+def test_an_old_gitlab_is_judged_by_what_was_pushed_and_not_by_its_event_id(service):
+    def status(commit, event_id, **fields):
+        post = gitlab(commit, **fields)
+        del post["headers"]["Idempotency-Key"]
+        post["headers"]["X-Gitlab-Event-UUID"] = event_id
+        return send(service, post).status_code
+
+    commit = new_commit()
+    assert status(commit, "first") == 202
+    assert status(commit, "resent", user_email="[REDACTED]") == 200
+    assert status(new_commit(), "first") == 202
+    assert status(commit, "reverted", before=new_commit()) == 202
+
+
 def test_an_annotated_tag_stands_for_its_commit(service):
     tag, commit = new_commit(), new_commit()
     for post in (
