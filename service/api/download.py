@@ -1,11 +1,19 @@
 """A file streamed from disk, whose download can resume."""
 
+import re
+
 from fastapi.responses import FileResponse
 from starlette.datastructures import Headers
 from starlette.types import Message, Receive, Scope, Send
 
 from service.api.problems import problem_response
 from workers.contract.errors import ErrorCode, KilnError
+
+
+def artifact_name(model_id: str) -> str:
+    """Safe as a file's name, and as a word in a shell."""
+    name = re.sub(r"[^A-Za-z0-9._-]+", "-", model_id.rpartition("/")[2]).strip(".-")
+    return f"{name or 'model'}-onnx"
 
 
 class Download(FileResponse):

@@ -6,6 +6,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Header, Response
 from fastapi.concurrency import run_in_threadpool
+from pydantic import BeforeValidator
 from sse_starlette import EventSourceResponse, ServerSentEvent
 
 from service.api.openapi import EVENT_STREAM
@@ -34,7 +35,9 @@ def follow_job(
     id: str,
     jobs: Jobs,
     last_event_id: Annotated[
-        int, Header(alias="Last-Event-ID", ge=0, le=_MAX_EVENT_ID, description="Resume after it.")
+        int,
+        Header(alias="Last-Event-ID", ge=0, le=_MAX_EVENT_ID, description="Resume after it."),
+        BeforeValidator(lambda text: text or 0),  # In server-sent events, an empty id is none.
     ] = 0,
 ) -> Response:
     """Server-sent events from the job's start. The stream closes after the job's last event."""

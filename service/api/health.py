@@ -22,11 +22,13 @@ class Ready(Alive):
     workers: int = Field(description="How many are alive. With none, jobs wait in the queue.")
 
 
+@router.head("/healthz", include_in_schema=False)
 @router.get("/healthz", summary="Is the process alive?")
 async def liveness() -> Alive:
     return Alive()
 
 
+@router.head("/readyz", include_in_schema=False)
 @router.get("/readyz", summary="Can it take jobs?", responses=documented(ErrorCode.UNAVAILABLE))
 def readiness(home: OpenHome) -> Ready:
     if not os.access(home.artifacts.folder, os.R_OK | os.W_OK):

@@ -1,13 +1,12 @@
 """The `/jobs` routes, but for the event stream."""
 
-import re
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
 from fastapi.responses import FileResponse
 from pydantic import BaseModel, Field
 
-from service.api.download import Download
+from service.api.download import Download, artifact_name
 from service.api.problems import documented
 from service.api.state import Jobs
 from workers.contract.errors import ErrorCode
@@ -59,6 +58,7 @@ def read_report(id: str, jobs: Jobs) -> Response:
     return Response(jobs.report(id), media_type="application/json")
 
 
+@router.head("/{id}/artifact", include_in_schema=False)
 @router.get(
     "/{id}/artifact",
     summary="Download a job's artifact",
@@ -74,9 +74,8 @@ def read_report(id: str, jobs: Jobs) -> Response:
 )
 def download_artifact(id: str, jobs: Jobs) -> FileResponse:
     file = jobs.artifact(id)
-    name = jobs.get(id).request.model_id.rpartition("/")[2]
-    name = re.sub(r"[^A-Za-z0-9._-]+", "-", name).strip(".-") or "model"
-    return Download(file, media_type="application/zip", filename=f"{name}-onnx.zip")
+    name = artifact_name(jobs.get(id).request.model_id)
+    return Download(file, media_type="application/zip", filename=f"{name}.zip")
 
 
 @router.post(

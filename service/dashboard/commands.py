@@ -1,13 +1,13 @@
 """Shell commands to copy. Whatever a request holds stays one quoted word in them."""
 
 import json
-import re
 import shlex
 from collections.abc import Mapping
 from typing import Any
 
 from fastapi import Request
 
+from service.api.download import artifact_name
 from workers.contract.job import Job
 
 _KEY = '-H "Authorization: Bearer $ONNXKILN_API_KEY"'
@@ -19,8 +19,7 @@ def submit_command(request: Request, body: Mapping[str, Any]) -> str:
 
 
 def download_commands(request: Request, job: Job) -> str:
-    name = re.sub(r"[^A-Za-z0-9._-]+", "-", job.request.model_id.rpartition("/")[2]).strip(".-")
-    folder = f"{name or 'model'}-onnx"
+    folder = artifact_name(job.request.model_id)
     fetch = [f"curl -fo {folder}.zip", *_key(request), _url(request, job.links.artifact or "")]
     return " \\\n  ".join(fetch) + f"\npython3 -m zipfile -e {folder}.zip {folder}\ncd {folder}"
 

@@ -77,6 +77,15 @@ def test_a_download_resumes(service, succeeded):
     assert_problem(beyond, 416, "malformed_request")
 
 
+def test_monitors_and_download_tools_may_ask_with_head(service, succeeded):
+    for path in ("/healthz", "/readyz", succeeded["links"]["artifact"]):
+        assert service.http.head(path).status_code == 200
+    link = succeeded["links"]["artifact"]
+    size = int(service.http.head(link).headers["content-length"])
+    assert size == len(service.http.get(link).content)
+    assert service.http.head(link, headers={"Authorization": "Bearer wrong"}).status_code == 401
+
+
 def test_events_tell_the_whole_job_and_end_with_it(service, succeeded):
     events = list(service.events(succeeded["id"]))
     TypeAdapter(list[Event]).validate_python(events)
@@ -91,6 +100,7 @@ def test_events_tell_the_whole_job_and_end_with_it(service, succeeded):
 def test_events_resume_after_the_last_one_seen(service, succeeded):
     resumed = service.events(succeeded["id"], {"Last-Event-ID": "4"})
     assert [event["id"] for event in resumed] == [5, 6, 7]
+    assert next(service.events(succeeded["id"], {"Last-Event-ID": ""}))["id"] == 1
     link = succeeded["links"]["events"]
     assert service.http.get(link, headers={"Last-Event-ID": "7"}).status_code == 204
     assert_problem(service.http.get(link, headers={"Last-Event-ID": "x"}), 422, "invalid_value")
