@@ -117,9 +117,6 @@ class JobStore:
         with self.engine.connect() as connection:
             return _placed(connection, require_row(connection, job_id))
 
-    def request_of(self, job_id: str) -> OptimizeRequest:
-        return self.get(job_id).request
-
     def page(
         self,
         statuses: Sequence[Status],
