@@ -10,6 +10,7 @@ import pytest
 from workers.contract.errors import KilnError
 from workers.contract.request import OptimizeRequest
 from workers.pipeline import run
+from workers.pipeline.never_slower import Timed
 from workers.pipeline.resolve import resolve
 
 
@@ -32,7 +33,7 @@ def refusal(model, tmp_path, **request):
 def optimized(model, tmp_path, **request):
     """The artifact and its report, from every stage but the benchmark, which takes seconds."""
     output = tmp_path / "artifact"
-    with mock.patch.object(run, "benchmark", return_value=None):
+    with mock.patch.object(run, "keep_fast_passes", lambda sound, *_, **__: Timed(sound, None)):
         report = run.run_pipeline(
             OptimizeRequest(model_id=str(model), **request),
             output,

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 
 from workers.contract.errors import ErrorCode
@@ -18,9 +19,10 @@ from workers.contract.request import OptimizeRequest
 from workers.pipeline import package, provenance
 from workers.pipeline.benchmark import benchmark
 from workers.pipeline.export import export_model
-from workers.pipeline.faulty_pass import keep_sound_passes
+from workers.pipeline.faulty_pass import Sound, keep_sound_passes
 from workers.pipeline.host_lock import heavy_work
 from workers.pipeline.machine import describe_machine, limit_torch_threads, memory_limit
+from workers.pipeline.never_slower import keep_fast_passes
 from workers.pipeline.optimize import optimize_graphs
 from workers.pipeline.quiet import quiet
 from workers.pipeline.resolve import resolve
@@ -68,20 +70,21 @@ def _run(request: OptimizeRequest, output: Path, work: Path, emit: Emit) -> Repo
     with stages.run("optimize"), heavy_work(emit):
         candidate.prepare(passes)
 
-    with stages.run("verify"), heavy_work(emit):
-        verifier = Verifier(subject, provider)
+    verifier = Verifier(subject, provider)
 
-        def attempt(names: Sequence[PassName]) -> tuple[list[GraphReport], Parity]:
+    def attempt(names: Sequence[PassName]) -> tuple[list[GraphReport], Parity]:
+        with heavy_work(emit):
             graphs = candidate.build(names)
             parity = verifier.verify(artifact)
             if parity.passed:
                 parity = Parity.join(parity, verifier.verify_usage(artifact))
-            return graphs, parity
+        return graphs, parity
 
-        sound = keep_sound_passes(passes, attempt)
+    def report_on(sound: Sound[list[GraphReport]], *notes: str) -> Report:
         for dropped in sound.dropped:
             emit(Log(level="warning", message=f"Left out {dropped.name}: {dropped.reason}"))
-        report = Report(
+        caveats = provenance.caveats(sound.result, subject.last_logits)
+        return Report(
             created_at=datetime.now(UTC),
             source=source,
             precision=request.precision,
@@ -93,27 +96,25 @@ def _run(request: OptimizeRequest, output: Path, work: Path, emit: Emit) -> Repo
             dropped_passes=sound.dropped,
             parity=sound.parity,
             stage_seconds=stages.so_far(),
-            notes=list(
-                dict.fromkeys(
-                    [
-                        *checkpoint.notes,
-                        *provenance.caveats(sound.result, subject.last_logits),
-                        *verifier.notes,
-                    ]
-                )
-            ),
+            notes=list(dict.fromkeys([*notes, *checkpoint.notes, *caveats, *verifier.notes])),
         )
+
+    with stages.run("verify"):
+        sound = keep_sound_passes(passes, attempt)
         if not sound.parity.passed:
             raise CheckFailed(
                 ErrorCode.PARITY_FAILED,
                 f"Optimum's export of {source.model_id} disagrees with PyTorch before any pass, "
                 f"so there is no artifact. {sound.parity.failure} The report lists every case; "
                 "check that the task suits the model.",
-                report,
+                report_on(sound),
             )
 
     with stages.run("benchmark"):
-        report.benchmark = benchmark(subject, plain, artifact, workloads, provider, emit)
+        measure = partial(benchmark, subject, plain, artifact, workloads, provider, emit)
+        timed = keep_fast_passes(sound, attempt, measure, named=request.passes.only is not None)
+        report = report_on(timed.sound, *timed.notes)
+        report.benchmark = timed.benchmark
 
     with stages.run("package"), heavy_work(emit):
         shutil.rmtree(plain)

@@ -7,9 +7,8 @@ from optimum.onnxruntime import ORTModelForSeq2SeqLM
 from optimum.utils import is_transformers_version
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
+from tests.checkpoints import optimized
 from tests.zoo import ZOO, save_model
-from workers.contract.request import OptimizeRequest
-from workers.pipeline.run import run_pipeline
 from workers.tasks.usage import MASK_REPAIR
 
 pytestmark = pytest.mark.wide
@@ -22,8 +21,7 @@ def job(tmp_path_factory):
     root = tmp_path_factory.mktemp("bart")
     # Saved without a head, which is tied to the embedding.
     source = save_model("bart", root / "source", task="feature-extraction")
-    request = OptimizeRequest(model_id=str(source), task="text2text-generation")
-    return source, root / "out", run_pipeline(request, root / "out", root / "work", lambda _: None)
+    return source, *optimized(source, root, task="text2text-generation")
 
 
 def load(loader, folder):
