@@ -50,7 +50,8 @@ def test_progress_goes_to_stderr_and_the_summary_to_stdout(tmp_path):
 def test_every_request_field_has_a_flag_and_json_is_alone_on_stdout(tmp_path):
     result = optimize(
         *("hf.co/test/works", "-o", ".", "--json", "--verbose", "--revision", "v2"),
-        *("--task", "ner", "--precision", "fp32", "--provider", "cuda"),
+        *("--task", "text-generation-with-past", "--logits", "last"),
+        *("--precision", "fp32", "--provider", "cuda"),
         *("--skip-passes", "clean-up, expand-removal"),
         *("--workload", '{"name": "a", "lengths": [3]}'),
         *("--workload", '[{"name": "b", "batch_size": 2}]'),
@@ -63,7 +64,8 @@ def test_every_request_field_has_a_flag_and_json_is_alone_on_stdout(tmp_path):
     expected = OptimizeRequest(
         model_id="test/works",
         revision="v2",
-        task="token-classification",
+        task="text-generation",
+        logits="last",
         precision="fp32",
         provider="cuda",
         passes={"skip": ["clean-up", "expand-removal"]},
