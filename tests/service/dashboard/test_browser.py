@@ -275,7 +275,11 @@ def test_a_callback_is_followed_until_it_is_delivered(page, tmp_path):
         threading.Thread(target=receiver.serve_forever, daemon=True).start()
         target = f"http://127.0.0.1:{receiver.server_port}/done"
         job_id = service.submit("test/works", callback_url=target)
+        page.set_viewport_size({"width": 360, "height": 800})
         page.goto(str(service.http.base_url.join(f"/ui/jobs/{job_id}")))
-        expect(page.locator("#deliveries")).to_contain_text(f"{target} Delivered 2")
+        expect(page.locator("#deliveries")).to_contain_text("Callback Delivered 2")
+        expect(page.locator("#deliveries")).to_contain_text(target)
+        badge = page.locator("#deliveries .badge").bounding_box()
+        assert badge["x"] + badge["width"] < 360
         receiver.shutdown()
         page.close()
