@@ -35,6 +35,11 @@ _ADVICE = {
     ),
     (Code.PROVIDER_UNAVAILABLE,): "Edit the request and choose the CPU, or run a worker on a GPU.",
     (Code.INVALID_WORKLOAD,): "Edit the request: change the workloads, or clear them.",
+    (Code.INVALID_VALUE,): "Edit the request: one of its options does not suit this model.",
+    (Code.PATH_NOT_ALLOWED,): (
+        "Start the worker with an ONNXKILN_MODEL_ROOTS that holds the folder and all that it "
+        "links to, then run the job again."
+    ),
     (Code.TIMED_OUT,): "Use fewer or smaller workloads, or raise ONNXKILN_JOB_TIMEOUT_SECONDS.",
     (Code.CRASHED, Code.OUT_OF_MEMORY): (
         "Give the worker more memory, run fewer workers on its machine, or use smaller workloads."

@@ -80,6 +80,25 @@ def test_comparing_warns_when_the_machines_differ(stage):
     assert "different machines" not in text(stage, "/ui/compare", job=[here, again])
 
 
+@pytest.mark.parametrize(
+    ("code", "words"), [("invalid_value", "does not suit"), ("path_not_allowed", "MODEL_ROOTS")]
+)
+def test_a_failure_that_would_repeat_is_not_answered_with_run_it_again(stage, code, words):
+    assert words in text(stage, f"/ui/jobs/{stage.failed(code, 'The cause.')}")
+
+
+def test_a_report_with_every_list_empty_is_still_shown(stage):
+    report = a_report()
+    [graph] = report.graphs
+    graph.operators_before = graph.operators_after = {}
+    graph.passes = graph.attention = graph.expands = []
+    report.parity.cases = report.benchmark.workloads = []
+    bare = stage.succeeded("test/bare", report)
+    assert "No pass ran." in text(stage, f"/ui/jobs/{bare}")
+    assert bare in text(stage, "/ui/history", model="test/bare")
+    assert 'id="sides"' in text(stage, "/ui/compare", job=[bare, stage.succeeded()])
+
+
 def test_a_job_with_nothing_to_compare_says_so(stage):
     done, waiting = stage.succeeded(), stage.service.submit("test/model")
     assert "Only a job with a report" in text(stage, "/ui/compare", job=[done, waiting])
