@@ -4,10 +4,10 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 from urllib.parse import parse_qsl
 
-from fastapi import Request
+from fastapi import Depends, Request
 
 from service.api.bodies import MAX_JSON_BYTES, read_body
 from workers.contract.errors import KilnError
@@ -61,6 +61,9 @@ class Submission:
 async def posted(request: Request) -> Values:
     text = (await read_body(request, MAX_JSON_BYTES)).decode(errors="replace")
     return {name: value.strip() for name, value in parse_qsl(text) if value.strip()}
+
+
+Posted = Annotated[Values, Depends(posted)]
 
 
 def read_form(values: Values) -> Submission:

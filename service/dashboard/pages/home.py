@@ -1,9 +1,9 @@
 """The first page: the submit form above the list of jobs."""
 
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Any
 
-from fastapi import Depends, Request, Response
+from fastapi import Request, Response
 
 from service.api.state import OpenHome
 from service.dashboard import form
@@ -32,8 +32,6 @@ FILTERS: dict[str, tuple[str, Any, Any]] = {
     "cancelled": ("Cancelled", ("cancelled",), None),
 }
 
-Posted = Annotated[form.Values, Depends(form.posted)]
-
 router = page_router()
 
 
@@ -46,7 +44,7 @@ def show_home(request: Request, home: OpenHome, edit: str = "", model: str = "")
 
 
 @router.post("/")
-def submit(request: Request, home: OpenHome, values: Posted) -> Response:
+def submit(request: Request, home: OpenHome, values: form.Posted) -> Response:
     submission = form.read_form(values)
     if submission.request:
         try:
@@ -57,7 +55,7 @@ def submit(request: Request, home: OpenHome, values: Posted) -> Response:
 
 
 @router.post("/ui/command")
-def command(request: Request, values: Posted) -> dict[str, str]:
+def command(request: Request, values: form.Posted) -> dict[str, str]:
     """The form as it is now, as `curl`."""
     return {"command": _command(request, form.read_form(values))}
 

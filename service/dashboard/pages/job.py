@@ -1,9 +1,9 @@
 """One job, while it runs and after, and what can be done with it."""
 
 from datetime import UTC, datetime
-from typing import Annotated, Any
+from typing import Any
 
-from fastapi import Depends, Request, Response
+from fastapi import Request, Response
 
 from service.api.state import Jobs, OpenHome
 from service.dashboard import findings, form
@@ -15,8 +15,6 @@ from workers.contract.errors import ErrorCode, KilnError
 from workers.contract.report import Report
 from workers.jobs.heartbeats import living_workers
 from workers.jobs.overview import notable_events
-
-Posted = Annotated[form.Values, Depends(form.posted)]
 
 router = page_router()
 
@@ -47,7 +45,7 @@ def run_again(jobs: Jobs, id: str) -> Response:
 
 
 @router.post("/ui/jobs/{id}/cancel")
-def cancel(jobs: Jobs, id: str, values: Posted) -> Response:
+def cancel(jobs: Jobs, id: str, values: form.Posted) -> Response:
     try:
         jobs.cancel(id)
     except KilnError as error:
@@ -57,7 +55,7 @@ def cancel(jobs: Jobs, id: str, values: Posted) -> Response:
 
 
 @router.post("/ui/jobs/{id}/delete")
-def delete(jobs: Jobs, id: str, values: Posted) -> Response:
+def delete(jobs: Jobs, id: str, values: form.Posted) -> Response:
     try:
         jobs.delete(id)
     except KilnError as error:

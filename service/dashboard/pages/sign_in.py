@@ -1,9 +1,8 @@
 """Trade an API key for a session cookie, and drop that cookie."""
 
 import time
-from typing import Annotated
 
-from fastapi import Depends, Request, Response
+from fastapi import Request, Response
 
 from service.api import sessions
 from service.api.auth import is_key
@@ -23,9 +22,7 @@ def show_sign_in(request: Request, home: OpenHome, next: str = "") -> Response:
 
 
 @router.post("/ui/sign-in")
-def sign_in(
-    request: Request, home: OpenHome, values: Annotated[form.Values, Depends(form.posted)]
-) -> Response:
+def sign_in(request: Request, home: OpenHome, values: form.Posted) -> Response:
     require_same_origin(request.method, request.headers, own_names(home.settings))
     key, target = values.get("key", ""), local_path(values.get("next", ""))
     if not is_key(key, home.settings.api_keys):
