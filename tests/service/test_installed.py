@@ -56,12 +56,21 @@ def install(requirement, folder):
     return (str(folder / "bin" / "onnxkiln"),)
 
 
+def shipped(root):
+    """Templates, static files, migrations and tables of data, as well as the code."""
+    files = (file for package in ("service", "workers") for file in (root / package).rglob("*"))
+    return {f.relative_to(root) for f in files if f.is_file() and "__pycache__" not in f.parts}
+
+
 @pytest.mark.parametrize("source", [wheel, git_url])
 def test_an_installed_copy_runs_the_main_job(source, tmp_path):
     command = install(source(tmp_path / "source"), tmp_path / "environment")
+    assert shipped(next(tmp_path.glob("environment/lib/python*/site-packages"))) == shipped(ROOT)
     model = save_model("bert", tmp_path / "models" / "bert")
     with serving(tmp_path, command=command, ONNXKILN_MODEL_ROOTS=model.parent) as service:
         job = service.ended(service.submit(str(model), workloads=[{"name": "a", "lengths": [8]}]))
         assert (job["status"], job["error"]) == ("succeeded", None)
         assert b"model.onnx" in service.http.get(job["links"]["artifact"]).content
+        for path in ("/", f"/ui/jobs/{job['id']}", "/ui/static/base.css", "/docs"):
+            assert service.http.get(path).status_code == 200, path
     assert onnxkiln("--version", command=command, cwd=tmp_path).stdout.startswith("onnxkiln ")
