@@ -67,6 +67,9 @@ class _Handler(BaseHTTPRequestHandler):
         if not describing:
             return self._send_file(repo, rest[2])
         files = [p.relative_to(repo.folder) for p in repo.folder.rglob("*") if p.is_file()]
+        if rest[:1] == ["tree"]:
+            entries = [{"type": "file", "path": str(f), "size": 0, "oid": "0"} for f in files]
+            return self._answer(200, body=json.dumps(entries).encode())
         siblings = [{"rfilename": file.as_posix()} for file in files]
         info = {"id": f"{owner}/{name}", "sha": repo.commit, "siblings": siblings} | repo.info
         self._answer(200, body=json.dumps(info).encode())

@@ -1,6 +1,9 @@
 import hashlib
 import json
+import os
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import onnx
@@ -15,6 +18,7 @@ from transformers import (
 )
 
 from tests.checkpoints import edit_json, optimized
+from tests.mock_hub import Repo, serve_hub
 from tests.zoo import ZOO, build_model, save_model
 from tests.zoo.table import TOKENS, TWO_STACKS
 from workers.contract.errors import ErrorCode, KilnError
@@ -193,6 +197,27 @@ def test_weights_past_the_limit_go_where_optimum_finds_them(tmp_path, monkeypatc
     assert torch.equal(
         ORTModelForSeq2SeqLM.from_pretrained(moved).generate(ids, max_new_tokens=4), expected
     )
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize(("name", "kind"), [("bart", "Seq2SeqLM"), ("llama", "CausalLM")])
+def test_external_weights_are_also_found_in_a_hub_repository(name, kind, tmp_path, monkeypatch):
+    monkeypatch.setattr(graph_files, "MAX_INLINE_BYTES", 10_000)
+    output, _ = optimized(save_model(name, tmp_path / name), tmp_path)
+    script = (
+        f"import torch; from optimum.onnxruntime import ORTModelFor{kind} as Model; "
+        "model = Model.from_pretrained('acme/big'); "
+        "print(model.generate(torch.tensor([[0, 80, 31]]), max_new_tokens=4).tolist())"
+    )
+    with serve_hub() as hub:
+        hub.repos["acme/big"] = Repo(output)
+        env = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "home"), "no_proxy": "127.0.0.1"}
+        done = subprocess.run(
+            [sys.executable, "-c", script], env=os.environ | env, capture_output=True, text=True
+        )
+    expected = build_model(name).generate(torch.tensor([[0, 80, 31]]), max_new_tokens=4)
+    assert done.stdout.strip() == str(expected.tolist()), done.stderr
+    assert {path.name for path in output.glob("*.onnx_data")} <= hub.downloaded()
 
 
 def test_generation_settings_in_an_old_config_reach_the_generation_config(tmp_path):
