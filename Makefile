@@ -7,7 +7,7 @@ OLD_TRANSFORMERS := $(VENV)/transformers-4.49
 OLD_RUNTIME := $(VENV)/onnxruntime-1.30
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: help install run test test-wide test-oldest lint format docs
+.PHONY: help install run test test-wide test-oldest lint format docs bench
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-18s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -42,6 +42,9 @@ $(OLD_RUNTIME): | install
 docs: install ## Write the generated files: the JSON schemas and the table of architectures
 	$(BIN)/python -m workers.contract.schemas schemas
 	$(BIN)/python -m tests.workers.passes.matrix docs/architectures.md
+
+bench: install ## Time real models beside the peers; rewrites docs/speed.md
+	$(BIN)/python -m benchmarks $(ARGS)
 
 lint: install ## Run ruff, mypy and import-linter
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""How long the passes take, and how that grows with the number of layers.
+"""How much processor time the passes take, and how that grows with the number of layers.
 
     .venv/bin/python benchmarks/pass_time.py
 
@@ -44,9 +44,9 @@ def main() -> int:
         paths = {layers: export(layers, Path(folder, str(layers))) for layers in LAYERS}
         for layers in LAYERS * ROUNDS:
             model = ir.load(paths[layers])
-            start = time.perf_counter()
+            start = time.process_time()
             report = run_passes(model, PASS_NAMES, PassOptions(), "model.onnx")
-            seconds[layers].append(time.perf_counter() - start)
+            seconds[layers].append(time.process_time() - start)
             fused = sum(block.fused for block in report.attention)
             print(f"{report.nodes_before} nodes, {fused} blocks fused: {seconds[layers][-1]:.1f} s")
     small, large = (statistics.median(seconds[layers]) for layers in LAYERS)
