@@ -7,7 +7,7 @@ from workers.jobs.model_roots import admit
 
 @pytest.fixture
 def root(tmp_path):
-    for folder in ("model", "cached", "leaky", "nested", "shared"):
+    for folder in ("model", "cached", "leaky", "nested", "common"):
         (tmp_path / "root" / folder).mkdir(parents=True)
     (tmp_path / "root-private").mkdir()
     root = tmp_path / "root"
@@ -17,8 +17,8 @@ def root(tmp_path):
     (root / "cached" / "itself").symlink_to(".")
     (root / "exit").symlink_to("../root-private")
     (root / "leaky" / "config.json").symlink_to("../../root-private/config.json")
-    (root / "nested" / "module").symlink_to("../shared")
-    (root / "shared" / "weights").symlink_to("../../root-private")
+    (root / "nested" / "module").symlink_to("../common")
+    (root / "common" / "weights").symlink_to("../../root-private")
     return root
 
 
