@@ -2,7 +2,6 @@
 
 import shutil
 import tempfile
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ import onnx_ir as ir
 from workers.contract.errors import ErrorCode, KilnError
 from workers.contract.graphs import EXACT_PASSES, PASS_NAMES, GraphReport, PassName, Provider
 from workers.contract.measurements import Parity
-from workers.contract.progress import Emit, Log, Stage, StageFinished, StageStarted
+from workers.contract.progress import Emit, Log
 from workers.contract.report import RewriteReport
 from workers.passes.options import PassOptions
 from workers.passes.run import run_passes
@@ -24,6 +23,7 @@ from workers.pipeline.onnx_file import read_model
 from workers.pipeline.provenance import caveats, file_entry, library_versions, requirements
 from workers.pipeline.rewrite_check import check_rewrite, run_original
 from workers.pipeline.sessions import require_provider
+from workers.pipeline.stages import Stages
 from workers.tasks.agreement import BOUND, widening_note
 
 
@@ -50,22 +50,23 @@ def rewrite_file(
     _protect({source, *data}, target)
     options = PassOptions(provider, num_heads, hidden_size)
     names = [name for name in PASS_NAMES if name in passes]
+    stages = Stages(emit)
 
     with heavy_work(emit), _staging(target) as staging:
-        with _stage("resolve", emit):
+        with stages.run("resolve"):
             original = run_original(source, model, provider)
         del model
 
         def attempt(chosen: Sequence[PassName]) -> tuple[_Candidate, Parity]:
             for stale in staging.iterdir():
                 stale.unlink()
-            with _stage("optimize", emit):
+            with stages.run("optimize"):
                 fresh, _ = read_model(source)
                 graph = run_passes(fresh, chosen, options, target.name)
                 _declare_weights(fresh)
                 files = save_graph(fresh, staging / target.name)
                 del fresh
-            with _stage("verify", emit):
+            with stages.run("verify"):
                 parity, same_at_padding = check_rewrite(staging / target.name, original, provider)
             return _Candidate(graph, files, same_at_padding), parity
 
@@ -130,14 +131,6 @@ def _staging(target: Path) -> Iterator[Path]:
         yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)
-
-
-@contextmanager
-def _stage(stage: Stage, emit: Emit) -> Iterator[None]:
-    emit(StageStarted(stage=stage))
-    start = time.perf_counter()
-    yield
-    emit(StageFinished(stage=stage, seconds=time.perf_counter() - start))
 
 
 def _bad_target(target: Path, cause: str) -> KilnError:

@@ -2,9 +2,7 @@
 
 import shutil
 import tempfile
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import partial
@@ -13,7 +11,7 @@ from pathlib import Path
 from workers.contract.errors import ErrorCode
 from workers.contract.graphs import GraphReport, PassName, Provider
 from workers.contract.measurements import Parity
-from workers.contract.progress import Emit, Log, Stage, StageFinished, StageStarted
+from workers.contract.progress import Emit, Log
 from workers.contract.report import CheckFailed, DroppedPass, Report
 from workers.contract.request import OptimizeRequest
 from workers.pipeline import package, provenance
@@ -27,6 +25,7 @@ from workers.pipeline.optimize import optimize_graphs
 from workers.pipeline.quiet import quiet
 from workers.pipeline.resolve import resolve
 from workers.pipeline.sessions import require_provider
+from workers.pipeline.stages import Stages
 from workers.pipeline.verify import Verifier
 from workers.tasks.subject import Subject
 from workers.tasks.usage import usage_snippet
@@ -45,7 +44,7 @@ def run_pipeline(request: OptimizeRequest, output: Path, scratch: Path, emit: Em
 def _run(request: OptimizeRequest, output: Path, work: Path, emit: Emit) -> Report:
     provider, passes = request.provider, request.passes.names()
     plain, artifact = work / "plain", work / "artifact"
-    stages = _Stages(emit)
+    stages = Stages(emit)
 
     with stages.run("resolve"):
         checkpoint = resolve(request, work / "checkpoint", emit)
@@ -124,28 +123,6 @@ def _run(request: OptimizeRequest, output: Path, work: Path, emit: Emit) -> Repo
         report.stage_seconds = stages.so_far()
         package.deliver(report, artifact, output)
     return report
-
-
-@dataclass
-class _Stages:
-    """Announces each stage and keeps its time."""
-
-    emit: Emit
-    seconds: dict[Stage, float] = field(default_factory=dict)
-    _started: dict[Stage, float] = field(default_factory=dict)
-
-    @contextmanager
-    def run(self, stage: Stage) -> Iterator[None]:
-        self.emit(StageStarted(stage=stage))
-        self._started[stage] = time.perf_counter()
-        yield
-        self.seconds = self.so_far()
-        self.emit(StageFinished(stage=stage, seconds=self.seconds[stage]))
-
-    def so_far(self) -> dict[Stage, float]:
-        """The running stage included."""
-        now = time.perf_counter()
-        return {s: self.seconds.get(s, round(now - t, 3)) for s, t in self._started.items()}
 
 
 @dataclass
