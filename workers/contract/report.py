@@ -5,9 +5,10 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
+from workers.contract.accuracy import Accuracy, Layer, Precision
 from workers.contract.errors import ErrorCode, ErrorInfo, KilnError
 from workers.contract.graphs import GraphReport, PassName, Provider
-from workers.contract.measurements import Benchmark, Parity
+from workers.contract.measurements import Benchmark, Interval, Parity
 from workers.contract.progress import Stage
 
 
@@ -44,17 +45,40 @@ class FileEntry(BaseModel):
     sha256: str
 
 
+class Fallback(BaseModel):
+    """A compute node that the provider left to the CPU."""
+
+    file: str
+    node: str
+    operator: str
+
+
+class Candidate(BaseModel):
+    """One of the precisions that `auto` tried."""
+
+    precision: Precision
+    accuracy: Accuracy | None = Field(description="Null if it could not be built or run.")
+    speedup: Interval | None = Field(description="Over the plain export; null as `accuracy` is.")
+    size_bytes: int | None
+    delivered: bool
+    reason: str | None = Field(None, description="Why it was not delivered.")
+
+
 class Report(BaseModel):
     schema_version: Literal[1] = 1
     created_at: datetime
     source: Source
-    precision: str
+    precision: str = Field(description="Of the artifact; for `auto`, the one that it chose.")
     versions: dict[str, str]
     machine: Machine
     graphs: list[GraphReport]
     dropped_passes: list[DroppedPass] = []
-    parity: Parity
+    parity: Parity = Field(description="Of the graphs in fp32, before any lower precision.")
+    accuracy: Accuracy | None = None
+    layers: list[Layer] = Field([], description="For a lower precision: each layer's own.")
+    candidates: list[Candidate] = Field([], description="For `auto`: every precision tried.")
     benchmark: Benchmark | None = None
+    fallbacks: list[Fallback] = Field([], description="For CUDA: what runs on the CPU instead.")
     requires: Requirements | None = None
     usage: str | None = Field(None, description="The model card's Python snippet.")
     files: list[FileEntry] = Field([], description="Every file of the artifact but this report.")

@@ -1,11 +1,13 @@
 """What a caller asks for. A request that validates is also normalised: equal jobs compare equal."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
+from workers.contract.accuracy import Bounds, RequestedPrecision
 from workers.contract.errors import ErrorCode, KilnError
 from workers.contract.gates import Gates
 from workers.contract.graphs import PASS_NAMES, PassName, Provider
@@ -105,7 +107,11 @@ class OptimizeRequest(_Strict):
         description="Any of the Hub's or Optimum's names for the task. Default: inferred.",
         examples=["text2text-generation"],
     )
-    precision: Literal["fp32"] = Field("fp32", description="The type of the artifact's weights.")
+    precision: RequestedPrecision = Field(
+        "fp32",
+        description="The type of the artifact's weights. `auto` delivers the fastest that passes "
+        "the accuracy check.",
+    )
     provider: Provider = Field("cpu", description="Where the artifact will run, and is measured.")
     logits: Literal["all", "last"] = Field(
         "all", description="For text generation, `last` computes the last token's logits alone."
@@ -117,10 +123,21 @@ class OptimizeRequest(_Strict):
         max_length=MAX_WORKLOADS,
         description="The shapes to benchmark. Default: some that suit the task.",
     )
+    samples: list[str] | list[tuple[str, str]] | str | None = Field(
+        None,
+        description="For calibration and the accuracy check: texts, pairs of texts, or the id of "
+        "an upload. Default: a small built-in set.",
+    )
+    accuracy: Bounds | None = Field(
+        None,
+        description="Bounds by metric, in place of the defaults. A missed bound fails the job.",
+        examples=[{"top_token_agreement": 0.9}],
+    )
     gates: Gates | None = Field(None, description="Limits that decide the job's `verdict`.")
     callback_url: str | None = Field(
         None, description="Receives the job when it has ended, signed as Standard Webhooks."
     )
+    force: bool = Field(False, strict=True, description="Run again even if a result can be reused.")
 
     @model_validator(mode="before")
     @classmethod
@@ -176,6 +193,19 @@ class OptimizeRequest(_Strict):
             raise ValueError(f"Two are named {twice[0]!r}. Give each a name of its own.")
         return workloads
 
+    @field_validator("samples", mode="before")
+    @classmethod
+    def _one_kind_of_sample(cls, samples: Any) -> Any:
+        return samples if samples is None else check_inline(samples)
+
+    @field_validator("accuracy")
+    @classmethod
+    def _possible_bounds(cls, bounds: Bounds | None) -> Bounds | None:
+        for metric, bound in (bounds or {}).items():
+            if bound > 1 and metric != "kl_divergence":
+                raise ValueError(f"{metric} lies between 0 and 1, and its bound is {bound:g}.")
+        return dict(sorted(bounds.items())) if bounds else None
+
     @field_validator("gates")
     @classmethod
     def _known_workload(cls, gates: Gates | None, info: ValidationInfo) -> Gates | None:
@@ -191,6 +221,25 @@ class OptimizeRequest(_Strict):
     @classmethod
     def _clean_callback_url(cls, text: str | None) -> str | None:
         return None if text is None else str(parse_http_url(text))
+
+
+def check_inline(samples: Any) -> Any:
+    """One message for a wrong shape, where the union would give one for each of its members."""
+    if isinstance(samples, str):
+        if not re.fullmatch(r"[\w-]{1,128}", samples, re.ASCII):
+            raise ValueError("This is no id of an upload. Give texts as a list, even a single one.")
+        return samples
+    if not isinstance(samples, list) or not samples:
+        raise ValueError("Give a list of texts, a list of pairs of texts, or the id of an upload.")
+    paired = isinstance(samples[0], list | tuple)
+    for number, sample in enumerate(samples, 1):
+        texts = sample if paired and isinstance(sample, list | tuple) else [sample]
+        if len(texts) != 1 + paired or not all(isinstance(text, str) for text in texts):
+            kind = "pair of texts" if paired else "text"
+            raise ValueError(f"Sample {number} is no {kind}. Give only texts, or only pairs.")
+        if any(re.search("[\0\ud800-\udfff]", text) for text in texts):
+            raise ValueError(f"Sample {number} holds a NUL or half a surrogate pair. Remove it.")
+    return samples
 
 
 def check_logits(logits: str, task: str | None) -> None:

@@ -32,7 +32,9 @@ from workers.tasks.usage import usage_snippet
 from workers.tasks.workloads import plan_workloads
 
 
-def run_pipeline(request: OptimizeRequest, output: Path, scratch: Path, emit: Emit) -> Report:
+def run_pipeline(
+    request: OptimizeRequest, output: Path, scratch: Path, emit: Emit, samples: Path | None = None
+) -> Report:
     """`output` appears, complete, only on success. Nothing is left in `scratch` either way."""
     require_provider(request.provider)
     limit_torch_threads()

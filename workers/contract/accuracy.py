@@ -1,0 +1,57 @@
+"""Lower precisions: the bounds that a request sets, and what the accuracy check found."""
+
+from typing import Annotated, Literal, get_args
+
+from pydantic import BaseModel, Field
+
+Precision = Literal["fp32", "fp16", "int8", "int4"]
+RequestedPrecision = Literal["fp32", "fp16", "int8", "int4", "auto"]
+
+Metric = Literal[
+    "mean_cosine",
+    "min_cosine",
+    "label_agreement",
+    "probability_shift",
+    "top_token_agreement",
+    "kl_divergence",
+    "text_agreement",
+]
+METRICS: tuple[Metric, ...] = get_args(Metric)
+# The bound on one of these is the most that it may reach; on any other metric, the least.
+DISTANCES: frozenset[Metric] = frozenset({"probability_shift", "kl_divergence"})
+
+Bounds = dict[Metric, Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False)]]
+
+
+class MetricResult(BaseModel):
+    metric: Metric
+    value: float | None = Field(description="Null where the outputs were not finite.")
+    bound: float
+    limit: Literal["min", "max"] = Field(description="Whether `bound` is the least or the most.")
+    passed: bool
+    count: int = Field(description="The samples, or the tokens, behind the value.")
+
+    def __str__(self) -> str:
+        value = "not finite" if self.value is None else f"{self.value:.4g}"
+        side = "at least" if self.limit == "min" else "at most"
+        return f"{self.metric} {value} ({side} {self.bound:g})"
+
+
+class Accuracy(BaseModel):
+    """A comparison with the fp32 export."""
+
+    passed: bool
+    metrics: list[MetricResult] = Field(description="The first is the task's main one.")
+    samples: int = Field(description="The samples judged. Calibration saw none of them.")
+    calibration_samples: int
+    source: Literal["built-in", "request"] = Field(description="Where the samples came from.")
+
+
+class Layer(BaseModel):
+    """A weight matrix or embedding table, and how it is stored."""
+
+    file: str
+    name: str = Field(description="The first node that reads it.")
+    parameters: int
+    precision: Precision
+    reason: str | None = Field(None, description="Why it is above the artifact's precision.")
