@@ -31,12 +31,20 @@ _STATUS = {
     ErrorCode.METHOD_NOT_ALLOWED: 405,
     ErrorCode.JOB_NOT_FINISHED: 409,
     ErrorCode.JOB_FINISHED: 409,
+    ErrorCode.ARTIFACT_EXPIRED: 410,
     ErrorCode.REQUEST_TOO_LARGE: 413,
     ErrorCode.UNSUPPORTED_MEDIA_TYPE: 415,
+    ErrorCode.QUEUE_FULL: 429,
     ErrorCode.INTERNAL: 500,
     ErrorCode.UNAVAILABLE: 503,
+    ErrorCode.STORAGE_UNUSABLE: 503,
+    ErrorCode.DISK_FULL: 507,
 }
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "5"}}
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    429: {"Retry-After": "60"},  # A place in the queue frees when a job starts.
+    503: {"Retry-After": "5"},
+}
 
 log = logging.getLogger(__name__)
 

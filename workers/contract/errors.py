@@ -13,11 +13,15 @@ class ErrorCode(StrEnum):
     UNSUPPORTED_TASK = "unsupported_task"
     PATH_NOT_ALLOWED = "path_not_allowed"
     CALLBACK_NOT_ALLOWED = "callback_not_allowed"
+    INVALID_SAMPLES = "invalid_samples"
+    SAMPLES_NOT_FOUND = "samples_not_found"
+    LIMIT_EXCEEDED = "limit_exceeded"
 
     # The model.
     MODEL_NOT_FOUND = "model_not_found"
     MODEL_PRIVATE = "model_private"
     MODEL_GATED = "model_gated"
+    MODEL_TOO_LARGE = "model_too_large"
     REVISION_NOT_FOUND = "revision_not_found"
     HUB_UNREACHABLE = "hub_unreachable"
     UNSUPPORTED_ARCHITECTURE = "unsupported_architecture"
@@ -32,12 +36,14 @@ class ErrorCode(StrEnum):
     # The run.
     EXPORT_FAILED = "export_failed"
     PARITY_FAILED = "parity_failed"
+    ACCURACY_FAILED = "accuracy_failed"
     PROVIDER_UNAVAILABLE = "provider_unavailable"
     INVALID_WORKLOAD = "invalid_workload"
     TIMED_OUT = "timed_out"
     CRASHED = "crashed"
     OUT_OF_MEMORY = "out_of_memory"
     DISK_FULL = "disk_full"
+    STORAGE_UNUSABLE = "storage_unusable"
     INTERNAL = "internal_error"
 
     # Files named on the command line.
@@ -62,6 +68,8 @@ class ErrorCode(StrEnum):
     JOB_FINISHED = "job_finished"
     NO_REPORT = "no_report"
     NO_ARTIFACT = "no_artifact"
+    ARTIFACT_EXPIRED = "artifact_expired"
+    QUEUE_FULL = "queue_full"
     UNAVAILABLE = "unavailable"
 
     # How `optimize` and `submit` may end.

@@ -21,6 +21,7 @@ class OptimizeOrder(BaseModel):
     request: OptimizeRequest
     output: Path
     scratch: Path
+    samples: Path | None = None  # Saved by `workers.samples`.
 
 
 class RewriteOrder(BaseModel):

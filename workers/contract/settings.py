@@ -4,27 +4,41 @@ import base64
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import Field, SecretStr, ValidationError, ValidationInfo, field_validator
+from pydantic import ByteSize, Field, SecretStr, ValidationError, ValidationInfo, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from workers.contract.errors import ErrorCode, KilnError
+from workers.contract.request import MAX_BATCH_SIZE, MAX_LENGTH, MAX_WORKLOAD_TOKENS, MAX_WORKLOADS
 from workers.contract.urls import parse_base_url, plain_host
 
 PREFIX = "ONNXKILN_"
 # The pipeline reads these itself, so they are handed to its process.
-PIPELINE_VARIABLES = ("ONNXKILN_BENCHMARK_LOCK",)
+PIPELINE_VARIABLES = ("ONNXKILN_BENCHMARK_LOCK", "ONNXKILN_MAX_MODEL_BYTES")
+# Python's parser and pydantic recurse; this stays clear of their own limits.
+_DEEPEST_JSON = 200
+_LONGEST_DAYS = 36_500  # Far more would overflow a date.
+
+Size = Annotated[ByteSize, Field(gt=0)]  # Bytes, or with a unit: 20GB, 512MiB.
+Days = Annotated[float, Field(gt=0, le=_LONGEST_DAYS)]
 
 
 def _default_home() -> Path:
     return Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share") / "onnxkiln"
 
 
-class Settings(BaseSettings):
+class PipelineSettings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix=PREFIX, env_ignore_empty=True, frozen=True)
 
+    max_model_bytes: Size = ByteSize(100 * 10**9)
+
+
+class Settings(PipelineSettings):
     home: Path = Field(default_factory=_default_home)
+    database_url: SecretStr | None = None
+    storage_url: str | None = None
+    log_format: Literal["auto", "json", "text"] = "auto"
     api_keys: Annotated[tuple[SecretStr, ...], NoDecode] = ()
     allowed_hosts: Annotated[tuple[str, ...], NoDecode] = ()
     model_roots: Annotated[tuple[Path, ...], NoDecode] = ()
@@ -39,6 +53,48 @@ class Settings(BaseSettings):
     github_token: SecretStr | None = None
     github_api_url: str = "https://api.github.com"
     public_url: str | None = None
+
+    max_request_bytes: Size = ByteSize(8 << 20)
+    max_webhook_bytes: Size = ByteSize(25 << 20)  # GitHub sends no more.
+    max_upload_bytes: Size = ByteSize(256 << 20)
+    max_json_depth: int = Field(64, ge=4, le=_DEEPEST_JSON)  # A request has four levels.
+    max_samples: int = Field(10_000, ge=1)
+    # The request's own bounds cannot be raised; stored requests are read under those alone.
+    max_workloads: int = Field(MAX_WORKLOADS, ge=1, le=MAX_WORKLOADS)
+    max_batch_size: int = Field(MAX_BATCH_SIZE, ge=1, le=MAX_BATCH_SIZE)
+    max_length: int = Field(MAX_LENGTH, ge=1, le=MAX_LENGTH)
+    max_workload_tokens: int = Field(MAX_WORKLOAD_TOKENS, ge=1, le=MAX_WORKLOAD_TOKENS)
+    max_queued_jobs: int = Field(1000, ge=1)
+    job_memory_bytes: Size | None = None
+
+    artifact_retention_days: Days | None = None
+    artifact_retention_bytes: Size | None = None
+    model_cache_retention_days: Days | None = None
+    model_cache_retention_bytes: Size | None = None
+
+    @field_validator("database_url")
+    @classmethod
+    def _postgresql(cls, url: SecretStr | None) -> SecretStr | None:
+        if url is None:
+            return None
+        text = url.get_secret_value().strip()
+        if not re.fullmatch(r"postgres(ql)?(\+psycopg)?://\S*", text):
+            raise ValueError(
+                "it should be postgresql://USER:PASSWORD@HOST/DATABASE; unset it to use SQLite"
+            )
+        return SecretStr(text)
+
+    @field_validator("storage_url")
+    @classmethod
+    def _bucket(cls, url: str | None) -> str | None:
+        if url is None:
+            return None
+        if not re.fullmatch(r"s3://[A-Za-z0-9._-]+(/[^\s?#]*)?", url.strip()):
+            raise ValueError(
+                "it should be s3://BUCKET or s3://BUCKET/PREFIX; the keys and the server's address "
+                "go in AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL"
+            )
+        return url.strip().rstrip("/")
 
     @field_validator("home")
     @classmethod
@@ -134,9 +190,20 @@ class Settings(BaseSettings):
             raise ValueError(advice[0].lower() + advice[1:]) from None
 
 
+Loaded = TypeVar("Loaded", bound=PipelineSettings)
+
+
 def load_settings() -> Settings:
+    return _load(Settings)
+
+
+def load_pipeline_settings() -> PipelineSettings:
+    return _load(PipelineSettings)
+
+
+def _load(kind: type[Loaded]) -> Loaded:
     try:
-        return Settings()
+        return kind()
     except ValidationError as error:
         # Never the value: it may be a key.
         finding = error.errors()[0]

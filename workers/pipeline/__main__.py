@@ -60,7 +60,11 @@ def _carry_out(order: Order, emit: Emit) -> Result:
         emit(Log(message="Loading PyTorch and Optimum."))
         from workers.pipeline.run import run_pipeline
 
-        return Optimized(report=run_pipeline(order.request, order.output, order.scratch, emit))
+        return Optimized(
+            report=run_pipeline(
+                order.request, order.output, order.scratch, emit, samples=order.samples
+            )
+        )
 
     from workers.pipeline.rewrite import rewrite_file
 
