@@ -1,0 +1,1 @@
+"""Charts as SVG, for the artifact and the dashboard alike. No model library is loaded."""
