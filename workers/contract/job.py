@@ -56,6 +56,7 @@ class Summary(BaseModel):
 
     commit: str | None = Field(description="Null for a local folder.")
     task: str
+    precision: str | None = Field(None, description="What was delivered; never `auto`.")
     speedup: Interval | None
     size_bytes: int | None = Field(description="Of the graphs and their weights.")
     baseline_size_bytes: int | None = Field(description="The same, of the plain export.")
@@ -76,13 +77,22 @@ class Job(BaseModel):
     gates: list[GateResult] = Field([], description="One for each gate, once the job succeeded.")
     summary: Summary | None = Field(None, description="Null unless the job succeeded.")
     error: ErrorInfo | None = Field(description="Null unless the job failed.")
-    request: OptimizeRequest = Field(description="The request, normalised and with its defaults.")
+    request: OptimizeRequest = Field(
+        description="The request, normalised and with its defaults. `samples` is an upload's id."
+    )
+    reused_from: str | None = Field(
+        None,
+        description="The job whose run this one shares or reuses. It may have been deleted since.",
+    )
     trigger: Trigger | None = Field(None, description="Null unless a webhook started it.")
     deliveries: list[Delivery] = Field([], description="They go on after the job's last event.")
     attempts: int = Field(description="How often a worker has started it and not handed it back.")
     created_at: datetime
     started_at: datetime | None = Field(description="When the latest attempt began.")
     finished_at: datetime | None
+    artifact_expired_at: datetime | None = Field(
+        None, description="When retention removed the artifact. The report stays."
+    )
     links: Links
 
     @property
@@ -93,6 +103,15 @@ class Job(BaseModel):
 class JobPage(BaseModel):
     jobs: list[Job] = Field(description="The newest first.")
     next: str | None = Field(description="The `cursor` of the next page; null on the last.")
+
+
+class Upload(BaseModel):
+    """Samples that the service keeps."""
+
+    id: str = Field(description="For a request's `samples`. Equal samples have the same id.")
+    kind: Literal["text", "pairs", "images", "audio"]
+    count: int
+    size_bytes: int = Field(description="As stored.")
 
 
 class StatusChanged(BaseModel):

@@ -50,7 +50,25 @@ jobs = sa.Table(
     sa.Column("deliveries", sa.JSON, nullable=False, server_default="[]"),
     # Set if the job reports to a commit on GitHub.
     sa.Column("commit_status", sa.JSON(none_as_null=True)),
+    # What the queue delivers. Unfinished jobs with one `run_id` share every attempt.
+    sa.Column("run_id", sa.String),
+    sa.Column("reused_from", sa.String),
+    # The three parts of the key under which a result is reused; see `reuse`.
+    sa.Column("recipe", sa.String),
+    sa.Column("source", sa.String),
+    sa.Column("builder", sa.String),
+    # Copied from the request, to be indexed.
+    sa.Column("model_id", sa.String),
+    sa.Column("upload_id", sa.String),
+    sa.Column("artifact_bytes", sa.BigInteger),
+    sa.Column("artifact_expired_at", UtcTime),
     sa.Index("jobs_by_status", "status", "number"),
+    sa.Index("jobs_by_verdict", "verdict", "number"),
+    sa.Index("jobs_by_model", "model_id", "number"),
+    sa.Index("jobs_by_run", "run_id"),
+    sa.Index("jobs_by_recipe", "recipe", "source"),
+    sa.Index("jobs_by_artifact", "artifact_key"),
+    sa.Index("jobs_by_upload", "upload_id"),
     sqlite_autoincrement=True,
 )
 
@@ -75,6 +93,29 @@ workers = sa.Table(
     metadata,
     sa.Column("id", sa.String, primary_key=True),
     sa.Column("heartbeat_at", UtcTime, nullable=False),
+    # Its host, providers, machine and library versions.
+    sa.Column("profile", sa.JSON(none_as_null=True)),
+)
+
+# The storage that belongs to this database, so that a process set to another is refused.
+storage_marks = sa.Table(
+    "storage_marks",
+    metadata,
+    sa.Column("number", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("name", sa.String, nullable=False),
+    sa.Column("place", sa.String, nullable=False),
+)
+
+# Users' samples. The id is the hash of their content; the key names them in storage.
+uploads = sa.Table(
+    "uploads",
+    metadata,
+    sa.Column("id", sa.String, primary_key=True),
+    sa.Column("key", sa.String, nullable=False),
+    sa.Column("kind", sa.String, nullable=False),
+    sa.Column("count", sa.Integer, nullable=False),
+    sa.Column("size_bytes", sa.BigInteger, nullable=False),
+    sa.Column("used_at", UtcTime, nullable=False),
 )
 
 # Messages still to be sent. No foreign key: deleting a job does not take back its last word.
