@@ -10,7 +10,7 @@ them, the Expand moves down to that reader, and the operators on the way work on
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property
 
 import onnx_ir as ir
 
@@ -35,14 +35,52 @@ class Reach:
     needed: dict[ir.Value, str] = field(default_factory=dict)
 
 
+@dataclass
+class _Annotations:
+    """What the file says of shapes, as far as one run of the pass believes it."""
+
+    facts: Facts
+
+    def shape(self, expand: ir.Node, value: ir.Value) -> Shape | None:
+        """The value's annotated shape, where the Expand's target is data that only it can tell.
+
+        Annotations never overrule what the graph computes, and those on a target with a default
+        describe the default alone.
+        """
+        facts = self.facts
+        target, derived = expand.inputs[1], facts.shape(value)
+        sizes = facts.sizes(target)
+        is_fed = sizes is None or any(map(dims.is_data, sizes))
+        declared = facts.declared(value)
+        if not is_fed or declared is None or _has_default(target):
+            return None
+        if derived is not None and len(derived) != len(declared):
+            return None
+        return None if self._misnamed & {str(dim) for dim in value.shape or ()} else declared
+
+    @cached_property
+    def _misnamed(self) -> set[str]:
+        """The inputs' dimension names that are also written on a size known to be another."""
+        facts = self.facts
+        return {
+            str(name)
+            for node in facts.model.graph.all_nodes()
+            for value in node.outputs
+            for name, size in zip(value.shape or (), facts.shape(value) or (), strict=False)
+            if facts.input_dims.get(str(name), size) != size
+            and dims.symbols(size) <= facts.symbols.of_inputs
+        }
+
+
 def remove_expands(model: ir.Model, options: PassOptions) -> Outcome:
     outcome = Outcome()
     if not any(nodes.kind(node) == "Expand" for node in model.graph.all_nodes()):
         return outcome
-    with editing(Facts(model)) as builders:
+    annotations = _Annotations(Facts(model))
+    with editing(annotations.facts) as builders:
         for builder in builders:
             for expand in builder.find("Expand"):
-                change, reason = _decide(builder, expand)
+                change, reason = _decide(builder, annotations, expand)
                 outcome.changes[change] += bool(change)
                 outcome.expands.append(
                     ExpandDecision(
@@ -52,21 +90,20 @@ def remove_expands(model: ir.Model, options: PassOptions) -> Outcome:
                         reason=reason,
                     )
                 )
-    _misnamed.cache_clear()  # it would keep the model's weights in memory
     return outcome
 
 
-def _decide(builder: Builder, expand: ir.Node) -> tuple[str, str]:
+def _decide(builder: Builder, annotations: _Annotations, expand: ir.Node) -> tuple[str, str]:
     """Rewrite around one Expand; what changed, if anything, and why."""
     facts, source, result = builder.facts, nodes.operands(expand)[0], expand.outputs[0]
     small = facts.shape(source)
     if small is None:
         return "", "The shape of its input is not known."
-    if small in (facts.shape(result), _annotated(facts, expand, result)):
+    if small in (facts.shape(result), annotations.shape(expand, result)):
         builder.replace(result, source)
         return "Expands removed", "Its input already has the target shape."
 
-    whole = _follow(facts, expand, small, result.consumers())
+    whole = _follow(annotations, expand, small, result.consumers())
     if not whole.needed:
         _shrink(facts, whole)
         builder.replace(result, source)
@@ -75,7 +112,7 @@ def _decide(builder: Builder, expand: ir.Node) -> tuple[str, str]:
 
     change = ""
     for reader in result.consumers():
-        if not (part := _follow(facts, expand, small, [reader], alone=True)).needed:
+        if not (part := _follow(annotations, expand, small, [reader], alone=True)).needed:
             _shrink(facts, part)
             for index in (i for i, value in enumerate(reader.inputs) if value is result):
                 reader.replace_input_with(index, source)
@@ -87,16 +124,20 @@ def _decide(builder: Builder, expand: ir.Node) -> tuple[str, str]:
 
 
 def _follow(
-    facts: Facts, expand: ir.Node, small: Shape, first: Sequence[ir.Node], alone: bool = False
+    annotations: _Annotations,
+    expand: ir.Node,
+    small: Shape,
+    first: Sequence[ir.Node],
+    alone: bool = False,
 ) -> Reach:
-    result = expand.outputs[0]
+    facts, result = annotations.facts, expand.outputs[0]
     reach = Reach({result: small})
     if result.is_graph_output() and not alone:
         reach.needed[result] = "It is an output of the graph."
     # A node is visited again whenever another of its operands shrinks.
     pending = [(reader, result) for reader in first]
     verdicts: dict[ir.Node, bool] = {}
-    full = {result: annotated} if (annotated := _annotated(facts, expand, result)) else {}
+    full = {result: annotated} if (annotated := annotations.shape(expand, result)) else {}
     while pending:
         reader, value = pending.pop(0)
         if alone and reader not in first and result in reader.inputs:
@@ -109,7 +150,7 @@ def _follow(
             continue
         if full and (follows := _shape_with(facts, reader, full)) is not None:
             full[output] = follows
-        known = facts.shape(output), full.get(output), _annotated(facts, expand, output)
+        known = facts.shape(output), full.get(output), annotations.shape(expand, output)
         verdicts[reader] = shape in known
         if not verdicts[reader] and reach.smaller.get(output) != shape:
             reach.smaller[output] = shape
@@ -144,23 +185,6 @@ def _shape_with(facts: Facts, node: ir.Node, smaller: dict[ir.Value, Shape]) -> 
     return (*(shape_rules.broadcast(facts, [left[:-2], right[:-2]]) or ()), left[-2], right[-1])
 
 
-def _annotated(facts: Facts, expand: ir.Node, value: ir.Value) -> Shape | None:
-    """The value's annotated shape, where the Expand's target is data that only it can tell.
-
-    Annotations never overrule what the graph computes, and those on a target with a default
-    describe the default alone.
-    """
-    target, derived = expand.inputs[1], facts.shape(value)
-    sizes = facts.sizes(target)
-    is_fed = sizes is None or any(map(dims.is_data, sizes))
-    declared = facts.declared(value)
-    if not is_fed or declared is None or _has_default(target):
-        return None
-    if derived is not None and len(derived) != len(declared):
-        return None
-    return None if _misnamed(facts) & {str(dim) for dim in value.shape or ()} else declared
-
-
 def _has_default(value: ir.Value | None) -> bool:
     pending, seen = [value], set()
     while pending:
@@ -172,19 +196,6 @@ def _has_default(value: ir.Value | None) -> bool:
         if (node := current.producer()) is not None:
             pending += node.inputs
     return False
-
-
-@lru_cache(maxsize=1)
-def _misnamed(facts: Facts) -> set[str]:
-    """The inputs' dimension names that are also written on a size known to be another."""
-    return {
-        str(name)
-        for node in facts.model.graph.all_nodes()
-        for value in node.outputs
-        for name, size in zip(value.shape or (), facts.shape(value) or (), strict=False)
-        if facts.input_dims.get(str(name), size) != size
-        and dims.symbols(size) <= facts.symbols.of_inputs
-    }
 
 
 def _shrink(facts: Facts, reach: Reach) -> None:
