@@ -7,7 +7,7 @@
 
 A token is skipped only where nothing reads it: attention must mask it, and a sum over tokens must
 multiply it by zero. Position 0 is always computed, since pooling reads it even under left padding.
-Outputs are zero at the other padded positions.
+Outputs are zero at the other padded positions, unless the model masks them itself.
 """
 
 from functools import cached_property
@@ -31,10 +31,10 @@ def skip_padding(model: ir.Model, options: PassOptions) -> Outcome:
     blocks = [node for node in model.graph if nodes.kind(node) in rows.ATTENTION]
     if not blocks or model.opset_imports.get("", 0) < opset.OLDEST:
         return outcome
-    facts = Facts(model).hoping()
+    certain = Facts(model)
+    facts = certain.hoping()
     for mask in model.graph.inputs:
-        shape, dtype = facts.shape(mask), facts.dtype(mask)
-        if not shape or len(shape) != 2 or shape[1] == 1 or dtype is None or dtype.is_string():
+        if not _may_be_a_mask(certain, mask):
             continue
         padding = Padding(facts, mask)
         sights = {block: sight for block in blocks if (sight := padding.sight(block))}
@@ -50,6 +50,15 @@ def skip_padding(model: ir.Model, options: PassOptions) -> Outcome:
             outcome.changes["nodes run on real tokens only"] = len(region)
             break
     return outcome
+
+
+def _may_be_a_mask(facts: Facts, mask: ir.Value) -> bool:
+    """It must be declared with another input's rows and tokens, or it might be broadcast."""
+    shape, dtype = facts.shape(mask), facts.dtype(mask)
+    if not shape or len(shape) != 2 or shape[1] == 1 or dtype is None or dtype.is_string():
+        return False
+    others = (value for value in facts.model.graph.inputs if value is not mask)
+    return any((facts.shape(value) or ())[:2] == shape for value in others)
 
 
 def _spare_nodes(padding: Padding, sights: dict[ir.Node, Sight]) -> dict[ir.Node, dict[int, int]]:
@@ -72,7 +81,9 @@ def _spare_nodes(padding: Padding, sights: dict[ir.Node, Sight]) -> dict[ir.Node
         if not all(padding.has_tokens(v) and facts.dtype(v) in _FLOATS for v in node.outputs):
             continue
         uses = (use for value in node.outputs for use in value.uses())
-        if all(does_without(*use) for use in uses) and (axes := rows.token_axes(facts, node)):
+        if not all(does_without(*use) for use in uses) or padding.is_marked_by(node):
+            continue
+        if axes := rows.token_axes(facts, node):
             spare[node] = axes
     return spare
 
@@ -123,24 +134,31 @@ class _Tokens:
         # A query that sees no key averages all values, padded ones too. Where position 0 may be
         # such a query, its whole row is computed.
         seen = builder.slice(real, 1, 0, 1) if may_be_blind else real
-        sees = builder.cast(
-            builder.row_maximum(builder.cast(seen, ir.DataType.INT32)), ir.DataType.BOOL
-        )
-        computed = builder.op("Or", self._delivered, builder.op("Not", sees))
+        blind = builder.op("Not", self._any_in_row(seen))
+        # So is a row with entries other than 0 and 1, of which nothing was shown.
+        entries = builder.cast(padding.mask, ir.DataType.FLOAT)
+        is_usual = builder.op("Equal", entries, builder.cast(real, ir.DataType.FLOAT))
+        whole = builder.op("Or", blind, self._any_in_row(builder.op("Not", is_usual)))
+        computed = builder.op("Or", self._delivered, whole)
         self._computed = builder.op("Reshape", computed, builder.ints(-1))
 
     def packed(self, value: ir.Value) -> ir.Value:
         return self._pick(value, self.builder.op("NonZero", self._computed))
 
     def spread(self, value: ir.Value) -> ir.Value:
-        """A skipped token gets a copy of the one before it, which is finite and read by nothing."""
+        """A skipped token gets a copy of the one before it, which is read by nothing."""
         return self._pick(value, self._places)
 
     def zeroed(self, value: ir.Value) -> ir.Value:
         builder, facts = self.builder, self.builder.facts
         ones = [1] * (len(facts.shape(value) or ()) - 2)
-        factor = builder.cast(self._delivered, facts.dtype(value) or ir.DataType.FLOAT)
-        return builder.op("Mul", value, builder.op("Reshape", factor, builder.ints(0, 0, *ones)))
+        delivered = builder.op("Reshape", self._delivered, builder.ints(0, 0, *ones))
+        # A product would turn the copy of an infinite logit into NaN.
+        return builder.op("Where", delivered, value, builder.constant(0, facts.dtype(value)))
+
+    def _any_in_row(self, flags: ir.Value) -> ir.Value:
+        highest = self.builder.row_maximum(self.builder.cast(flags, ir.DataType.INT32))
+        return self.builder.cast(highest, ir.DataType.BOOL)
 
     @cached_property
     def _places(self) -> ir.Value:
@@ -163,7 +181,7 @@ def _pack(tokens: _Tokens, region: set[ir.Node], spare: dict[ir.Node, dict[int, 
     moved: dict[ir.Value, ir.Value] = {}
     for node in [node for node in graph if node in spare]:
         builder.anchor = node
-        if node in region or any(node.inputs[index] in inexact for index in spare[node]):
+        if node in region or not inexact.isdisjoint(node.inputs):
             inexact.update(node.outputs)
         if node not in region:
             continue

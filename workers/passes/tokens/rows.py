@@ -37,10 +37,7 @@ def token_axes(facts: Facts, node: ir.Node) -> dict[int, int] | None:
     if source[:2] != result[:2]:
         return None
     if kind in ATTENTION:
-        _, bias, past = ATTENTION[kind]
-        if len(source) != 3 or nodes.operand(node, past) is not None:
-            return None
-        return {0: TOKENS} | ({bias: 2} if nodes.operand(node, bias) is not None else {})
+        return _query_axes(facts, node) if len(source) == 3 and is_stateless(node) else None
     if kind == "RotaryEmbedding" and len(source) == 3 and len(nodes.operands(node)) == 3:
         return dict.fromkeys(range(3), TOKENS)
     if not _spares_leading_axes(facts, node, len(source), len(result)):
@@ -48,10 +45,18 @@ def token_axes(facts: Facts, node: ir.Node) -> dict[int, int] | None:
     return dict.fromkeys(range(len(shapes)) if kind == "Concat" else [0], TOKENS)
 
 
-def is_causal(attention: ir.Node) -> bool:
-    return bool(
-        nodes.attribute(attention, "unidirectional") or nodes.attribute(attention, "is_causal")
-    )
+def is_stateless(attention: ir.Node) -> bool:
+    """Whether it takes no cache, and nothing reads its keys, values or scores."""
+    rest = attention.inputs[ATTENTION[nodes.kind(attention)][2] :]
+    is_read = any(value.uses() or value.is_graph_output() for value in attention.outputs[1:])
+    return not is_read and all(value is None for value in rest)
+
+
+def is_positional(attention: ir.Node) -> bool:
+    """Whether the operator itself hides keys by a query's position: it is causal, or windowed."""
+    causal = (nodes.attribute(attention, name) for name in ("unidirectional", "is_causal"))
+    windows = (nodes.attribute(attention, f"{side}_window_size", -1) for side in ("left", "right"))
+    return any(causal) or max(windows) >= 0
 
 
 def picked_token(facts: Facts, node: ir.Node, index: int) -> int | None:
@@ -67,6 +72,17 @@ def picked_token(facts: Facts, node: ir.Node, index: int) -> int | None:
         if len(spans) == 1 and spans[TOKENS].step == 1 and bounds == ((0,), (1,)):
             return 0
     return None
+
+
+def _query_axes(facts: Facts, attention: ir.Node) -> dict[int, int]:
+    """A bias has a row for each query, and so has a key mask of three axes."""
+    key_mask, bias, _ = ATTENTION[nodes.kind(attention)]
+    axes = {0: TOKENS}
+    for index, least in ((key_mask, 3), (bias, 2)):
+        if index is not None:
+            rank = len(facts.shape(nodes.operand(attention, index)) or ())
+            axes |= {index: rank - 2} if rank >= least else {}
+    return axes
 
 
 def _spares_leading_axes(facts: Facts, node: ir.Node, rank: int, result_rank: int) -> bool:

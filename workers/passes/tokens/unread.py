@@ -32,6 +32,7 @@ def skip_unread_tokens(model: ir.Model, options: PassOptions) -> Outcome:
                         if value is not None and value.producer() not in region:
                             one = builder.op("Gather", value, builder.ints(position), axis=axis)
                             node.replace_input_with(index, one)
+                    node.outputs[0].shape = None
                     outcome.changes["nodes run on one token"] += 1
     return outcome
 
@@ -49,7 +50,7 @@ def _read_only_at(facts: Facts, graph: ir.Graph, position: int) -> dict[ir.Node,
         uses = [use for value in node.outputs for use in value.uses()]
         if not uses or any(value.is_graph_output() for value in node.outputs):
             continue
-        if not all(takes_one(*use) for use in uses) or rows.is_causal(node):
+        if not all(takes_one(*use) for use in uses) or rows.is_positional(node):
             continue
         if (axes := rows.token_axes(facts, node)) and (facts.shape(node.outputs[0]) or ())[1] != 1:
             region[node] = axes
