@@ -1,14 +1,26 @@
 """Write the artifact's README.md from its report."""
 
 import re
+from collections import Counter
+from pathlib import Path
 
 import yaml
 
+from workers.charts.candidates import plot_candidates
 from workers.contract.measurements import Benchmark
 from workers.contract.report import Report
+from workers.pipeline.artifact.markdown import plain, table
+from workers.pipeline.artifact.precision_sections import PLOT_FILE, precision_sections
 
 # The Hub refuses a card whose metadata holds a licence that is not an identifier.
 _LICENSE_ID = re.compile(r"[a-z0-9][a-z0-9.+-]*")
+
+
+def write_card(report: Report, folder: Path) -> None:
+    """The card, and the plot that it shows."""
+    (folder / "README.md").write_text(model_card(report), encoding="utf-8")
+    if plot := plot_candidates(report.candidates):
+        (folder / PLOT_FILE).write_text(plot + "\n", encoding="utf-8")
 
 
 def model_card(report: Report) -> str:
@@ -17,14 +29,15 @@ def model_card(report: Report) -> str:
     blocks = [block for graph in report.graphs for block in graph.attention]
     origin = f"commit {plain(source.commit)}" if source.commit else "a local folder"
     opsets = ", ".join(f"{plain(domain)} {version}" for domain, version in needs.opsets.items())
+    checked = "" if report.precision == "fp32" else " in fp32, before the precision was lowered"
     lines = [
         _metadata(report),
         f"# {plain(source.model_id)}, optimized for ONNX Runtime",
         "",
         f"Made by onnxkiln from {origin}, for {source.task} in {report.precision}. "
         f"{sum(block.fused for block in blocks)} of {len(blocks)} attention blocks are fused, and "
-        f"all {len(report.parity.cases)} comparisons with PyTorch passed. `report.json` has the "
-        "details.",
+        f"all {len(report.parity.cases)} comparisons with PyTorch passed{checked}. "
+        "`report.json` has the details.",
         "",
         "## Usage",
         "",
@@ -38,9 +51,11 @@ def model_card(report: Report) -> str:
         "",
         f"- onnxruntime {needs.min_onnxruntime} or later, with the {needs.provider.upper()} "
         "provider. Other runtimes may not know its operators.",
+        *_fallbacks(report),
         f"- Opsets: {opsets}.",
         "- For the snippet: `optimum-onnx` and `transformers`.",
         *(_speed(report, report.benchmark) if report.benchmark else []),
+        *precision_sections(report),
         *_notes(report),
         "",
         "## Licence",
@@ -52,18 +67,13 @@ def model_card(report: Report) -> str:
     return "\n".join(lines) + "\n"
 
 
-def plain(text: str) -> str:
-    """Text that Markdown shows as it is, on one line."""
-    line = " ".join("".join(c if c.isprintable() else " " for c in text).split())
-    line = line.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
-    return re.sub(r"[\\`*_\[\]|#~$!]|(?<=\w):(?=//)", r"\\\g<0>", line)
-
-
 def _metadata(report: Report) -> str:
     source = report.source
     data: dict[str, object] = {"library_name": "optimum", "tags": ["onnx", "onnxkiln", source.task]}
     if source.commit:
         data["base_model"] = source.model_id
+        if report.precision in ("int8", "int4"):
+            data["base_model_relation"] = "quantized"
     if source.license:
         names = source.license.split(", ")
         names = names if all(_LICENSE_ID.fullmatch(name) for name in names) else ["other"]
@@ -73,22 +83,33 @@ def _metadata(report: Report) -> str:
 
 def _speed(report: Report, benchmark: Benchmark) -> list[str]:
     device = report.machine.gpu if benchmark.provider == "cuda" else report.machine.cpu
+    header = (
+        "Workload",
+        "Plain, ms",
+        "This, ms",
+        f"Speed-up ({benchmark.confidence:.0%} interval)",
+    )
+    rows = [
+        (
+            r.workload.name,
+            f"{r.baseline.p50_ms.value:.2f}",
+            f"{r.optimized.p50_ms.value:.2f}",
+            f"{r.speedup.value:.2f}x ({r.speedup.low:.2f} to {r.speedup.high:.2f})",
+        )
+        for r in benchmark.workloads
+    ]
     return [
-        "",
-        "## Speed",
-        "",
+        *("", "## Speed", ""),
         f"Median latency beside Optimum's plain export, on {plain(device or 'the GPU')} with "
         f"{benchmark.threads} threads.",
-        "",
-        f"| Workload | Plain, ms | This, ms | Speed-up ({benchmark.confidence:.0%} interval) |",
-        "|---|---|---|---|",
-        *(
-            f"| {plain(r.workload.name)} | {r.baseline.p50_ms.value:.2f} "
-            f"| {r.optimized.p50_ms.value:.2f} "
-            f"| {r.speedup.value:.2f}x ({r.speedup.low:.2f} to {r.speedup.high:.2f}) |"
-            for r in benchmark.workloads
-        ),
+        *table(header, rows),
     ]
+
+
+def _fallbacks(report: Report) -> list[str]:
+    counts = Counter(fallback.operator for fallback in report.fallbacks)
+    nodes = ", ".join(f"{count} {plain(operator)}" for operator, count in counts.most_common())
+    return [f"- The CPU provider too, which runs these nodes: {nodes}."] if counts else []
 
 
 def _notes(report: Report) -> list[str]:

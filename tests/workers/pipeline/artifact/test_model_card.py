@@ -1,17 +1,19 @@
+import re
 from datetime import UTC, datetime
 
 import pytest
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
+from tests.lowered import lowered
 from workers.contract.measurements import Parity
 from workers.contract.report import Machine, Report, Requirements, Source
-from workers.pipeline.artifact.model_card import model_card
+from workers.pipeline.artifact.model_card import model_card, write_card
 
 
-def card(**source):
+def a_report(**source):
     known = {"model_id": "acme/tiny", "commit": "c0ffee", "task": "fill-mask", "model_type": "bert"}
-    report = Report(
+    return Report(
         created_at=datetime.now(UTC),
         source=Source(**known | source),
         precision="fp32",
@@ -22,7 +24,10 @@ def card(**source):
         requires=Requirements(provider="cpu", opsets={"ai.onnx": 18}, min_onnxruntime="1.30"),
         usage="print('hello')",
     )
-    return ModelCard(model_card(report))
+
+
+def card(**source):
+    return ModelCard(model_card(a_report(**source)))
 
 
 def test_the_card_states_the_source_its_licence_and_what_it_requires():
@@ -45,3 +50,34 @@ def test_text_from_a_model_stays_text(text):
     for line in (title, licence):
         (shown,) = line.children
         assert shown.type == "text" and " ".join(text.split()) in shown.content
+
+
+def test_a_lower_precision_is_stated_with_its_figures_its_layers_and_the_plot(tmp_path):
+    write_card(lowered(a_report()), tmp_path)
+    written = ModelCard.load(tmp_path / "README.md")
+    for words in (
+        "in int8",
+        "passed in fp32, before the precision was lowered",
+        "on 48 built-in samples, held apart from the 32 that calibration saw. Your own data",
+        "| Mean cosine | 0.9981 | at least 0.995 |",
+        "| int8 | 2 | 90.0% |",
+        "| words | words | fp32 | Sensitive: words |",
+        "| int4 | 3.10x | Mean cosine 0.9712 | Failed. It missed a bound. |",
+        "runs these nodes: 1 Einsum",
+    ):
+        assert words in written.text
+    [picture] = re.findall(r"!\[.*\]\((.*)\)", written.text)
+    assert "int8, delivered" in (tmp_path / picture).read_text()
+
+
+def test_a_plain_fp32_card_has_no_plot_and_no_accuracy(tmp_path):
+    write_card(a_report(), tmp_path)
+    [written] = tmp_path.iterdir()
+    assert "Accuracy" not in written.read_text() and "lowered" not in written.read_text()
+
+
+def test_the_names_of_layers_stay_text_in_their_own_cells():
+    text = "a | <img src=x>\n[b](http://c) `d`"
+    page = MarkdownIt().enable("table").render(model_card(lowered(a_report(), text)))
+    assert page.count("<td>a | &lt;img src=x&gt; [b](http://c) `d`</td>") == 2
+    assert page.count("<img") == 1 and "<a " not in page
