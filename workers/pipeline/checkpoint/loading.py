@@ -1,5 +1,6 @@
 """Load a staged checkpoint in fp32, and refuse it if any weight in use would be random."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from workers.contract.errors import ErrorCode, KilnError
 from workers.pipeline.artifact.model_files import write_json
 from workers.pipeline.causes import first_line
 from workers.pipeline.checkpoint.architectures import model_class
-from workers.pipeline.checkpoint.repository import invalid_file
+from workers.pipeline.checkpoint.repository import invalid_file, stays_inside
 from workers.pipeline.checkpoint.task_choice import missing_head
 from workers.pipeline.checkpoint.transformers5 import saved_by_version_5
 from workers.pipeline.checkpoint.weights import corrupt
@@ -26,12 +27,25 @@ _TRAINING_ONLY = ("masked_spec_embed", "mask_token")
 
 
 def load_config(name: str, settings: dict[str, Any], folder: Path) -> PretrainedConfig:
+    _refuse_local_backbone(name, settings)
     write_json(folder / "config.json", _without_run_settings(settings))
     try:
         return AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:
         cause = first_line(error).replace(str(folder), name)
         raise invalid_file(name, "config.json", f"is not valid ({cause})") from error
+
+
+def _refuse_local_backbone(name: str, settings: dict[str, Any]) -> None:
+    """transformers and timm take a backbone's name for a path, where there is one."""
+    backbone = settings.get("backbone")
+    if isinstance(backbone, str):
+        path = backbone.removeprefix("local-dir:")
+        if path != backbone or not stays_inside(path) or os.path.lexists(path):
+            raise invalid_file(name, "config.json", f"names {backbone!r}, outside its folder")
+    for inner in settings.values():
+        if isinstance(inner, dict):
+            _refuse_local_backbone(name, inner)
 
 
 def _without_run_settings(settings: dict[str, Any]) -> dict[str, Any]:

@@ -27,20 +27,31 @@ _OTHERS = (
     *("added_tokens.json", "normalizer.json", "emoji.json", "chat_template.*"),
     *("additional_chat_templates/*.jinja", "licen[cs]e*", "notice", "notice.*"),
 )
+# Settings whose value a tokenizer or processor would open. The paths belong to another machine.
+_PATHS = (
+    *("*_file", "*_files", "*_file_*", "*_path", "*_dir", "*_spm", "*_ckpt"),
+    *("vocab", "init_inputs", "audio_tokenizer"),
+)
+_NESTED = ("*_kwargs", "*_processor", "feature_extractor")
 
 
 def stage_companions(repository: Repository, folder: Path) -> None:
     for file in sorted(repository.files):
         if _matches(file, _SETTINGS):
-            settings = repository.read_json(file)
-            # A tokenizer would open the paths in these, which belong to another machine.
-            paths = [key for key in settings if key.endswith(("_file", "_files", "_spm"))]
-            kept = {key: value for key, value in settings.items() if key not in paths}
+            kept = _without_paths(repository.read_json(file))
             _refuse_custom_class(repository, kept)
             write_json(folder / file, kept)
         elif _matches(file, _VOCABULARIES + _OTHERS):
             (folder / file).parent.mkdir(exist_ok=True)
             shutil.copyfile(repository.fetch(file), folder / file)
+
+
+def _without_paths(settings: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_paths(value) if isinstance(value, dict) and _matches(key, _NESTED) else value
+        for key, value in settings.items()
+        if not _matches(key, _PATHS)
+    }
 
 
 def load_preprocessors(name: str, folder: Path) -> tuple[Any, Any, list[str]]:
