@@ -19,6 +19,10 @@ class Repo:
     info: dict = field(default_factory=dict)
     status: int | None = None  # The answer to every request.
     cut: str | None = None  # A file of which only a half is sent.
+    # The next answers about a file, or about the model for "": a status, a status with headers,
+    # or "drop" for a connection that ends half-way. Only GET meets them.
+    faults: dict = field(default_factory=dict)
+    states_sizes: bool = True  # A mirror may not.
     pause: threading.Event | None = None  # Weights stop before their last byte until it is set.
 
 
@@ -27,6 +31,7 @@ class MockHub:
     url: str
     repos: dict = field(default_factory=dict)
     requests: list = field(default_factory=list)  # (method, path, Authorization header)
+    ranges: list = field(default_factory=list)  # The first byte of each download that resumed.
 
     def downloaded(self):
         paths = [path for method, path, _ in self.requests if method == "GET"]
@@ -64,29 +69,43 @@ class _Handler(BaseHTTPRequestHandler):
                 return self._answer(403 if given else 401, {"X-Error-Code": "GatedRepo"})
         if revision not in ("main", repo.commit):
             return self._answer(404, {"X-Error-Code": "RevisionNotFound"})
+        faults = repo.faults.get("" if describing else rest[2])
+        fault = faults.pop(0) if faults and self.command == "GET" else None
+        if fault not in (None, "drop"):
+            return self._answer(*(fault if isinstance(fault, tuple) else [fault]))
         if not describing:
-            return self._send_file(repo, rest[2])
+            return self._send_file(repo, rest[2], drop=fault == "drop")
         files = [p.relative_to(repo.folder) for p in repo.folder.rglob("*") if p.is_file()]
         if rest[:1] == ["tree"]:
             entries = [{"type": "file", "path": str(f), "size": 0, "oid": "0"} for f in files]
             return self._answer(200, body=json.dumps(entries).encode())
         siblings = [{"rfilename": file.as_posix()} for file in files]
+        if repo.states_sizes and "blobs=true" in self.path.lower():
+            for sibling in siblings:
+                sibling["size"] = (repo.folder / sibling["rfilename"]).stat().st_size
         info = {"id": f"{owner}/{name}", "sha": repo.commit, "siblings": siblings} | repo.info
         self._answer(200, body=json.dumps(info).encode())
 
     do_HEAD = do_GET
 
-    def _send_file(self, repo, file):
+    def _send_file(self, repo, file, drop):
         body = (repo.folder / file).read_bytes()
         headers = {"X-Repo-Commit": repo.commit, "ETag": f'"{hashlib.sha256(body).hexdigest()}"'}
         if self.command == "GET" and file == repo.cut:
             body = body[: len(body) // 2]
-        if self.command == "GET" and repo.pause and file.endswith(".safetensors"):
-            self._answer(200, headers | {"Content-Length": len(body)}, body[:-1])
+        elif start := int(self.headers.get("Range", "bytes=0-")[6:].partition("-")[0]):
+            self.server.hub.ranges.append(start)
+            headers["Content-Range"] = f"bytes {start}-{len(body) - 1}/{len(body)}"
+            body = body[start:]
+        status = 206 if "Content-Range" in headers else 200
+        if drop:
+            self._answer(status, headers | {"Content-Length": len(body)}, body[: len(body) // 2])
+        elif self.command == "GET" and repo.pause and file.endswith(".safetensors"):
+            self._answer(status, headers | {"Content-Length": len(body)}, body[:-1])
             repo.pause.wait(60)
             self.wfile.write(body[-1:])
         else:
-            self._answer(200, headers, body)
+            self._answer(status, headers, body)
 
     def _answer(self, status, headers=None, body=b""):
         self.send_response(status)

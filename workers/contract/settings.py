@@ -11,15 +11,17 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from workers.contract.errors import ErrorCode, KilnError
 from workers.contract.request import MAX_BATCH_SIZE, MAX_LENGTH, MAX_WORKLOAD_TOKENS, MAX_WORKLOADS
+from workers.contract.samples import SampleLimits
 from workers.contract.urls import parse_base_url, plain_host
 
 PREFIX = "ONNXKILN_"
 # The pipeline reads these itself, so they are handed to its process.
 PIPELINE_VARIABLES = ("ONNXKILN_BENCHMARK_LOCK", "ONNXKILN_MAX_MODEL_BYTES")
-# Python's parser and pydantic recurse; this stays clear of their own limits.
+# Pydantic's parser goes no deeper.
 _DEEPEST_JSON = 200
 _LONGEST_DAYS = 36_500  # Far more would overflow a date.
 
+LogFormat = Literal["auto", "json", "text"]
 Size = Annotated[ByteSize, Field(gt=0)]  # Bytes, or with a unit: 20GB, 512MiB.
 Days = Annotated[float, Field(gt=0, le=_LONGEST_DAYS)]
 
@@ -38,7 +40,7 @@ class Settings(PipelineSettings):
     home: Path = Field(default_factory=_default_home)
     database_url: SecretStr | None = None
     storage_url: str | None = None
-    log_format: Literal["auto", "json", "text"] = "auto"
+    log_format: LogFormat = "auto"
     api_keys: Annotated[tuple[SecretStr, ...], NoDecode] = ()
     allowed_hosts: Annotated[tuple[str, ...], NoDecode] = ()
     model_roots: Annotated[tuple[Path, ...], NoDecode] = ()
@@ -56,9 +58,12 @@ class Settings(PipelineSettings):
 
     max_request_bytes: Size = ByteSize(8 << 20)
     max_webhook_bytes: Size = ByteSize(25 << 20)  # GitHub sends no more.
-    max_upload_bytes: Size = ByteSize(256 << 20)
-    max_json_depth: int = Field(64, ge=4, le=_DEEPEST_JSON)  # A request has four levels.
-    max_samples: int = Field(10_000, ge=1)
+    max_json_depth: int = Field(_DEEPEST_JSON, ge=4, le=_DEEPEST_JSON)  # A request has 4 levels.
+    max_samples: int = Field(SampleLimits.count, ge=1)
+    max_sample_characters: int = Field(SampleLimits.characters, ge=1)
+    max_samples_bytes: Size = ByteSize(SampleLimits.bytes)
+    max_sample_pixels: int = Field(SampleLimits.pixels, ge=1)
+    max_sample_seconds: float = Field(SampleLimits.seconds, gt=0, allow_inf_nan=False)
     # The request's own bounds cannot be raised; stored requests are read under those alone.
     max_workloads: int = Field(MAX_WORKLOADS, ge=1, le=MAX_WORKLOADS)
     max_batch_size: int = Field(MAX_BATCH_SIZE, ge=1, le=MAX_BATCH_SIZE)
@@ -69,8 +74,19 @@ class Settings(PipelineSettings):
 
     artifact_retention_days: Days | None = None
     artifact_retention_bytes: Size | None = None
+    upload_retention_days: Days = 30
     model_cache_retention_days: Days | None = None
     model_cache_retention_bytes: Size | None = None
+
+    @property
+    def sample_limits(self) -> SampleLimits:
+        return SampleLimits(
+            count=self.max_samples,
+            characters=self.max_sample_characters,
+            bytes=self.max_samples_bytes,
+            pixels=self.max_sample_pixels,
+            seconds=self.max_sample_seconds,
+        )
 
     @field_validator("database_url")
     @classmethod
@@ -207,14 +223,18 @@ def _load(kind: type[Loaded]) -> Loaded:
     except ValidationError as error:
         # Never the value: it may be a key.
         finding = error.errors()[0]
-        name = PREFIX + str(finding["loc"][0]).upper()
+        name = variable(str(finding["loc"][0]))
         reason = finding["msg"].removeprefix("Value error, ").replace("Input should", "it should")
         raise KilnError(ErrorCode.INVALID_SETTING, f"{name} is wrong: {reason}.") from None
 
 
+def variable(setting: str) -> str:
+    return PREFIX + setting.upper()
+
+
 def unknown_variables() -> list[str]:
     """The variables that look like settings and are none."""
-    known = {PREFIX + name.upper() for name in Settings.model_fields} | set(PIPELINE_VARIABLES)
+    known = {*map(variable, Settings.model_fields), *PIPELINE_VARIABLES}
     return sorted(name for name in os.environ if name.startswith(PREFIX) and name not in known)
 
 

@@ -2,13 +2,34 @@
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
+from workers.contract.cache_ledger import hold_if_cached
 from workers.contract.errors import ErrorCode, KilnError
+from workers.contract.settings import load_pipeline_settings
 from workers.pipeline.causes import first_line
+
+
+class SizeLimit:
+    """Adds up the files that a job takes of a model. Other formats beside them do not count."""
+
+    def __init__(self, model: str, size_of: Callable[[str], int]) -> None:
+        self._model, self._size_of = model, size_of
+        self._limit = load_pipeline_settings().max_model_bytes
+        self._sizes: dict[str, int] = {}
+
+    def __call__(self, files: Iterable[str]) -> None:
+        added = {file: self._size_of(file) for file in files if file not in self._sizes}
+        if (total := sum((self._sizes | added).values())) > self._limit:
+            raise KilnError(
+                ErrorCode.MODEL_TOO_LARGE,
+                f"{self._model} has at least {total:,} bytes to load, and the limit is "
+                f"{self._limit:,}. Choose a smaller model, or raise ONNXKILN_MAX_MODEL_BYTES.",
+            )
+        self._sizes |= added
 
 
 @dataclass(frozen=True)
@@ -18,6 +39,8 @@ class Repository:
     files: frozenset[str]
     # A file's name -> where it lies on this machine, once it is there.
     locate: Callable[[str], Path]
+    # Refuses files that would make the model too large, without fetching them.
+    reserve: Callable[[Iterable[str]], None]
     commit: str | None = None
     pipeline_tag: str | None = None
     license: str | None = None
@@ -25,6 +48,7 @@ class Repository:
     def fetch(self, file: str) -> Path:
         if file not in self.files or not stays_inside(file):
             raise invalid_file(self.name, file, "is not one of its files")
+        self.reserve([file])
         path = self.locate(file)
         if not path.exists():
             raise KilnError(
@@ -54,7 +78,12 @@ class Repository:
             return self
         prefix = f"{folder.rstrip('/')}/"
         files = frozenset(f.removeprefix(prefix) for f in self.files if f.startswith(prefix))
-        return replace(self, files=files, locate=lambda file: self.fetch(prefix + file))
+        return replace(
+            self,
+            files=files,
+            locate=lambda file: self.fetch(prefix + file),
+            reserve=lambda inner: self.reserve(prefix + file for file in inner),
+        )
 
 
 def local_repository(folder: Path, name: str | None = None) -> Repository:
@@ -68,12 +97,19 @@ def local_repository(folder: Path, name: str | None = None) -> Repository:
             ErrorCode.INVALID_MODEL_FILE,
             f"The folder {folder.name} may not be read. Let the user that runs onnxkiln read it.",
         )
+    hold_if_cached(folder)
     # No model keeps a file deeper than this, and a training run's folder can be huge.
     paths = [*folder.glob("*"), *folder.glob("[!.]*/*")]
     # A link that leads nowhere is listed, or a lost tokenizer would pass for no tokenizer.
     found = [path for path in paths if path.is_file() or (path.is_symlink() and not path.exists())]
     files = frozenset(path.relative_to(folder).as_posix() for path in found)
-    return Repository(name or folder.name, files, folder.joinpath)
+    name = name or folder.name
+    limit = SizeLimit(name, lambda file: _size_on_disk(folder / file))
+    return Repository(name, files, folder.joinpath, limit)
+
+
+def _size_on_disk(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0  # `fetch` explains a broken link.
 
 
 def stays_inside(file: str) -> bool:

@@ -60,6 +60,7 @@ def stage_weights(repository: Repository, chosen: str, folder: Path) -> frozense
         links = {s: f"shard-{i}{suffix}" for i, s in enumerate(sorted(set(tensors.values())))}
         shards = {tensor: links[shard] for tensor, shard in tensors.items()}
         write_json(folder / name, {"metadata": {}, "weight_map": shards})
+    repository.reserve(links)
     found: set[str] = set()
     for file, link in links.items():
         (folder / link).symlink_to(repository.fetch(file).resolve())

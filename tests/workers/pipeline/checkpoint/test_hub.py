@@ -1,5 +1,8 @@
 import socket
 import threading
+import time
+from email.utils import formatdate
+from types import SimpleNamespace
 
 import huggingface_hub.constants
 import pytest
@@ -8,9 +11,19 @@ from tests.checkpoints import edit_json, refusal, resolved
 from tests.mock_hub import Repo, serve_hub
 from tests.zoo import build_model, save_model
 from workers.contract.errors import ErrorCode
-from workers.contract.progress import Download
+from workers.contract.progress import Download, Log
+from workers.pipeline.checkpoint import hub_faults
 
 MODEL = "acme/tiny"
+WEIGHTS = "model.safetensors"
+
+
+@pytest.fixture(autouse=True)
+def pauses(monkeypatch):
+    """The waits between attempts, noted and not waited."""
+    noted = []
+    monkeypatch.setattr(hub_faults, "time", SimpleNamespace(sleep=noted.append, time=time.time))
+    return noted
 
 
 @pytest.fixture
@@ -113,6 +126,85 @@ def test_each_refusal_has_its_code(repo, tmp_path, monkeypatch, state, token, co
     assert error.code == code
     assert advice in error.message
     assert "hf_wrong" not in error.message
+
+
+@pytest.mark.parametrize(
+    ("file", "faults", "expected"),
+    [
+        ("", [500, 503, 429], [1, 2, 4]),
+        ("", [(429, {"Retry-After": 40}), (503, {"Retry-After": 7})], [40, 7]),
+        ("", [(429, {"RateLimit": '"api";r=0;t=55'})], [55]),
+        ("", [(429, {"Retry-After": "soon"}), (429, {"Retry-After": formatdate(0)})], [1, 2]),
+        ("config.json", [(429, {"Retry-After": 9}), "drop"], [9, 2]),
+        (WEIGHTS, [429, "drop"], [1, 2]),
+        (WEIGHTS, [500], []),  # The client repeats this one itself.
+    ],
+)
+def test_a_fault_that_passes_is_waited_out(repo, tmp_path, pauses, file, faults, expected):
+    repo.faults, events = {file: list(faults)}, []
+    folder = resolved(MODEL, tmp_path, events.append).folder
+    assert (folder / WEIGHTS).read_bytes() == (repo.folder / WEIGHTS).read_bytes()
+    assert (pauses, repo.faults[file]) == (expected, [])
+    assert sum(isinstance(e, Log) and "Trying again" in e.message for e in events) == len(expected)
+
+
+def test_retry_after_may_be_a_date(repo, tmp_path, pauses):
+    due = time.time() + 300
+    repo.faults = {"": [(429, {"Retry-After": formatdate(due, usegmt=True)})]}
+    resolved(MODEL, tmp_path)
+    assert due - time.time() - 1 <= pauses[0] <= 300
+
+
+@pytest.mark.parametrize(
+    ("file", "faults", "waits", "cause"),
+    [
+        ("", [500] * 9, 4, "it answered 500"),
+        ("", [429] * 9, 4, "too many requests"),
+        ("", [(429, {"Retry-After": 3600})], 0, "in 3,600 s"),
+        ("", [400], 0, "it answered 400"),
+        (WEIGHTS, ["drop"] * 9, 4, "cut short"),
+    ],
+)
+def test_a_fault_that_stays_is_named_and_spoils_no_later_job(
+    repo, tmp_path, pauses, file, faults, waits, cause
+):
+    repo.faults = {file: list(faults)}
+    error = refusal(MODEL, tmp_path)
+    assert (error.code, len(pauses)) == (ErrorCode.HUB_UNREACHABLE, waits)
+    assert cause in error.message
+    repo.faults = {}
+    folder = resolved(MODEL, tmp_path).folder
+    assert (folder / WEIGHTS).read_bytes() == (repo.folder / WEIGHTS).read_bytes()
+
+
+def test_a_download_resumes_for_as_long_as_it_advances(hub, repo, tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "DOWNLOAD_CHUNK_SIZE", 256)
+    drops = len(hub_faults.PAUSES_SECONDS) + 2
+    repo.faults = {WEIGHTS: ["drop"] * drops}
+    folder = resolved(MODEL, tmp_path).folder
+    assert (folder / WEIGHTS).read_bytes() == (repo.folder / WEIGHTS).read_bytes()
+    assert len(set(hub.ranges)) == drops
+
+
+@pytest.mark.parametrize("states_sizes", [True, False])
+def test_a_model_too_large_is_refused_before_its_first_shard(
+    hub, repo, tmp_path, monkeypatch, states_sizes
+):
+    (repo.folder / WEIGHTS).unlink()
+    build_model("bert").save_pretrained(repo.folder, max_shard_size="150KB")
+    needed = sum(path.stat().st_size for path in repo.folder.iterdir())
+    (repo.folder / "pytorch_model.bin").write_bytes(bytes(needed))  # Unused, so it does not count.
+    repo.states_sizes = states_sizes
+
+    monkeypatch.setenv("ONNXKILN_MAX_MODEL_BYTES", str(needed * 3 // 4))
+    for model in (MODEL, repo.folder):
+        error = refusal(model, tmp_path)
+        assert error.code == ErrorCode.MODEL_TOO_LARGE
+        assert "ONNXKILN_MAX_MODEL_BYTES" in error.message
+    assert not any(file.endswith(".safetensors") for file in hub.downloaded())
+
+    monkeypatch.setenv("ONNXKILN_MAX_MODEL_BYTES", str(needed))
+    assert resolved(MODEL, tmp_path).source.commit == repo.commit
 
 
 def test_a_missing_model_and_a_missing_revision_differ(repo, tmp_path):
