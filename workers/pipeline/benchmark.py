@@ -10,6 +10,7 @@ from workers.contract.measurements import Benchmark, Footprint, WorkloadResult
 from workers.contract.progress import Emit, Log
 from workers.contract.request import Workload
 from workers.passes.run import count_operators
+from workers.pipeline.binding import repeatable
 from workers.pipeline.causes import one_line
 from workers.pipeline.checks.exported_model import ExportedModel, graph_files
 from workers.pipeline.checks.timing import CONFIDENCE, Rounds, interleave, speedup_of, timing_of
@@ -95,11 +96,11 @@ def _replay(model: ExportedModel, load: Load, workload: Workload) -> Callable[[]
             f"The model cannot run the workload {workload.name!r} ({one_line(error)}). "
             "Ask for a workload with fewer or shorter rows.",
         ) from error
-    timed = calls[-1:] if load.last_call_only else calls
+    timed = [repeatable(*call) for call in (calls[-1:] if load.last_call_only else calls)]
 
     def run() -> None:
-        for session, feed in timed:
-            session.run(None, feed)
+        for call in timed:
+            call()
 
     return run
 

@@ -1,9 +1,9 @@
 """What this process may use of its machine: the container's limits, not the host's size."""
 
+import ctypes
 import math
 import os
 import platform
-import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -52,7 +52,7 @@ def describe_machine(provider: Provider = "cpu") -> Machine:
         cores=cpu_limit(),
         memory_bytes=memory_limit(),
         platform=f"{platform.system()} {platform.machine()}",
-        gpu=_gpu_name() if provider == "cuda" else None,
+        gpu=gpu_name() if provider == "cuda" else None,
     )
 
 
@@ -89,13 +89,19 @@ def _cpu_name() -> str:
     return platform.processor() or platform.machine()
 
 
-def _gpu_name() -> str | None:
-    command = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+def gpu_name() -> str | None:
+    """CUDA's first device. nvidia-smi's first may be another: it ignores CUDA_VISIBLE_DEVICES."""
     try:
-        answer = subprocess.run(command, capture_output=True, text=True, timeout=10, check=True)
-    except (OSError, subprocess.SubprocessError):
+        driver = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+    except OSError:
         return None
-    return answer.stdout.partition("\n")[0].strip() or None
+    device, name = ctypes.c_int(), ctypes.create_string_buffer(256)
+    failed = (
+        driver.cuInit(0)
+        or driver.cuDeviceGet(ctypes.byref(device), 0)
+        or driver.cuDeviceGetName(name, len(name), device)
+    )
+    return None if failed else name.value.decode()
 
 
 def limit_torch_threads() -> None:

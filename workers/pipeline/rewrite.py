@@ -45,7 +45,7 @@ def rewrite_file(
     emit: Emit,
 ) -> RewriteReport:
     """Write `target` only once it agrees with `source`, which is never changed."""
-    require_provider(provider)
+    require_provider(provider, for_optimum=False)
     model, data = read_model(source)
     _protect({source, *data}, target)
     options = PassOptions(provider, num_heads, hidden_size)

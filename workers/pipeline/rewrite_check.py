@@ -15,6 +15,7 @@ import onnxruntime as ort
 from workers.contract.errors import ErrorCode, KilnError
 from workers.contract.graphs import Provider
 from workers.contract.measurements import Parity
+from workers.pipeline.binding import run_once
 from workers.pipeline.causes import one_line
 from workers.pipeline.checks.input_roles import Slot, all_nodes, size_hints, slots_of, traced_sizes
 from workers.pipeline.checks.probes import (
@@ -200,7 +201,7 @@ def _first_reading(
 
 def _run(session: ort.InferenceSession, feed: Tensors) -> Tensors:
     names = [output.name for output in session.get_outputs()]
-    return dict(_flat(dict(zip(names, session.run(None, feed), strict=True))))
+    return dict(_flat(dict(zip(names, run_once(session, feed), strict=True))))
 
 
 def _flat(outputs: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, np.ndarray]]:

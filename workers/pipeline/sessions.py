@@ -1,7 +1,9 @@
 """Open onnxruntime sessions as a user would, on the provider asked for and on no other."""
 
+import io
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +14,18 @@ import onnxruntime as ort
 from workers.contract.errors import ErrorCode, KilnError
 from workers.contract.graphs import Provider
 from workers.pipeline.causes import one_line
-from workers.pipeline.machine import cpu_limit
+from workers.pipeline.machine import cpu_limit, gpu_name
 
 CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
 FATAL_ONLY = 4  # errors arrive as exceptions; the log would repeat them in red
 
 
-def require_provider(provider: Provider) -> None:
-    """Fail now, before any download, unless the provider can run a node."""
+def require_provider(provider: Provider, *, for_optimum: bool = True) -> None:
+    """Fail now, before any download, unless the provider can run a node.
+
+    Optimum's classes hand PyTorch's tensors to the GPU, and so need a CUDA build of that too.
+    """
     if provider == "cpu":
         return
     if CUDA not in ort.get_available_providers():
@@ -36,22 +41,44 @@ def require_provider(provider: Provider) -> None:
         raise
     except Exception as error:
         raise _no_cuda(one_line(error)) from error
+    if for_optimum:
+        import torch  # `rewrite` never loads it
+
+        if not torch.cuda.is_available():
+            raise _no_cuda(f"PyTorch {torch.__version__} cannot use the GPU")
 
 
 def open_session(
-    model: Path | bytes, provider: Provider = "cpu", *, timed: bool = False
+    model: Path | bytes,
+    provider: Provider = "cpu",
+    *,
+    timed: bool = False,
+    record_placement: bool = False,
 ) -> ort.InferenceSession:
     """A session with the default graph optimizations, which are part of what gets checked."""
     options = _limited(ort.SessionOptions())
+    if record_placement:
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     providers: list[Any] = [CPU]
     if provider == "cuda":
+        _load_cuda_libraries()
         # TF32 keeps 10 bits of the mantissa: fine for a timing, too coarse for parity.
         providers.insert(0, (CUDA, {} if timed else {"use_tf32": "0"}))
     source = model if isinstance(model, bytes) else str(model)
     session = ort.InferenceSession(source, options, providers=providers, enable_fallback=False)
     if provider == "cuda" and CUDA not in session.get_providers():
-        raise _no_cuda("onnxruntime could not load it and fell back to the CPU")
+        driver = "" if gpu_name() else "no NVIDIA driver with a GPU was found"
+        why = _load_cuda_libraries() or driver or "its message is in the log"
+        raise _no_cuda(f"onnxruntime could not load it and fell back to the CPU ({why})")
     return session
+
+
+@cache
+def _load_cuda_libraries() -> str:
+    """Those that pip installed, which lie on no search path. Returns the first complaint."""
+    with redirect_stdout(io.StringIO()) as printed:
+        ort.preload_dlls()
+    return printed.getvalue().partition("\n")[0]
 
 
 @contextmanager
@@ -88,6 +115,6 @@ def numpy_type(declared: str) -> np.dtype | None:
 def _no_cuda(cause: str) -> KilnError:
     return KilnError(
         ErrorCode.PROVIDER_UNAVAILABLE,
-        f"CUDA was asked for, but {cause}. Install onnxruntime-gpu with its CUDA and cuDNN "
-        "libraries on a machine with an NVIDIA GPU, or use the provider cpu.",
+        f"CUDA was asked for, but {cause}. On a machine with an NVIDIA GPU, install "
+        "onnxruntime-gpu and its libraries with `make install-cuda`; or use the provider cpu.",
     )

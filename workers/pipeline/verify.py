@@ -1,15 +1,18 @@
 """The verify stage: the saved graphs, in a default session, against the PyTorch model."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+
+import numpy as np
 
 from workers.contract.errors import KilnError
 from workers.contract.graphs import Provider
 from workers.contract.measurements import Parity, ParityCase
 from workers.pipeline.causes import one_line
 from workers.pipeline.checks.exported_model import PAST, PRESENT, ExportedModel
+from workers.pipeline.checks.soundness import UNJUDGED, soundness
 from workers.pipeline.checks.verify_usage import UsageCheck
 from workers.tasks.agreement import (
     Expected,
@@ -29,6 +32,10 @@ from workers.tasks.subject import Subject
 
 # A line of the report: the case with its kind of call, and the output.
 Line = tuple[str, str]
+TF32_NOTE = (
+    "On CUDA, parity was checked with TF32 off. The model card's snippet and the benchmark leave "
+    "it on, as a default session does."
+)
 
 
 @dataclass
@@ -49,7 +56,7 @@ class Verifier:
         self._provider = provider
         self._prepared: dict[frozenset[str], _Prepared] = {}
         self._usage = UsageCheck(subject, provider)
-        self._notes = case_notes(subject)
+        self._notes = case_notes(subject) + ([TF32_NOTE] if provider == "cuda" else [])
         self._widened: list[str] = []
 
     @property
@@ -59,6 +66,25 @@ class Verifier:
 
     def verify(self, folder: Path) -> Parity:
         """Compare the graphs in `folder` with PyTorch. A bad graph fails; it does not raise."""
+        parity = self._each_case(folder, _check)
+        self._widened = widening_note(parity.cases)
+        return parity
+
+    def verify_usage(self, folder: Path) -> Parity:
+        """Use the packaged folder as its model card says, `generate` included."""
+        return self._usage.run(folder)
+
+    def verify_runs(self, folder: Path) -> Parity:
+        """For a packaged folder of lower precision, whose numbers the accuracy check judges.
+
+        Every parity case, the snippet and `generate` must give PyTorch's shapes and finite values.
+        """
+        parity = self._each_case(folder, _check_runs)
+        if not parity.passed:
+            return parity
+        return Parity.join(parity, self._usage.run(folder, exact=False))
+
+    def _each_case(self, folder: Path, check: Callable[..., list[ParityCase]]) -> Parity:
         try:
             model = ExportedModel(folder, self._provider)
         except (KilnError, MemoryError):
@@ -73,13 +99,7 @@ class Verifier:
         if all(case.name == ONE_TOKEN for case, _ in prepared.cases):
             # Attention over one token returns that token, whatever its scale and mask.
             return Parity.of([])
-        cases = [line for item in prepared.cases for line in _check(model, *item, prepared)]
-        self._widened = widening_note(cases)
-        return Parity.of(cases)
-
-    def verify_usage(self, folder: Path) -> Parity:
-        """Use the packaged folder as its model card says, `generate` included."""
-        return self._usage.run(folder)
+        return Parity.of(line for item in prepared.cases for line in check(model, *item, prepared))
 
     def _prepare(self, sampler: Sampler) -> _Prepared:
         prepared = _Prepared(sampler)
@@ -100,10 +120,13 @@ class Verifier:
         return prepared
 
 
-def _check(
-    model: ExportedModel, case: Case, reference: Reference, prepared: _Prepared
-) -> list[ParityCase]:
-    """A line for each output of each kind of call, with the worst error among them."""
+def _findings(
+    model: ExportedModel,
+    case: Case,
+    reference: Reference,
+    sampler: Sampler,
+    examine: Callable[[str, np.ndarray, Expected], Finding],
+) -> dict[Line, list[Finding]]:
     findings: dict[Line, list[Finding]] = defaultdict(list)
     calls = model.run(case)
     for label, expected in zip(_call_labels(case), reference, strict=True):
@@ -114,15 +137,39 @@ def _check(
         except Exception as error:
             findings[label, "the run"].append(Finding(None, one_line(error)))
             break
-        for name, own in _compared(case, outputs, expected, prepared.sampler).items():
+        for name, own in _compared(case, outputs, expected, sampler).items():
             if own not in outputs:
                 finding = Finding(None, "the graph lacks this output")
             elif name not in expected:
                 finding = Finding(None, "the PyTorch model has no such output")
             else:
-                finding = compare(outputs[own], expected[name], prepared.peaks[name])
+                finding = examine(name, outputs[own], expected[name])
             findings[_line(case, label, name)].append(finding)
+    return findings
 
+
+def _check_runs(
+    model: ExportedModel, case: Case, reference: Reference, prepared: _Prepared
+) -> list[ParityCase]:
+    """One line for the case, or one for each output that is unsound."""
+
+    def examine(name: str, actual: np.ndarray, expected: Expected) -> Finding:
+        return soundness(actual, expected, may_be_half=name.startswith(PRESENT))
+
+    findings = _findings(model, case, reference, prepared.sampler, examine)
+    lines = [judge(*line, found) for line, found in findings.items()]
+    return [line for line in lines if not line.passed] or [judge(case.name, "the run", [UNJUDGED])]
+
+
+def _check(
+    model: ExportedModel, case: Case, reference: Reference, prepared: _Prepared
+) -> list[ParityCase]:
+    """A line for each output of each kind of call, with the worst error among them."""
+
+    def examine(name: str, actual: np.ndarray, expected: Expected) -> Finding:
+        return compare(actual, expected, prepared.peaks[name])
+
+    findings = _findings(model, case, reference, prepared.sampler, examine)
     cases = [judge(*line, found) for line, found in findings.items()]
     if not any(map(is_near_miss, cases)):
         return cases

@@ -9,6 +9,7 @@ import numpy as np
 import onnxruntime as ort
 
 from workers.contract.graphs import Provider
+from workers.pipeline.binding import run_once
 from workers.pipeline.sessions import numpy_type, open_session
 from workers.tasks.agreement import Tensors
 from workers.tasks.case import Case, Decoding
@@ -38,6 +39,8 @@ class ExportedModel:
         }
         if not self.sessions:
             raise ValueError("the folder holds no ONNX file")
+        # Fed to every call of a graph that has an input of that name.
+        self.settings: Tensors = {}
 
     @property
     def input_names(self) -> frozenset[str]:
@@ -51,7 +54,7 @@ class ExportedModel:
         context: Tensors = {}
         if case.inputs:
             inputs = {case.renamed.get(name, name): value for name, value in case.inputs.items()}
-            call = _call(self._session(case.file), inputs)
+            call = _call(self._session(case.file), inputs | self.settings)
             yield call
             if case.decoding is not None:
                 context["encoder_hidden_states"] = call.outputs["last_hidden_state"]
@@ -72,12 +75,12 @@ class ExportedModel:
                 inputs |= {name.replace(PRESENT, PAST): value for name, value in cache.items()}
             else:
                 inputs |= _empty_cache(session, len(decoding.ids))
-            call = _call(session, inputs)
+            call = _call(session, inputs | self.settings)
             logits = call.outputs["logits"][:, 0 if cache else start :]
             # On a cache, a merged decoder returns placeholders for the cross-attention's part.
             kept = {name: value for name, value in cache.items() if ".encoder." in name}
             cache = {k: v for k, v in call.outputs.items() if k.startswith(PRESENT)} | kept
-            yield Call(session, call.feed, {"logits": logits, **cache})
+            yield Call(session, call.feed, {**call.outputs, "logits": logits, **cache})
 
     def _session(self, *files: str) -> ort.InferenceSession:
         for file in files:
@@ -89,7 +92,7 @@ class ExportedModel:
 def _call(session: ort.InferenceSession, inputs: Tensors) -> Call:
     feed = {item.name: inputs[item.name] for item in session.get_inputs() if item.name in inputs}
     names = [item.name for item in session.get_outputs()]
-    return Call(session, feed, dict(zip(names, session.run(None, feed), strict=True)))
+    return Call(session, feed, dict(zip(names, run_once(session, feed), strict=True)))
 
 
 def _empty_cache(session: ort.InferenceSession, batch: int) -> Tensors:

@@ -14,6 +14,7 @@ from transformers import LogitsProcessorList
 from workers.contract.graphs import Provider
 from workers.contract.measurements import Parity, ParityCase
 from workers.pipeline.causes import one_line
+from workers.pipeline.checks.soundness import UNJUDGED, soundness
 from workers.pipeline.sessions import within_the_cpu_limit
 from workers.tasks.agreement import (
     BOUND,
@@ -73,11 +74,12 @@ class UsageCheck:
         self._searches: dict[int, Search] = {}
         self.notes: list[str] = []
 
-    def run(self, folder: Path) -> Parity:
+    def run(self, folder: Path, exact: bool = True) -> Parity:
+        """Unless `exact`, the results need only be sound, and may differ from PyTorch's."""
         with warnings.catch_warnings(action="ignore"), within_the_cpu_limit():
-            return Parity.of(self._cases(folder))
+            return Parity.of(self._cases(folder, exact))
 
-    def _cases(self, folder: Path) -> Iterator[ParityCase]:
+    def _cases(self, folder: Path, exact: bool) -> Iterator[ParityCase]:
         subject, form = self._subject, usage_form(self._subject)
         names: dict[str, Any] = {"print": lambda *_: None}
         try:
@@ -92,17 +94,18 @@ class UsageCheck:
         if form.source == "text" and "tokenizer" in names:
             yield judge(SNIPPET, "token ids", [_same_ids(subject.tokenizer, names["tokenizer"])])
         if "outputs" in names:
-            yield from self._outputs(form, names["inputs"], names["outputs"])
+            yield from self._outputs(form, names["inputs"], names["outputs"], exact)
         if "tokens" in names:
-            yield from self._generation(form, names["model"])
+            yield from self._generation(form, names["model"], exact)
 
-    def _outputs(self, form: Form, inputs: Any, outputs: Any) -> Iterator[ParityCase]:
+    def _outputs(self, form: Form, inputs: Any, outputs: Any, exact: bool) -> Iterator[ParityCase]:
         case = Case(SNIPPET, {name: value.numpy() for name, value in inputs.items()})
         (expected,) = reference_of(self._subject, form, case, case.inputs)
         for name in form.outputs:
             if name in outputs:
                 actual = torch.as_tensor(outputs[name]).cpu().numpy()
-                finding = compare(actual, expected[name], USUAL_PEAK)
+                want = expected[name]
+                finding = compare(actual, want, USUAL_PEAK) if exact else soundness(actual, want)
             else:
                 finding = Finding(None, "the graph lacks this output")
             line = judge(SNIPPET, name, [finding], self._bound)
@@ -113,7 +116,7 @@ class UsageCheck:
                 self.notes += widening_note([line])
             yield line
 
-    def _generation(self, form: Form, model: Any) -> Iterator[ParityCase]:
+    def _generation(self, form: Form, model: Any, exact: bool) -> Iterator[ParityCase]:
         encoder = getattr(model, "encoder", model)
         sampler = Sampler(self._subject, set(encoder.input_names) & {"attention_mask"})
         inputs = _prompts(sampler)
@@ -128,11 +131,11 @@ class UsageCheck:
                 "snippet restores it, and so did the comparison with PyTorch."
             )
         for name, beams in SEARCHES.items():
-            settings = {"num_beams": beams} | _settings(sampler)
+            settings = {"num_beams": beams} | search_settings(sampler)
             if beams not in self._searches:
                 search = Search()
                 try:
-                    search.tokens = _generate(original, inputs, settings, search.record)
+                    search.tokens = generate_tokens(original, inputs, settings, search.record)
                 except MemoryError:
                     raise
                 except Exception as error:
@@ -143,7 +146,10 @@ class UsageCheck:
                     continue
                 self._searches[beams] = search
             try:
-                finding = same_tokens(model, inputs, settings, self._searches[beams], bound)
+                if exact:
+                    finding = same_tokens(model, inputs, settings, self._searches[beams], bound)
+                else:
+                    finding = _generates(model, inputs, settings, self._searches[beams])
             except MemoryError:
                 raise
             except Exception as error:
@@ -159,7 +165,7 @@ def same_tokens(
     When the tokens differ, it generates again and is steered: at each step its scores are compared
     with the reference's, then replaced by them. If every step agrees, only a tie split the two.
     """
-    if torch.equal(_generate(model, inputs, settings), reference.tokens):
+    if torch.equal(generate_tokens(model, inputs, settings), reference.tokens):
         return Finding(0.0)
     findings: list[Finding] = []
 
@@ -170,14 +176,27 @@ def same_tokens(
         findings.append(compare(scores.cpu().numpy(), expect(theirs.numpy())))
         return theirs.to(scores.device, copy=True) if theirs.shape == scores.shape else scores
 
-    steered = _generate(model, inputs, settings, steer)
+    steered = generate_tokens(model, inputs, settings, steer)
     worst = max((np.inf if f.error is None else f.error for f in findings), default=np.inf)
     if worst <= bound and torch.equal(steered, reference.tokens):
         return Finding(worst, "A near-tie changed a token; the scores agree at every step.")
     return Finding(None, "they are not PyTorch's, and no tie explains it")
 
 
-def _generate(
+def _generates(model: Any, inputs: Tensors, settings: dict[str, Any], reference: Search) -> Finding:
+    search = Search()
+    tokens = generate_tokens(model, inputs, settings, search.record)
+    assert reference.tokens is not None
+    # Minus infinity is how `generate` forbids a token.
+    if any(scores.isnan().any() or scores.isposinf().any() for scores in search.scores):
+        return Finding(None, "their scores overflow")
+    if tokens.shape != reference.tokens.shape:
+        shapes = tuple(tokens.shape), tuple(reference.tokens.shape)
+        return Finding(None, "their shape is {}, not {}".format(*shapes))
+    return UNJUDGED
+
+
+def generate_tokens(
     model: Any, inputs: Tensors, settings: dict[str, Any], on_scores: Callable | None = None
 ) -> torch.Tensor:
     tensors = {name: value.to(model.device) for name, value in as_torch(inputs).items()}
@@ -201,7 +220,7 @@ def _prompts(sampler: Sampler) -> Tensors:
     return {"input_ids": sampler.decoder_vocabulary.fill(mask), "attention_mask": mask}
 
 
-def _settings(sampler: Sampler) -> dict[str, Any]:
+def search_settings(sampler: Sampler) -> dict[str, Any]:
     """Everything else comes from each side's own generation config, which is thereby checked."""
     settings = PLAIN_SEARCH | {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS}
     if sampler.subject.model.generation_config.pad_token_id is None:
