@@ -101,7 +101,7 @@ def _read_zip(name: str, data: bytes, limits: SampleLimits) -> Samples:
             ]
             check_count(len(entries) // _FILES_PER_SAMPLE, limits)
             _check_entries(label, entries, limits)
-            # Asked for no size, zipfile inflates all that is there before it cuts to the stated one.
+            # Given no size, zipfile inflates all that is there, and then cuts to the stated one.
             files = [(e.filename, archive.open(e).read(e.file_size + 1)) for e in entries]
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, OSError):
         raise invalid(f"{label} is a damaged or incomplete zip. Make it again.") from None
@@ -128,7 +128,7 @@ def _check_entries(label: str, entries: Iterable[zipfile.ZipInfo], limits: Sampl
 def _tidily_named(files: Sequence[NamedFile]) -> list[NamedFile]:
     """So that a folder, its zip and an upload of its files are the same samples."""
     names = [unicodedata.normalize("NFC", _slashed(name)) for name, _ in files]
-    shared = os.path.commonprefix(names).rfind("/") + 1
+    shared = os.path.commonprefix(names).rfind("/") + 1  # noqa: RUF071  (cut at a slash)
     return sorted(
         (name[shared:].encode(errors="replace").decode(), data)
         for name, (_, data) in zip(names, files, strict=True)

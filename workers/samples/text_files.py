@@ -19,9 +19,8 @@ _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 _OTHER_FORMATS = {
     rb"\xd0\xcf\x11\xe0|\{\\rtf|%PDF-": "a spreadsheet or a document. Save it as CSV or plain text",
     rb"PAR1\x15|ARROW1|\xff\xff\xff\xff": "a Parquet or Arrow table. Export it as JSON Lines",
-    rb"\x1f\x8b|BZh\d1AY|\xfd7zXZ|7z\xbc\xaf|Rar!\x1a|\x28\xb5\x2f\xfd|PK\x03\x04|.{257}ustar[\0 ]": (
-        "an archive. Unpack it first"
-    ),
+    rb"\x1f\x8b|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd": "compressed. Unpack it first",
+    rb"7z\xbc\xaf|Rar!\x1a|PK\x03\x04|.{257}ustar[\0 ]": "an archive. Unpack it first",
     rb"version https://git-lfs": "a Git LFS pointer. Fetch the file with `git lfs pull`",
 }
 

@@ -1,45 +1,119 @@
-"""Generated images and sounds, prepared by the model's own processor where it has one."""
+"""Images and sounds, generated or from files, prepared by the model's processor if it has one."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
+from PIL import ImageOps
 
+from workers.contract.errors import ErrorCode, KilnError
+from workers.samples.media import decode_clip, decode_image
+from workers.samples.value import NamedFile
 from workers.tasks.agreement import Tensors
 from workers.tasks.masks import mask_of
 from workers.tasks.subject import Subject
 
 DEFAULT_IMAGE_SIZE = 224
 DEFAULT_SAMPLING_RATE = 16_000
+# Attention's memory grows with the square of a clip's length, and speech models learn from less.
+MAX_CLIP_SECONDS = 30
+# Below some 25 ms, the first convolutions leave no frame.
+MIN_CLIP_SECONDS = 0.25
 
 
 def image_inputs(subject: Subject, batch: int, size: tuple[int, int] | None = None) -> Tensors:
     """At `size`, or else at the size that the processor or the config gives."""
-    config = getattr(subject.config, "vision_config", subject.config)
-    channels = getattr(config, "num_channels", 3)
+    channels, height, width = _image_shape(subject)
+    pictures = [_picture(row, *size or (height, width), channels) for row in range(batch)]
     processor = _unwrapped(subject.processor, "image_processor")
-    side = getattr(config, "image_size", None) or DEFAULT_IMAGE_SIZE
-    height, width = size or (side[-2:] if isinstance(side, list | tuple) else (side, side))
-    pictures = [_picture(row, height, width, channels) for row in range(batch)]
     if processor is not None and size is None and channels == 3:
-        images = [(255 * picture).astype(np.uint8) for picture in pictures]
-        pixels = processor(images=images, return_tensors="pt")["pixel_values"].numpy()
-    else:
-        pixels = 4 * np.stack(pictures).transpose(0, 3, 1, 2) - 2
+        return _processed(processor, [(255 * picture).astype(np.uint8) for picture in pictures])
+    return _normalised(pictures)
+
+
+def prepared_images(subject: Subject, files: Sequence[NamedFile]) -> Tensors:
+    """A batch of sample files."""
+    channels, height, width = _image_shape(subject)
+    if channels not in (1, 3):
+        raise KilnError(
+            ErrorCode.INVALID_SAMPLES,
+            f"The model takes images of {channels} channels, and sample files give 1 or 3, so its "
+            "accuracy cannot be checked. Use fp32, without samples or accuracy bounds.",
+        )
+    images = [decode_image(file).convert("L" if channels == 1 else "RGB") for file in files]
+    processor = _unwrapped(subject.processor, "image_processor")
+    if processor is None or not _gives_one_size(processor):
+        images = [ImageOps.fit(image, (width, height)) for image in images]
+    pictures = [np.atleast_3d(np.array(image)) for image in images]
+    if processor is None or (channels == 1 and np.size(getattr(processor, "image_mean", 0)) > 1):
+        return _normalised([picture / 255 for picture in pictures])
+    return _processed(processor, pictures)
+
+
+def _image_shape(subject: Subject) -> tuple[int, int, int]:
+    config = getattr(subject.config, "vision_config", subject.config)
+    side = getattr(config, "image_size", None) or DEFAULT_IMAGE_SIZE
+    height, width = side[-2:] if isinstance(side, list | tuple) else (side, side)
+    return getattr(config, "num_channels", 3), height, width
+
+
+def _gives_one_size(processor: Any) -> bool:
+    """Some keep an image's size or its proportions, and a batch needs one shape."""
+    crops = getattr(processor, "do_center_crop", False)
+    size = getattr(processor, "size", None) or {}
+    square = "height" in size or hasattr(processor, "crop_pct")
+    return bool(crops or (getattr(processor, "do_resize", False) and square))
+
+
+def _processed(processor: Any, pictures: Sequence[np.ndarray]) -> Tensors:
+    # Left to guess, it takes an image that is 1 or 3 pixels high for one with its channels first.
+    prepared = processor(images=pictures, input_data_format="channels_last", return_tensors="pt")
+    return {"pixel_values": np.ascontiguousarray(prepared["pixel_values"].numpy(), np.float32)}
+
+
+def _normalised(pictures: Sequence[np.ndarray]) -> Tensors:
+    pixels = 4 * np.stack(pictures).transpose(0, 3, 1, 2) - 2
     return {"pixel_values": np.ascontiguousarray(pixels, np.float32)}
 
 
 def audio_inputs(subject: Subject, seconds: Sequence[float], names: Collection[str]) -> Tensors:
     """A clip of each duration, padded on the right; `names` are the graph's inputs."""
-    main, config = subject.model.main_input_name, subject.config
     extractor = _unwrapped(subject.processor, "feature_extractor")
-    rate = getattr(extractor, "sampling_rate", DEFAULT_SAMPLING_RATE)
+    rate = _rate_of(extractor)
     clips = [_sound(row, int(duration * rate), rate) for row, duration in enumerate(seconds)]
+    return _batch_of(subject, clips, extractor, names)
+
+
+def prepared_audio(subject: Subject, files: Sequence[NamedFile], names: Collection[str]) -> Tensors:
+    """A batch of sample files, padded on the right; `names` are the graph's inputs."""
+    extractor = _unwrapped(subject.processor, "feature_extractor") or _usual_extractor(subject)
+    rate = _rate_of(extractor)
+    clips = [decode_clip(file, rate, MAX_CLIP_SECONDS) for file in files]
+    shortest = int(MIN_CLIP_SECONDS * rate)
+    clips = [np.pad(clip, (0, max(0, shortest - len(clip)))) for clip in clips]
+    return _batch_of(subject, clips, extractor, names)
+
+
+def _usual_extractor(subject: Subject) -> Any:
+    """For a model that was saved without one: its inputs must still depend on the clips."""
+    from transformers import Wav2Vec2FeatureExtractor, WhisperFeatureExtractor
+
+    if subject.model.main_input_name == "input_values":
+        return Wav2Vec2FeatureExtractor()
+    extractor = WhisperFeatureExtractor(feature_size=subject.config.num_mel_bins)
+    extractor.n_samples = 2 * subject.config.max_source_positions * extractor.hop_length
+    return extractor
+
+
+def _batch_of(
+    subject: Subject, clips: Sequence[np.ndarray], extractor: Any, names: Collection[str]
+) -> Tensors:
+    main, config = subject.model.main_input_name, subject.config
     mask = mask_of([len(clip) for clip in clips])
     if extractor is not None:
         prepared = extractor(
             clips,
-            sampling_rate=rate,
+            sampling_rate=_rate_of(extractor),
             padding="max_length" if has_fixed_window(extractor) else True,
             return_attention_mask=True,
             return_tensors="np",
@@ -61,6 +135,10 @@ def audio_inputs(subject: Subject, seconds: Sequence[float], names: Collection[s
 def has_fixed_window(processor: Any) -> bool:
     """Whether the model takes clips of one length only, to which shorter ones are padded."""
     return hasattr(_unwrapped(processor, "feature_extractor"), "n_samples")
+
+
+def _rate_of(extractor: Any) -> int:
+    return getattr(extractor, "sampling_rate", DEFAULT_SAMPLING_RATE)
 
 
 def _unwrapped(processor: Any, attribute: str) -> Any:
