@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from urllib.parse import unquote
 
 from workers.contract.errors import ErrorCode, KilnError
+from workers.contract.urls import hide_credentials
 
 # The Hub's own rule for an owner or a name: 96 characters, no "-" or "." at either end.
 _NAME = r"\w(?:[\w.-]{0,94}\w)?"
@@ -70,7 +71,7 @@ def _from_url(path: str, url: str) -> ModelReference:
     if not parts or parts[0] in _NOT_MODELS:
         raise KilnError(
             ErrorCode.INVALID_MODEL_ID,
-            f"{url[:120]!r} is not a model's page. Give the URL of a model, or its id, "
+            f"{_quoted(url)} is not a model's page. Give the URL of a model, or its id, "
             "such as 'facebook/bart-base'.",
         )
     # Old models have no owner: /gpt2/tree/main.
@@ -93,6 +94,11 @@ def _from_url(path: str, url: str) -> ModelReference:
 def _malformed(text: str) -> KilnError:
     return KilnError(
         ErrorCode.INVALID_MODEL_ID,
-        f"{text[:120]!r} is not a model id. Give 'owner/name' (letters, digits, '-', '_' and "
+        f"{_quoted(text)} is not a model id. Give 'owner/name' (letters, digits, '-', '_' and "
         "'.'), the model's Hub URL, or the absolute path of a folder.",
     )
+
+
+def _quoted(text: str) -> str:
+    """A URL copied from `git clone` may hold a token."""
+    return repr(hide_credentials(text)[:120])

@@ -1,12 +1,22 @@
-"""Read an HTTP URL that someone has typed."""
+"""Read an HTTP URL that someone has typed, and keep the credentials in URLs out of sight."""
 
 import ipaddress
 import re
+from collections.abc import Iterator
 from contextlib import suppress
+from urllib.parse import unquote
 
 import httpx
 
 MAX_URL_LENGTH = 2048
+HIDDEN = "[hidden]"
+
+_LOGIN = re.compile(r'(?<=://)[^\s/:"\\]*(?::(?P<password>[^\s/"\\]*))?(?=@)')
+# As in a signed download link, and in a database's URL.
+_QUERY_SECRET = re.compile(
+    r"""([?&][\w-]{0,40}(?:token|secret|password|key|credential|signature)=)([^\s&"'\\]+)""",
+    re.IGNORECASE,
+)
 
 
 def parse_http_url(text: str) -> httpx.URL:
@@ -45,3 +55,15 @@ def plain_host(text: str) -> str:
     if not re.fullmatch(r"[a-z0-9_-]{1,63}(\.[a-z0-9_-]{1,63})*", name):
         raise ValueError("not a host")
     return name
+
+
+def hide_credentials(text: str) -> str:
+    """In every URL within the text."""
+    return _QUERY_SECRET.sub(rf"\1{HIDDEN}", _LOGIN.sub(HIDDEN, text))
+
+
+def credentials_in(url: str) -> Iterator[str]:
+    """As they are written and as they are meant, since a library may quote either."""
+    found = [*_LOGIN.findall(url), *(secret for _, secret in _QUERY_SECRET.findall(url))]
+    for secret in filter(None, found):
+        yield from (secret, unquote(secret))
