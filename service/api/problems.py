@@ -7,7 +7,7 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from sqlalchemy.exc import OperationalError
+from sqlalchemy import exc
 from starlette.exceptions import HTTPException
 
 from workers.contract.errors import ErrorCode, KilnError
@@ -107,9 +107,11 @@ def answer_errors_as_problems(app: FastAPI) -> None:
         }.get(error.status_code, (ErrorCode.MALFORMED_REQUEST, str(error.detail)))
         return problem_response(KilnError(code, message), error.status_code, error.headers)
 
-    @app.exception_handler(OperationalError)
-    async def database(request: Request, error: OperationalError) -> Response:
-        log.error("The database failed: %s", error.orig)
+    @app.exception_handler(exc.OperationalError)
+    @app.exception_handler(exc.InterfaceError)
+    @app.exception_handler(exc.TimeoutError)  # No connection of the pool came free.
+    async def database(request: Request, error: Exception) -> Response:
+        log.error("The database failed: %s", getattr(error, "orig", error))
         message = "The service cannot use its database. Try again soon; its log has the cause."
         return problem_response(KilnError(ErrorCode.UNAVAILABLE, message))
 

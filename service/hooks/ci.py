@@ -4,7 +4,7 @@ from fastapi import Request
 from standardwebhooks import Webhook, WebhookVerificationError
 
 from service.api.auth import is_key
-from service.api.bodies import MAX_JSON_BYTES, read_body
+from service.api.bodies import read_body
 from workers.contract.errors import ErrorCode, KilnError
 from workers.contract.settings import Settings
 
@@ -15,10 +15,10 @@ async def receive(request: Request, settings: Settings) -> tuple[bytes, str | No
     identity = headers.get("webhook-id") or headers.get("idempotency-key")
     scheme, _, key = headers.get("authorization", "").partition(" ")
     if scheme.lower() == "bearer" and is_key(key.strip(), settings.api_keys):
-        return await read_body(request, MAX_JSON_BYTES), identity
+        return await read_body(request), identity
     if secret is None or "webhook-signature" not in headers:
         raise _unproven("This API key is not valid" if key else "There is no valid proof", settings)
-    body = await read_body(request, MAX_JSON_BYTES)
+    body = await read_body(request)
     try:
         Webhook(secret.get_secret_value()).verify(body, dict(headers), json_parse=False)
     except WebhookVerificationError as error:

@@ -7,9 +7,10 @@ from fastapi import Request
 from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, SecretStr
 
-from service.api.bodies import read_body
+from service.api.bodies import read_body, require_shallow
 from service.hooks import push
 from service.hooks.push import Commit, Ignored, Push, Ref, Repository
+from workers.contract.settings import Settings
 
 _SIGNATURE = "X-Hub-Signature-256"
 
@@ -30,11 +31,11 @@ class _Push(BaseModel):
     repository: _Repository
 
 
-async def receive(request: Request, secret: SecretStr) -> Push:
+async def receive(request: Request, secret: SecretStr, settings: Settings) -> Push:
     signature = request.headers.get(_SIGNATURE)
     if not signature:
         raise push.unproven(_SIGNATURE, signature)
-    body = await read_body(request, push.MAX_PUSH_BYTES)
+    body = await read_body(request, "max_webhook_bytes")
     digest = await run_in_threadpool(
         hmac.digest, secret.get_secret_value().encode(), body, "sha256"
     )
@@ -45,14 +46,15 @@ async def receive(request: Request, secret: SecretStr) -> Push:
         raise Ignored("A ping starts nothing. The secret is right.")
     if event != "push":
         raise Ignored(f"X-GitHub-Event is {event[:80]!r}; only 'push' starts a job.")
-    return await run_in_threadpool(_read, body, request.headers.get("x-github-delivery"))
+    return await run_in_threadpool(_read, body, request.headers.get("x-github-delivery"), settings)
 
 
-def _read(body: bytes, delivery: str | None) -> Push:
+def _read(body: bytes, delivery: str | None, settings: Settings) -> Push:
     # A webhook's content type is JSON, or a form with the JSON in `payload`.
     fields = [] if body.lstrip().startswith(b"{") else body.split(b"&", 16)
     form = next((field for field in fields if field.startswith(b"payload=")), None)
     text = unquote_to_bytes(form.removeprefix(b"payload=").replace(b"+", b" ")) if form else body
+    require_shallow(text, settings)
     pushed = push.read_payload(_Push, text)
     commit = pushed.after
     if pushed.head_commit and pushed.ref.startswith("refs/tags/"):

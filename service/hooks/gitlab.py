@@ -3,9 +3,10 @@
 from fastapi import Request
 from pydantic import BaseModel, SecretStr
 
-from service.api.bodies import read_body
+from service.api.bodies import read_body, require_shallow
 from service.hooks import push
 from service.hooks.push import Commit, Ignored, Push, Ref, Repository
+from workers.contract.settings import Settings
 
 # These stay the same in a retry, from GitLab 19.0 and 17.4. `X-Gitlab-Event-UUID` will not do: a
 # resent event gets a new one, and pushes that a webhook has caused share one.
@@ -29,9 +30,10 @@ class _Push(BaseModel):
     project: _Project
 
 
-async def receive(request: Request, secret: SecretStr) -> Push:
+async def receive(request: Request, secret: SecretStr, settings: Settings) -> Push:
     push.require_secret("X-Gitlab-Token", request.headers.get("x-gitlab-token"), secret)
-    body = await read_body(request, push.MAX_PUSH_BYTES)
+    body = await read_body(request, "max_webhook_bytes")
+    require_shallow(body, settings)
     kind = push.read_payload(_Envelope, body).object_kind
     if kind not in ("push", "tag_push"):
         raise Ignored(f"The object_kind is {kind[:80]!r}; only 'push' and 'tag_push' start a job.")

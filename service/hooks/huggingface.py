@@ -3,9 +3,10 @@
 from fastapi import Request
 from pydantic import BaseModel, Field, SecretStr
 
-from service.api.bodies import read_body
+from service.api.bodies import read_body, require_shallow
 from service.hooks import push
 from service.hooks.push import Commit, Ignored, Push, Ref, Repository
+from workers.contract.settings import Settings
 
 
 class _Event(BaseModel):
@@ -33,9 +34,10 @@ class _Change(BaseModel):
     refs: list[_UpdatedRef] = Field([], alias="updatedRefs")
 
 
-async def receive(request: Request, secret: SecretStr) -> Push:
+async def receive(request: Request, secret: SecretStr, settings: Settings) -> Push:
     push.require_secret("X-Webhook-Secret", request.headers.get("x-webhook-secret"), secret)
-    body = await read_body(request, push.MAX_PUSH_BYTES)
+    body = await read_body(request, "max_webhook_bytes")
+    require_shallow(body, settings)
     scope = push.read_payload(_Envelope, body).event.scope
     # The Hub may add narrower scopes, which count as the broader one.
     if not f"{scope}.".startswith("repo.content."):

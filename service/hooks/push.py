@@ -10,11 +10,9 @@ from pydantic import BaseModel, SecretStr, StringConstraints, ValidationError
 from service.api.auth import is_key
 from workers.contract.errors import ErrorCode, KilnError
 
-# GitHub's limit, and GitLab's. A push lists its commits with their files.
-MAX_PUSH_BYTES = 25 << 20
-
 Commit = Annotated[str, StringConstraints(pattern=r"^([0-9a-fA-F]{40}|[0-9a-fA-F]{64})$")]
-Ref = Annotated[str, StringConstraints(min_length=1, max_length=1024)]
+# Git allows no NUL in it, and PostgreSQL cannot search JSON that holds one.
+Ref = Annotated[str, StringConstraints(max_length=1024, pattern=r"^[^\x00]+$")]
 # It becomes part of a URL's path, so no part of it is only dots.
 Repository = Annotated[
     str, StringConstraints(max_length=512, pattern=r"^(\.*[\w+-][\w.+-]*/)*\.*[\w+-][\w.+-]*$")

@@ -23,7 +23,7 @@ from workers.contract.errors import ErrorCode, KilnError
 from workers.contract.job import Job, Sender, Trigger
 from workers.jobs.courier import delivering
 from workers.jobs.home import Home
-from workers.jobs.store import Receipt
+from workers.jobs.submission import Receipt
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +54,8 @@ router = APIRouter(
             ErrorCode.WEBHOOK_OFF,
             ErrorCode.REQUEST_TOO_LARGE,
             ErrorCode.INVALID_VALUE,
+            ErrorCode.LIMIT_EXCEEDED,
+            ErrorCode.QUEUE_FULL,
             ErrorCode.UNAVAILABLE,
         ),
     },
@@ -98,8 +100,8 @@ async def ci_webhook(request: Request, response: Response, home: OpenHome) -> We
     if not (home.settings.webhook_secret_ci or home.settings.api_keys):
         raise _off("ci")
     body, identity = await ci.receive(request, home.settings)
-    trigger = Trigger(sender="ci")
-    receipt = await run_in_threadpool(submit_once, home.jobs, parse_json(body), identity, trigger)
+    parsed, trigger = parse_json(body, home.settings), Trigger(sender="ci")
+    receipt = await run_in_threadpool(submit_once, home.jobs, parsed, identity, trigger)
     return _answer(receipt, response)
 
 
@@ -110,7 +112,7 @@ async def _on_push(
     if secret is None:
         raise _off(sender)
     try:
-        push = await _RECEIVERS[sender](request, secret)
+        push = await _RECEIVERS[sender](request, secret, home.settings)
         submissions = submissions_for(sender, push, request.app.state.trigger_rules, home.settings)
     except Ignored as reason:
         log.info("A webhook from %s was ignored: %r", sender, str(reason))

@@ -40,13 +40,13 @@ class Ledger:
     def hold(self, commit: str) -> None:
         """Keep the model from being removed for as long as this process lives."""
         with suppress(OSError):
-            fcntl.flock(self._open_lock(), fcntl.LOCK_SH)
+            fcntl.flock(self._open_lock(os.O_RDONLY), fcntl.LOCK_SH)
             os.utime(self.mark_of(commit))
 
     @contextmanager
     def if_unused(self) -> Iterator[bool]:
         """Whether no process holds the model. If so, none can until the block ends."""
-        descriptor = self._open_lock()
+        descriptor = self._open_lock(os.O_RDWR)  # NFS gives an exclusive lock only to a writer.
         try:
             try:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -103,11 +103,11 @@ class Ledger:
         with self.file.open("a") as file:
             file.write(f"{entry.model_dump_json()}\n")
 
-    def _open_lock(self) -> int:
+    def _open_lock(self, mode: int) -> int:
         # Beside the Hub client's own locks: it must outlive the model's folder.
         lock = self.folder.parent / ".locks" / self.folder.name / "onnxkiln.lock"
         lock.parent.mkdir(parents=True, exist_ok=True)
-        return os.open(lock, os.O_RDWR | os.O_CREAT, 0o666)
+        return os.open(lock, mode | os.O_CREAT, 0o666)
 
 
 def hold_if_cached(folder: Path) -> None:
