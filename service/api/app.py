@@ -4,10 +4,9 @@ from importlib.metadata import version
 
 from fastapi import Depends, FastAPI
 
-from service.api import events, health, jobs, optimize
-from service.api.auth import require_key
+from service.api import events, health, jobs, metrics, openapi, optimize, samples
+from service.api.auth import require_key, require_key_if_set
 from service.api.headers import SecurityHeaders
-from service.api.openapi import DESCRIPTION, complete_document
 from service.api.problems import answer_errors_as_problems, documented
 from service.dashboard.site import add_dashboard
 from service.hooks import routes as hooks
@@ -19,15 +18,15 @@ def create_app(home: Home) -> FastAPI:
     app = FastAPI(
         title="onnxkiln",
         version=version("onnxkiln"),
-        description=DESCRIPTION,
-        docs_url=None,  # FastAPI's page loads from a CDN; the dashboard has its own.
-        redoc_url=None,
+        description=openapi.DESCRIPTION,
+        # FastAPI's own route takes no key, and its pages load from a CDN.
+        openapi_url=None,
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.home = home
     app.add_middleware(SecurityHeaders)
     answer_errors_as_problems(app)
-    for router in (optimize.router, jobs.router, events.router):
+    for router in (optimize.router, jobs.router, events.router, samples.router, metrics.router):
         app.include_router(
             router,
             dependencies=[Depends(require_key)],
@@ -38,8 +37,9 @@ def create_app(home: Home) -> FastAPI:
                 ErrorCode.HOST_NOT_ALLOWED,
             ),
         )
+    app.include_router(openapi.router, dependencies=[Depends(require_key_if_set)])
     app.include_router(hooks.router)
     app.include_router(health.router)
     add_dashboard(app)
-    complete_document(app)
+    openapi.complete_document(app)
     return app

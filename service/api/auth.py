@@ -20,6 +20,7 @@ _bearer = HTTPBearer(
     description="One of `ONNXKILN_API_KEYS`. Not needed where that is unset.",
     auto_error=False,
 )
+_Sent = Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)]
 
 
 def is_key(candidate: str, keys: Sequence[SecretStr]) -> bool:
@@ -28,11 +29,7 @@ def is_key(candidate: str, keys: Sequence[SecretStr]) -> bool:
     return sum(hmac.compare_digest(digest, _digest(key.get_secret_value())) for key in keys) > 0
 
 
-async def require_key(
-    request: Request,
-    home: OpenHome,
-    sent: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)],
-) -> None:
+async def require_key(request: Request, home: OpenHome, sent: _Sent) -> None:
     keys, names = home.settings.api_keys, own_names(home.settings)
     if not keys:
         require_known_host(request.headers, names)
@@ -44,6 +41,12 @@ async def require_key(
             ErrorCode.UNAUTHORIZED, f"{cause} Send one in the header 'Authorization: Bearer KEY'."
         )
     require_same_origin(request.method, request.headers, names)
+
+
+async def require_key_if_set(request: Request, home: OpenHome, sent: _Sent) -> None:
+    """For what describes the service and holds no data: without keys, any site may read it."""
+    if home.settings.api_keys:
+        await require_key(request, home, sent)
 
 
 def _digest(text: str) -> bytes:

@@ -1,8 +1,9 @@
-"""What the OpenAPI document says beyond the routes' signatures."""
+"""The OpenAPI document: its route, and what it says beyond the routes' signatures."""
 
 from typing import Any
 
-from fastapi import FastAPI
+from fastapi import APIRouter, FastAPI, Request
+from fastapi.responses import JSONResponse
 from pydantic import TypeAdapter
 
 from workers.contract.job import Event
@@ -25,6 +26,14 @@ OPTIMIZE_EXAMPLES: dict[str, dict[str, Any]] = {
     "task": {
         "summary": "A named task",
         "value": {"model_id": "facebook/bart-base", "task": "text2text-generation"},
+    },
+    "precision": {
+        "summary": "int8, calibrated and checked on your own texts",
+        "value": {
+            "model_id": "sentence-transformers/all-MiniLM-L6-v2",
+            "precision": "int8",
+            "samples": ["How do I reset my password?", "The parcel arrived two days late."],
+        },
     },
     "workloads": {
         "summary": "Your own benchmark shapes, and one pass left out",
@@ -61,6 +70,13 @@ EVENT_STREAM = {
         }
     },
 }
+
+router = APIRouter(include_in_schema=False)
+
+
+@router.api_route("/openapi.json", methods=["GET", "HEAD"])
+async def show_document(request: Request) -> JSONResponse:
+    return JSONResponse(request.app.openapi())
 
 
 def complete_document(app: FastAPI) -> None:

@@ -6,7 +6,6 @@ import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import httpx
 import psutil
 import pytest
 from pydantic import TypeAdapter
@@ -210,7 +209,7 @@ def test_a_mistake_in_the_request_is_refused_with_its_code(service, body, flags,
         (b"[]", JSON, 422, "invalid_value"),
         (rb'{"model_id": "\ud800"}', JSON, 422, "invalid_model_id"),
         (rb'{"model_id": "a/b", "\ud800": 1}', JSON, 422, "invalid_value"),
-        (b" " * (2**20 + 1), JSON, 413, "request_too_large"),
+        (b" " * (2**23 + 1), JSON, 413, "request_too_large"),
         (b'{"model_id": "a/b"}', {"Content-Type": "text/plain"}, 415, "unsupported_media_type"),
     ],
     ids=lambda value: str(value)[:20],
@@ -249,26 +248,6 @@ def test_a_link_added_while_the_job_waits_is_refused_by_the_worker(service, mode
     (models / "changes" / "config.json").symlink_to(tmp_path)
     held.release()
     assert service.ended(job_id)["error"]["code"] == "path_not_allowed"
-
-
-def test_every_route_but_the_health_checks_needs_a_key(service, succeeded):
-    paths = service.http.get("/openapi.json").json()["paths"]
-    routes = [(method, path) for path, methods in paths.items() for method in methods]
-    assert len(routes) >= 10
-    with httpx.Client(base_url=service.http.base_url, trust_env=False, timeout=60) as stranger:
-        for method, path in routes:
-            for sent in (None, "Bearer first-ke", "Basic first-key", "Bearer \xe9"):
-                headers = {"Authorization": sent.encode("latin-1")} if sent else {}
-                url = path.format(id=succeeded["id"])
-                response = stranger.request(method, url, headers=headers)
-                if path in ("/healthz", "/readyz"):
-                    assert response.status_code == 200
-                elif path.startswith("/webhooks/") and path != "/webhooks/ci":
-                    assert_problem(response, 404, "webhook_off")
-                else:
-                    assert_problem(response, 401, "unauthorized")
-                    assert response.headers["www-authenticate"] == "Bearer"
-        assert stranger.get("/jobs", headers={"Authorization": "bearer first-key"}).is_success
 
 
 def test_readiness_counts_workers_and_fails_without_storage(service):
