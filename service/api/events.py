@@ -1,21 +1,18 @@
 """`GET /jobs/{id}/events`: the stored events of a job, then new ones as they come."""
 
-import asyncio
 from collections.abc import AsyncIterator
 from typing import Annotated
 
 from fastapi import APIRouter, Header, Response
-from fastapi.concurrency import run_in_threadpool
 from pydantic import BeforeValidator
+from sqlalchemy.exc import SQLAlchemyError
 from sse_starlette import EventSourceResponse, ServerSentEvent
 
 from service.api.openapi import EVENT_STREAM
 from service.api.problems import documented
-from service.api.state import Jobs
+from service.api.watch import JobWatch, Watch
 from workers.contract.errors import ErrorCode, KilnError
-from workers.jobs.store import JobStore
 
-_POLL_SECONDS = 0.5
 _MAX_EVENT_ID = 2**31 - 1
 
 router = APIRouter(prefix="/jobs", tags=["jobs"])
@@ -31,9 +28,9 @@ router = APIRouter(prefix="/jobs", tags=["jobs"])
         **documented(ErrorCode.JOB_NOT_FOUND, ErrorCode.INVALID_VALUE),
     },
 )
-def follow_job(
+async def follow_job(
     id: str,
-    jobs: Jobs,
+    watch: Watch,
     last_event_id: Annotated[
         int,
         Header(alias="Last-Event-ID", ge=0, le=_MAX_EVENT_ID, description="Resume after it."),
@@ -41,22 +38,24 @@ def follow_job(
     ] = 0,
 ) -> Response:
     """Server-sent events from the job's start. The stream closes after the job's last event."""
-    events, complete = jobs.events_after(id, last_event_id)
+    events, complete = await watch.events_after(id, last_event_id)
     if complete and not events:
         return Response(status_code=204)  # The one answer that stops a browser reconnecting.
-    return EventSourceResponse(_stream(jobs, id, last_event_id), sep="\n")
+    return EventSourceResponse(_stream(watch, id, last_event_id), sep="\n")
 
 
-async def _stream(jobs: JobStore, job_id: str, last_id: int) -> AsyncIterator[ServerSentEvent]:
+async def _stream(watch: JobWatch, job_id: str, last_id: int) -> AsyncIterator[ServerSentEvent]:
     while True:
         try:
-            events, complete = await run_in_threadpool(jobs.events_after, job_id, last_id)
+            events, complete = await watch.events_after(job_id, last_id)
         except KilnError:  # The job was deleted.
             return
+        except SQLAlchemyError:  # The watch returns when the database does.
+            events, complete = [], False
         for event in events:
             yield ServerSentEvent(event.body, id=str(event.id), event=event.type)
             last_id = event.id
         if complete:
             return
         if not events:
-            await asyncio.sleep(_POLL_SECONDS)
+            await watch.change(job_id, last_id)

@@ -3,7 +3,6 @@
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
-from fastapi.responses import FileResponse
 from pydantic import BaseModel, Field
 
 from service.api.download import Download, artifact_name
@@ -42,9 +41,12 @@ def list_jobs(jobs: Jobs, wanted: Annotated[JobFilter, Query()]) -> JobPage:
     )
 
 
-@router.get("/{id}", summary="Read a job", responses=documented(ErrorCode.JOB_NOT_FOUND))
-def read_job(id: str, jobs: Jobs) -> Job:
-    return jobs.get(id)
+@router.get(
+    "/{id}", summary="Read a job", response_model=Job, responses=documented(ErrorCode.JOB_NOT_FOUND)
+)
+def read_job(id: str, jobs: Jobs) -> Response:
+    # Clients poll this. Given a model, FastAPI would take a second trip to a thread to check it.
+    return Response(jobs.get(id).model_dump_json(), media_type="application/json")
 
 
 @router.get(
@@ -62,20 +64,25 @@ def read_report(id: str, jobs: Jobs) -> Response:
 @router.get(
     "/{id}/artifact",
     summary="Download a job's artifact",
-    response_class=FileResponse,
+    response_class=Response,
     responses={
         200: {
             "description": "A zip with the files at its root.",
             "content": {"application/zip": {}},
         },
         206: {"description": "The `Range` that was asked for.", "content": {"application/zip": {}}},
-        **documented(ErrorCode.JOB_NOT_FOUND, ErrorCode.NO_ARTIFACT, ErrorCode.JOB_NOT_FINISHED),
+        **documented(
+            ErrorCode.JOB_NOT_FOUND,
+            ErrorCode.NO_ARTIFACT,
+            ErrorCode.JOB_NOT_FINISHED,
+            ErrorCode.ARTIFACT_EXPIRED,
+        ),
     },
 )
-def download_artifact(id: str, jobs: Jobs) -> FileResponse:
+def download_artifact(id: str, jobs: Jobs) -> Response:
     file = jobs.artifact(id)
     name = artifact_name(jobs.get(id).request.model_id)
-    return Download(file, media_type="application/zip", filename=f"{name}.zip")
+    return Download(file, f"{name}.zip")
 
 
 @router.post(
@@ -84,7 +91,7 @@ def download_artifact(id: str, jobs: Jobs) -> FileResponse:
     responses=documented(ErrorCode.JOB_NOT_FOUND, ErrorCode.JOB_FINISHED),
 )
 def cancel_job(id: str, jobs: Jobs) -> Job:
-    """Cancelling twice is harmless."""
+    """Cancelling twice is harmless. Other jobs that share its run go on."""
     return jobs.cancel(id)
 
 
@@ -95,5 +102,5 @@ def cancel_job(id: str, jobs: Jobs) -> Job:
     responses=documented(ErrorCode.JOB_NOT_FOUND, ErrorCode.JOB_NOT_FINISHED),
 )
 def delete_job(id: str, jobs: Jobs) -> None:
-    """Remove a job that has ended, with its events, report and artifact."""
+    """Remove a job that has ended, with its events, report and, unless shared, its artifact."""
     jobs.delete(id)

@@ -2,25 +2,33 @@
 
 import asyncio
 import json
+import math
 import re
 import time
 from typing import Annotated
 
+from anyio import CapacityLimiter, to_thread
 from fastapi import APIRouter, Header, Request, Response
 from fastapi.concurrency import run_in_threadpool
+from sqlalchemy.exc import SQLAlchemyError
 from sse_starlette.sse import AppStatus
 
 from service.api.bodies import read_json
 from service.api.openapi import OPTIMIZE_BODY
 from service.api.problems import documented
 from service.api.state import Jobs
+from service.api.watch import JobWatch, Watch
 from workers.contract.errors import ErrorCode, KilnError
 from workers.contract.job import Job, Trigger
 from workers.contract.request import OptimizeRequest
 from workers.contract.validation import validate
-from workers.jobs.store import JobStore, Receipt, Submission
+from workers.jobs.store import JobStore
+from workers.jobs.submission import Receipt, Submission
 
-_POLL_SECONDS = 0.25
+# How often a wait looks whether its caller has left, or the server is stopping.
+_GLANCE_SECONDS = 0.25
+# Threads of their own: submissions that wait for a slow Hub must not hold up the other routes.
+_SUBMITTERS = CapacityLimiter(32)
 _WAIT = re.compile(r'(?:^|[,;])\s*wait\s*=\s*"?([0-9]{1,9})"?\s*(?:$|[,;])', re.IGNORECASE)
 
 router = APIRouter(tags=["jobs"])
@@ -30,7 +38,7 @@ router = APIRouter(tags=["jobs"])
     "/optimize",
     summary="Start a job",
     status_code=202,
-    response_description="The job is queued or running. `Location` has its path.",
+    response_description="The job: queued, running, or done by reuse. `Location` has its path.",
     responses={
         200: {"model": Job, "description": "The job ended within the wait, well or not."},
         **documented(
@@ -45,6 +53,11 @@ router = APIRouter(tags=["jobs"])
             ErrorCode.MODEL_NOT_FOUND,
             ErrorCode.CALLBACK_NOT_ALLOWED,
             ErrorCode.JOB_NOT_FOUND,
+            ErrorCode.INVALID_SAMPLES,
+            ErrorCode.SAMPLES_NOT_FOUND,
+            ErrorCode.LIMIT_EXCEEDED,
+            ErrorCode.PROVIDER_UNAVAILABLE,
+            ErrorCode.QUEUE_FULL,
         ),
     },
     openapi_extra={"requestBody": OPTIMIZE_BODY},
@@ -53,6 +66,7 @@ async def optimize(
     request: Request,
     response: Response,
     jobs: Jobs,
+    watch: Watch,
     prefer: Annotated[
         str | None,
         Header(description="`wait=N` waits up to N seconds for the job to end."),
@@ -66,7 +80,10 @@ async def optimize(
     ] = None,
 ) -> Job:
     """Export the model, rewrite its graphs, check them against PyTorch and benchmark them."""
-    receipt = await run_in_threadpool(submit_once, jobs, await read_json(request), idempotency_key)
+    body = await read_json(request)
+    receipt = await to_thread.run_sync(
+        submit_once, jobs, body, idempotency_key, limiter=_SUBMITTERS
+    )
     if not receipt.jobs:
         raise KilnError(
             ErrorCode.JOB_NOT_FOUND,
@@ -78,15 +95,30 @@ async def optimize(
     # RFC 7240: the header may be repeated, and a preference that is not understood is ignored.
     if prefer is not None and (wait := _WAIT.search(",".join(request.headers.getlist("prefer")))):
         response.headers["Preference-Applied"] = f"wait={wait[1]}"
-        deadline = time.monotonic() + int(wait[1])
-        while not job.finished and (left := deadline - time.monotonic()) > 0:
-            if AppStatus.should_exit or await request.is_disconnected():
-                break
-            await asyncio.sleep(min(left, _POLL_SECONDS))
-            job = await run_in_threadpool(jobs.get, job.id)
+        job = await _wait(request, jobs, watch, job, int(wait[1]))
+    elif not receipt.repeated:  # Also a reused result: a caller that does not wait expects 202.
+        return job
     if job.finished:
         response.status_code = 200
     return job
+
+
+async def _wait(request: Request, jobs: JobStore, watch: JobWatch, job: Job, seconds: int) -> Job:
+    if job.finished:
+        return job
+    deadline = time.monotonic() + seconds
+    ended = asyncio.create_task(watch.change(job.id, after=math.inf))
+    try:
+        while not ended.done() and (left := deadline - time.monotonic()) > 0:
+            if AppStatus.should_exit or await request.is_disconnected():
+                break
+            await asyncio.wait([ended], timeout=min(left, _GLANCE_SECONDS))
+    finally:
+        ended.cancel()
+    try:
+        return await run_in_threadpool(jobs.get, job.id)
+    except SQLAlchemyError:  # The job was accepted all the same, and its caller must learn so.
+        return job
 
 
 def submit_once(

@@ -15,7 +15,7 @@ from workers.contract.request import OptimizeRequest
 from workers.contract.settings import Settings
 from workers.contract.validation import validate
 from workers.jobs.commit_status import CommitStatus
-from workers.jobs.store import Submission
+from workers.jobs.submission import Submission
 
 PushSender = Literal["huggingface", "github", "gitlab"]
 Patterns = Annotated[list[Annotated[str, Field(min_length=1)]] | None, Field(min_length=1)]

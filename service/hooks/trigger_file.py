@@ -15,7 +15,7 @@ from workers.contract.errors import ErrorCode, KilnError
 from workers.contract.request import OptimizeRequest
 from workers.contract.settings import Settings
 from workers.contract.validation import InvalidInput, invalid_input
-from workers.jobs.store import admit_request
+from workers.jobs.submission import admit_request
 
 Location = tuple[str | int, ...]
 Mistake = tuple[Location, str]

@@ -1,150 +1,177 @@
 """Jobs as a worker handles them.
 
-The queue may deliver a job twice, and a worker that was taken for dead may wake up. So each
-attempt has an id, the job names the one attempt that counts, and every write checks it.
+The queue may deliver a run twice, and a worker that was taken for dead may wake up. So each
+attempt has an id, the run's jobs name the one attempt that counts, and every write checks it.
 """
 
 import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import sqlalchemy as sa
 
 from workers.contract.errors import ErrorCode, ErrorInfo
-from workers.contract.gates import verdict_of
-from workers.contract.job import UNFINISHED, Status, Summary
-from workers.contract.progress import Log, Progress, StageStarted
+from workers.contract.model_id import is_local
+from workers.contract.progress import Log, Progress, StageFinished, StageStarted
 from workers.contract.report import Report
 from workers.contract.request import OptimizeRequest
-from workers.jobs.baseline import find_baseline
+from workers.jobs import results
 from workers.jobs.database import writing
-from workers.jobs.gates import judge
-from workers.jobs.records import Row, add_event, as_job, change_status, find_row
-from workers.jobs.tables import jobs, now, reports
+from workers.jobs.heartbeats import list_workers
+from workers.jobs.records import Row, add_event, as_job, change_status, next_in_run, run_rows
+from workers.jobs.reuse import find_result, take_result
+from workers.jobs.sources import Listing, hash_folder, list_folder
+from workers.jobs.tables import jobs, now
+from workers.jobs.tallies import tally_stage
 
 # A model that takes its worker down must not take them all down, one after the other.
 MAX_ATTEMPTS = 3
+_LOST_TOO_OFTEN = ErrorInfo(
+    code=ErrorCode.CRASHED,
+    message=f"The job lost its worker {MAX_ATTEMPTS} times, so it is not tried again. The "
+    "model may need more memory than the workers have; see their logs.",
+)
 
 
 class Superseded(Exception):
-    """The job was cancelled, or given to another worker."""
+    """Every job of the run was cancelled, or the run was given to another worker."""
 
 
 @dataclass(frozen=True)
 class Attempt:
     engine: sa.Engine
     id: str
+    run_id: str
+    # The job whose request is carried out. The attempt outlasts it if others share the run.
     job_id: str
     request: OptimizeRequest
+    # A local model's files, as they were when the attempt began.
+    listing: Listing | None
 
     def require_current(self) -> None:
         with self.engine.connect() as connection:
-            self._row(connection, lock=False)
+            self._rows(connection, lock=False)
 
     def record(self, progress: Progress) -> None:
         with writing(self.engine) as connection:
-            self._row(connection)
-            if isinstance(progress, StageStarted):
-                this_job = jobs.c.id == self.job_id
-                connection.execute(sa.update(jobs).where(this_job).values(stage=progress.stage))
-            add_event(connection, self.job_id, progress)
+            for row in self._rows(connection):
+                if isinstance(progress, StageStarted):
+                    this_job = jobs.c.id == row["id"]
+                    connection.execute(sa.update(jobs).where(this_job).values(stage=progress.stage))
+                add_event(connection, row["id"], progress)
+            if isinstance(progress, StageFinished):
+                tally_stage(connection, progress)
 
     def succeed(self, report: Report, artifact_key: str) -> None:
-        gates, baseline = self.request.gates, None
-        if gates and gates.max_regression is not None:
-            with self.engine.connect() as connection:
-                job = as_job(self._row(connection, lock=False))
-                baseline = find_baseline(connection, job, report)
-        results = judge(gates, report, baseline)
-        self._finish(
-            "succeeded",
-            report,
-            verdict=verdict_of(results),
-            gates=[result.model_dump(mode="json") for result in results],
-            summary=_summarize(report).model_dump(mode="json"),
-            artifact_key=artifact_key,
-        )
+        # What was built, which is not what was submitted if a branch or a file has changed since.
+        source = report.source.commit
+        if is_local(self.request.model_id):
+            source = hash_folder(self.request.model_id, self.listing)
+        with writing(self.engine) as connection:
+            for row in self._served(connection, source):
+                results.succeed(connection, row, report, artifact_key, source=source)
 
     def fail(self, error: ErrorInfo, report: Report | None = None) -> None:
-        self._finish("failed", report, error=error.model_dump(mode="json"))
+        with writing(self.engine) as connection:
+            for row in self._served(connection, report.source.commit if report else None):
+                results.fail(connection, row, error, report)
+
+    def retry(self, error: ErrorInfo) -> None:
+        """Queue the run again, or fail it with `error` if that was its last attempt."""
+        with writing(self.engine) as connection:
+            for row in self._rows(connection):
+                _write_off(connection, row, "The job's process was killed.", error)
 
     def hand_back(self) -> None:
-        """Return the job to the queue as if this attempt had not been."""
+        """Return the run to the queue as if this attempt had not been."""
         with writing(self.engine) as connection:
-            row = self._row(connection)
-            notice = Log(message="The worker was stopped. The job will start again.")
-            _requeue(connection, row, notice, attempts=row["attempts"] - 1)
+            for row in self._rows(connection):
+                _take_back(connection, row, "The worker was stopped. The job will start again.")
 
-    def _finish(self, status: Status, report: Report | None, **values: Any) -> None:
-        with writing(self.engine) as connection:
-            row = self._row(connection)
-            if report is not None:
-                body = report.model_dump_json()
-                connection.execute(sa.insert(reports).values(job_id=self.job_id, body=body))
-            change_status(connection, row, status, has_report=report is not None, **values)
+    def _served(self, connection: sa.Connection, source: str | None) -> list[Row]:
+        """The jobs that this outcome answers. One with another revision may need its own."""
+        served = []
+        for row in self._rows(connection):
+            named = (row["model_id"], row["request"].get("revision"))
+            same_name = named == (self.request.model_id, self.request.revision)
+            if same_name or (source is not None and source == row["source"]):
+                served.append(row)
+            else:
+                notice = "The shared run may have read other files. The job will start again."
+                _take_back(connection, row, notice, reused_from=None)
+        return served
 
-    def _row(self, connection: sa.Connection, lock: bool = True) -> Row:
-        row = find_row(connection, self.job_id, lock)
-        if row is None or row["attempt_id"] != self.id:
-            raise Superseded
-        return row
+    def _rows(self, connection: sa.Connection, lock: bool = True) -> Sequence[Row]:
+        rows = run_rows(connection, self.run_id, lock)
+        if current := [row for row in rows if row["attempt_id"] == self.id]:
+            return current
+        raise Superseded
 
 
-def begin_attempt(engine: sa.Engine, job_id: str, worker_id: str) -> Attempt | None:
-    """Take the job that the queue has delivered. None if there is nothing left to do."""
+def begin_attempt(engine: sa.Engine, run_id: str, worker_id: str) -> Attempt | None:
+    """Take the run that the queue has delivered. None if there is nothing left to do."""
+    worker = next((one for one in list_workers(engine) if one.id == worker_id), None)
     with writing(engine) as connection:
-        row = find_row(connection, job_id, lock=True)
-        if row is not None and row["status"] == "running":
-            _write_off(connection, row)
-            row = find_row(connection, job_id)
-        if row is None or row["status"] not in UNFINISHED:
+        for row in run_rows(connection, run_id, lock=True):
+            if row["status"] == "running":
+                _write_off(connection, row)
+        if (first := next_in_run(connection, run_id)) is None:
             return None
-        attempt_id = f"{job_id}-{uuid.uuid4().hex[:8]}"
-        job = change_status(
-            connection,
-            row,
-            "running",
-            attempt_id=attempt_id,
-            worker_id=worker_id,
-            attempts=row["attempts"] + 1,
-            started_at=now(),
-        )
-    return Attempt(engine, attempt_id, job_id, job.request)
+        request = as_job(first).request
+        builder = worker.kind(request.provider) if worker else None
+        # It may have been built while the run waited, or no worker lived to say what suits it.
+        if builder and not request.force:
+            result = find_result(connection, first["recipe"], first["source"], [builder])
+            if result is not None:
+                for row in run_rows(connection, run_id):
+                    take_result(connection, row, result)
+                return None
+        attempt_id = f"{first['id']}-{uuid.uuid4().hex[:8]}"
+        for row in run_rows(connection, run_id):
+            change_status(
+                connection,
+                row,
+                "running",
+                attempt_id=attempt_id,
+                worker_id=worker_id,
+                builder=builder,
+                reused_from=None if row["id"] == first["id"] else first["id"],
+                attempts=row["attempts"] + 1,
+                started_at=now(),
+            )
+    listing = list_folder(request.model_id) if is_local(request.model_id) else None
+    return Attempt(engine, attempt_id, run_id, first["id"], request, listing)
 
 
 def write_off_attempts(engine: sa.Engine, worker_id: str) -> None:
     """End the attempts of a worker that has died."""
-    query = sa.select(jobs).where(jobs.c.status == "running", jobs.c.worker_id == worker_id)
-    with writing(engine) as connection:
-        for row in connection.execute(query.with_for_update()).mappings().all():
-            _write_off(connection, row)
+    its_own = (jobs.c.status == "running") & (jobs.c.worker_id == worker_id)
+    with engine.connect() as connection:
+        run_ids = connection.scalars(sa.select(jobs.c.run_id).where(its_own).distinct()).all()
+    for run_id in run_ids:
+        with writing(engine) as connection:
+            for row in run_rows(connection, run_id, lock=True):
+                if row["worker_id"] == worker_id:
+                    _write_off(connection, row)
 
 
-def _summarize(report: Report) -> Summary:
-    blocks = [block for graph in report.graphs for block in graph.attention]
-    benchmark = report.benchmark
-    return Summary(
-        commit=report.source.commit,
-        task=report.source.task,
-        speedup=benchmark.speedup if benchmark else None,
-        size_bytes=benchmark.optimized.size_bytes if benchmark else None,
-        baseline_size_bytes=benchmark.baseline.size_bytes if benchmark else None,
-        blocks_fused=sum(block.fused for block in blocks),
-        blocks_total=len(blocks),
-    )
-
-
-def _write_off(connection: sa.Connection, row: Row) -> None:
+def _write_off(
+    connection: sa.Connection,
+    row: Row,
+    cause: str = "The worker was lost.",
+    error: ErrorInfo = _LOST_TOO_OFTEN,
+) -> None:
     if row["attempts"] < MAX_ATTEMPTS:
-        notice = Log(level="warning", message="The worker was lost. The job will start again.")
-        _requeue(connection, row, notice)
-        return
-    error = ErrorInfo(
-        code=ErrorCode.CRASHED,
-        message=f"The job lost its worker {MAX_ATTEMPTS} times, so it is not tried again. The "
-        "model may need more memory than the workers have; see their logs.",
-    )
-    change_status(connection, row, "failed", error=error.model_dump(mode="json"))
+        _requeue(
+            connection, row, Log(level="warning", message=f"{cause} The job will start again.")
+        )
+    else:
+        results.fail(connection, row, error, None)
+
+
+def _take_back(connection: sa.Connection, row: Row, notice: str, **values: Any) -> None:
+    _requeue(connection, row, Log(message=notice), attempts=row["attempts"] - 1, **values)
 
 
 def _requeue(connection: sa.Connection, row: Row, notice: Log, **values: Any) -> None:

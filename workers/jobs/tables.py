@@ -148,3 +148,13 @@ receipts = sa.Table(
 discarded_artifacts = sa.Table(
     "discarded_artifacts", metadata, sa.Column("key", sa.String, primary_key=True)
 )
+
+# What `/metrics` adds up. Deleting a job takes nothing from it.
+tallies = sa.Table(
+    "tallies",
+    metadata,
+    sa.Column("number", sa.Integer, primary_key=True),
+    sa.Column("series", sa.String, nullable=False),
+    sa.Column("amount", sa.BigInteger, nullable=False),
+    sa.Column("seconds", sa.Float, nullable=False),
+)

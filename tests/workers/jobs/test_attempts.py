@@ -5,21 +5,13 @@ import pytest
 from workers.contract.errors import ErrorCode, ErrorInfo
 from workers.contract.progress import Log
 from workers.contract.request import OptimizeRequest
-from workers.contract.settings import Settings
 from workers.jobs.artifacts import artifact_key
-from workers.jobs.attempts import Superseded, begin_attempt
+from workers.jobs.attempts import MAX_ATTEMPTS, Superseded, begin_attempt
 from workers.jobs.claims import claimed_folder
-from workers.jobs.home import open_home
 from workers.jobs.queue import Queue
 from workers.jobs.reconcile import SCRATCH_PREFIX, reconcile
 
 REQUEST = OptimizeRequest(model_id="a/b")
-
-
-@pytest.fixture
-def home(tmp_path):
-    with open_home(Settings(home=tmp_path)) as home:
-        yield home
 
 
 def test_only_the_latest_attempt_may_write(home):
@@ -34,16 +26,18 @@ def test_only_the_latest_attempt_may_write(home):
     assert begin_attempt(home.engine, job.id, "three") is None
 
 
-def test_an_artifact_stored_by_a_worker_that_died_before_publishing_is_removed(home, tmp_path):
+def test_an_artifact_stored_by_a_worker_that_died_before_publishing_is_removed(
+    home, backend, tmp_path
+):
     job = home.jobs.submit(REQUEST)
     attempt = begin_attempt(home.engine, job.id, "dies")
     (tmp_path / "packed.zip").touch()
     home.artifacts.put(artifact_key(attempt.id), tmp_path / "packed.zip")
     reconcile(home)
-    assert len(list(home.artifacts.folder.iterdir())) == 1
+    assert len(backend.stored()) == 1
     begin_attempt(home.engine, job.id, "takes over")
     reconcile(home)
-    assert list(home.artifacts.folder.iterdir()) == []
+    assert backend.stored() == []
 
 
 def test_a_job_that_could_not_be_queued_is_not_stored(home, monkeypatch):
@@ -59,3 +53,12 @@ def test_only_abandoned_scratch_folders_are_swept(home):
     with claimed_folder(home.scratch / f"{SCRATCH_PREFIX}in-use") as in_use:
         reconcile(home)
         assert set(home.scratch.iterdir()) == {in_use, home.scratch / "the-user's"}
+
+
+def test_a_run_is_retried_until_its_attempts_are_used_up(home):
+    job = home.jobs.submit(REQUEST)
+    error = ErrorInfo(code=ErrorCode.OUT_OF_MEMORY, message="It was killed.")
+    for _ in range(MAX_ATTEMPTS):
+        assert home.jobs.get(job.id).status == "queued"
+        begin_attempt(home.engine, job.id, "worker").retry(error)
+    assert home.jobs.get(job.id).error == error

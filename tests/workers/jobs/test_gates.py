@@ -1,15 +1,14 @@
 import pytest
 
 from tests.service.scripted.scripted_figures import attention, benchmark, report
+from tests.workers.jobs.runs import hire
 from workers.contract.gates import Gates, verdict_of
 from workers.contract.job import Trigger
 from workers.contract.request import OptimizeRequest
-from workers.contract.settings import Settings
 from workers.contract.validation import InvalidInput, validate
 from workers.jobs.attempts import begin_attempt
 from workers.jobs.gates import Baseline, judge
-from workers.jobs.home import open_home
-from workers.jobs.store import Submission
+from workers.jobs.submission import Submission
 
 # Against a plain export of 10 ms. The noisy one has the worse median, and the better best case.
 REPORT = report(benchmark=benchmark(fast=(2, 0.1), steady=(5, 0.1), noisy=(6, 2)))
@@ -74,17 +73,17 @@ def test_a_gate_that_makes_no_sense_is_refused_at_once(gates):
 
 
 @pytest.fixture
-def run(tmp_path):
-    with open_home(Settings(home=tmp_path, model_roots=[tmp_path])) as home:
+def run(home):
+    hire(home, "another", gpu="any")
 
-        def run(commit, ms=5, request=None, trigger=None, **facts):
-            fields = {"model_id": "a/b", "gates": {"max_regression": 0.1}} | (request or {})
-            [job] = home.jobs.submit_all([Submission(OptimizeRequest(**fields), trigger)]).jobs
-            measured = report(commit=commit, benchmark=benchmark(single=(ms, 0.01)), **facts)
-            begin_attempt(home.engine, job.id, "worker").succeed(measured, "key")
-            return home.jobs.get(job.id)
+    def run(commit, ms=5, request=None, trigger=None, **facts):
+        fields = {"model_id": "a/b", "gates": {"max_regression": 0.1}} | (request or {})
+        [job] = home.jobs.submit_all([Submission(OptimizeRequest(**fields), trigger)]).jobs
+        measured = report(commit=commit, benchmark=benchmark(single=(ms, 0.01)), **facts)
+        begin_attempt(home.engine, job.id, "worker").succeed(measured, "key")
+        return home.jobs.get(job.id)
 
-        yield run
+    return run
 
 
 def test_the_baseline_is_the_latest_comparable_job_that_passed_for_another_commit(run):

@@ -1,16 +1,6 @@
-import pytest
-
 from tests.service.scripted.scripted_figures import report
 from workers.contract.request import OptimizeRequest
-from workers.contract.settings import Settings
 from workers.jobs.attempts import begin_attempt
-from workers.jobs.home import open_home
-
-
-@pytest.fixture
-def home(tmp_path):
-    with open_home(Settings(home=tmp_path)) as home:
-        yield home
 
 
 def test_jobs_are_found_by_model_revision_id_commit_and_verdict(home):
@@ -23,6 +13,8 @@ def test_jobs_are_found_by_model_revision_id_commit_and_verdict(home):
         ({"search": " BERT "}, [two, one]),
         ({"search": "y_b"}, [one]),
         ({"search": "%"}, []),
+        ({"search": "a\0"}, []),
+        ({"model_id": "\0"}, []),
         ({"search": "next"}, [two]),
         ({"search": one[:12]}, [one]),
         ({"search": "C0FFEE0"}, [three]),
@@ -38,3 +30,14 @@ def test_a_queued_job_knows_its_place(home):
     begin_attempt(home.engine, jobs[0].id, "worker")
     home.jobs.cancel(jobs[2].id)
     assert [home.jobs.get(job.id).queue_position for job in jobs] == [None, 1, None, 2]
+
+
+def test_pages_of_several_statuses_are_in_order_of_arrival(home):
+    ids = [home.jobs.submit(OptimizeRequest(model_id="a/b")).id for _ in range(6)]
+    for job_id in ids[1::2]:
+        home.jobs.cancel(job_id)
+    begin_attempt(home.engine, ids[2], "worker")
+    first = home.jobs.page(("queued", "cancelled"), None, 3)
+    second = home.jobs.page(("queued", "cancelled"), first.next, 3)
+    assert [job.id for job in first.jobs + second.jobs] == [ids[n] for n in (5, 4, 3, 1, 0)]
+    assert second.next is None

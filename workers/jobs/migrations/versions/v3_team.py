@@ -1,4 +1,4 @@
-"""Shared and reused runs, uploads, retention, and what each worker runs on."""
+"""Shared and reused runs, uploads, retention, metrics, and what each worker runs on."""
 
 import json
 
@@ -39,6 +39,13 @@ def upgrade() -> None:
         sa.Column("count", sa.Integer, nullable=False),
         sa.Column("size_bytes", sa.BigInteger, nullable=False),
         sa.Column("used_at", sa.DateTime, nullable=False),
+    )
+    op.create_table(
+        "tallies",
+        sa.Column("number", sa.Integer, primary_key=True),
+        sa.Column("series", sa.String, nullable=False),
+        sa.Column("amount", sa.BigInteger, nullable=False),
+        sa.Column("seconds", sa.Float, nullable=False),
     )
     _describe_earlier_jobs(op.get_bind())
     for name, columns in _INDEXES.items():

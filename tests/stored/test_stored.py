@@ -1,0 +1,62 @@
+"""Data folders that earlier releases left, made by `make.py`, open whole."""
+
+import hashlib
+import io
+import json
+import zipfile
+from pathlib import Path
+
+import onnxruntime
+import pytest
+
+from tests.service.processes import HOME_NAME, SCRIPTED, serving
+from workers.contract.report import Report
+
+FOLDERS = sorted(Path(__file__).parent.glob("schema-*.zip"))
+
+
+def assert_holds(now, then, where="answer"):
+    """A later release may add fields, and may change none."""
+    if isinstance(then, dict):
+        for name, value in then.items():
+            assert_holds(now[name], value, f"{where}.{name}")
+    elif isinstance(then, list):
+        for one, other in zip(now, then, strict=True):
+            assert_holds(one, other, f"{where}[]")
+    else:
+        assert now == then, where
+
+
+def test_the_folder_of_the_first_release_is_kept():
+    assert FOLDERS[0].name == "schema-2.zip"
+
+
+@pytest.mark.parametrize("stored", FOLDERS, ids=lambda path: path.stem)
+def test_a_stored_data_folder_answers_as_it_did_and_its_queued_job_runs(stored, tmp_path):
+    with zipfile.ZipFile(stored) as packed:
+        packed.extractall(tmp_path / HOME_NAME)
+        succeeded, failed, queued = json.loads(packed.read("answers.json"))
+    with serving(tmp_path, **SCRIPTED) as service:
+        ran = service.ended(queued["job"]["id"])
+        assert (ran["status"], ran["attempts"]) == ("succeeded", 1)
+        assert_holds(ran["request"], queued["job"]["request"])
+        for then in (succeeded, failed):
+            job_id = then["job"]["id"]
+            assert_holds(service.job(job_id), then["job"])
+            assert list(service.events(job_id)) == then["events"]
+            assert service.http.get(f"/ui/jobs/{job_id}").status_code == 200
+        model_id = succeeded["job"]["request"]["model_id"]
+        found = service.http.get("/jobs", params={"model_id": model_id}).json()["jobs"]
+        assert [job["id"] for job in found] == [ran["id"], succeeded["job"]["id"]]
+
+        links = succeeded["job"]["links"]
+        assert service.http.get(links["report"]).json() == succeeded["report"]
+        artifact = service.http.get(links["artifact"]).content
+        assert hashlib.sha256(artifact).hexdigest() == succeeded["artifact_sha256"]
+        assert service.http.delete(links["self"]).status_code == 204
+        assert len(service.stored("artifacts")) == 1
+
+    with zipfile.ZipFile(io.BytesIO(artifact)) as files:
+        report = Report.model_validate_json(files.read("report.json"))
+        assert_holds(report.model_dump(mode="json"), succeeded["report"])
+        assert onnxruntime.InferenceSession(files.read("model.onnx")).get_outputs()

@@ -1,0 +1,57 @@
+import os
+import socket
+
+import pytest
+
+from tests.mock_hub import Repo
+from workers.contract.request import OptimizeRequest
+from workers.jobs import sources
+
+
+@pytest.fixture(autouse=True)
+def patience(monkeypatch):
+    monkeypatch.setattr(sources, "PATIENCE_SECONDS", 120)
+
+
+def source(model_id, revision=None):
+    return sources.identify([OptimizeRequest(model_id=str(model_id), revision=revision)])[0]
+
+
+@pytest.mark.parametrize("settled", [0, 10**12], ids=["old files", "new files"])
+def test_a_folders_hash_follows_names_and_contents_alone(tmp_path, monkeypatch, settled):
+    monkeypatch.setattr(sources, "_SETTLED_NANOSECONDS", settled)
+    file = tmp_path / "pooling" / "config.json"
+    file.parent.mkdir()
+    file.write_text("one")
+    first, times = source(tmp_path), file.stat()
+    (tmp_path / ".git").mkdir()
+    (tmp_path / ".git" / "index").write_text("changes all the time")
+    os.mkfifo(tmp_path / "pipe")
+    os.utime(file, (1, 1))
+    assert source(tmp_path) == first is not None
+
+    file.write_text("two")
+    os.utime(file, ns=(times.st_atime_ns, times.st_mtime_ns))
+    second = source(tmp_path)
+    file.rename(file.with_name("other.json"))
+    assert len({first, second, source(tmp_path), None}) == 4
+
+
+def test_a_folder_whose_links_form_a_loop_has_no_hash(tmp_path):
+    (tmp_path / "again").symlink_to(tmp_path)
+    assert source(tmp_path) is None
+
+
+def test_the_hub_is_asked_with_the_token_and_not_for_a_pinned_commit(hub, tmp_path, monkeypatch):
+    repo = hub.repos["a/b"] = Repo(tmp_path, token="hf_averysecrettoken")
+    assert (source("a/b", "f" * 40), hub.requests) == ("f" * 40, [])
+    assert source("a/b") is None
+    monkeypatch.setenv("HF_TOKEN", repo.token)
+    assert (source("a/b"), source("a/b", "no-such-branch")) == (repo.commit, None)
+
+
+def test_a_hub_that_never_answers_is_not_waited_for(monkeypatch):
+    monkeypatch.setattr(sources, "PATIENCE_SECONDS", 0.2)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        assert source("a/b") is None

@@ -1,0 +1,95 @@
+"""Users' samples, kept beside the artifacts under the hash of their content."""
+
+import tempfile
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from workers.contract.errors import ErrorCode, KilnError
+from workers.contract.job import Upload
+from workers.contract.settings import Settings
+from workers.jobs.artifacts import ArtifactStorage
+from workers.jobs.database import clock, insert_new, writing
+from workers.jobs.records import Row, discard_artifact
+from workers.jobs.storage import Checkpoint
+from workers.jobs.tables import uploads
+from workers.samples import Samples, id_of, read_uploads
+
+
+@dataclass(frozen=True)
+class Uploads:
+    engine: sa.Engine
+    storage: ArtifactStorage
+    settings: Settings
+
+    def add(self, files: Sequence[tuple[str, bytes]]) -> Upload:
+        """Read files, each a name and its content, as users save them."""
+        return self.keep(read_uploads(files, self.settings.sample_limits))
+
+    def keep(self, samples: Samples) -> Upload:
+        packed = samples.packed()
+        upload = Upload(
+            id=id_of(packed), kind=samples.kind, count=len(samples), size_bytes=len(packed)
+        )
+        with writing(self.engine) as connection:
+            known = _touch(connection, upload.id)
+        if known and self.storage.find(known["key"]):
+            return upload
+        # A new key each time: the removal of an expired copy may still be under way.
+        key = f"samples-{upload.id[:16]}-{uuid.uuid4().hex[:8]}.zip"
+        with tempfile.TemporaryDirectory(prefix="onnxkiln-upload-") as folder:
+            file = Path(folder, key)
+            file.write_bytes(packed)
+            self.storage.put(key, file)
+        with writing(self.engine) as connection:
+            if known:  # Its file was lost.
+                connection.execute(sa.delete(uploads).where(uploads.c.key == known["key"]))
+            values = upload.model_dump() | {"key": key, "used_at": clock(connection)}
+            if not insert_new(connection, uploads, **values):  # The same samples, a moment sooner.
+                discard_artifact(connection, key)
+        return upload
+
+    def get(self, upload_id: str) -> Upload:
+        return Upload.model_validate(dict(self._row(upload_id)))
+
+    def fetch(self, upload_id: str, target: Path, checkpoint: Checkpoint = lambda: None) -> Path:
+        file = self.storage.find(self._row(upload_id)["key"])
+        if file is None:
+            raise _not_found(upload_id)
+        file.save(target, checkpoint)
+        return target
+
+    def _row(self, upload_id: str) -> Row:
+        with self.engine.connect() as connection:
+            row = _find(connection, upload_id) if upload_id.isalnum() else None
+        if row is None:
+            raise _not_found(upload_id)
+        return row
+
+
+def use_upload(connection: sa.Connection, upload_id: str) -> None:
+    """In the transaction that stores the job, so that retention cannot take it in between."""
+    if _touch(connection, upload_id) is None:
+        raise _not_found(upload_id)
+
+
+def _touch(connection: sa.Connection, upload_id: str) -> Row | None:
+    this = uploads.c.id == upload_id
+    connection.execute(sa.update(uploads).where(this).values(used_at=clock(connection)))
+    return _find(connection, upload_id)
+
+
+def _find(connection: sa.Connection, upload_id: str) -> Row | None:
+    query = sa.select(uploads).where(uploads.c.id == upload_id)
+    return connection.execute(query).mappings().first()
+
+
+def _not_found(upload_id: str) -> KilnError:
+    return KilnError(
+        ErrorCode.SAMPLES_NOT_FOUND,
+        f"There is no upload {upload_id[:80]!r}; it may have expired. "
+        "Send the samples to POST /samples, or give texts as a list.",
+    )
