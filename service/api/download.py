@@ -1,13 +1,18 @@
-"""A file streamed from disk, whose download can resume."""
+"""A stored file, streamed in bounded memory, whose download can resume."""
 
 import re
+from email.utils import formatdate
 
-from fastapi.responses import FileResponse
+from fastapi import Response
+from fastapi.responses import StreamingResponse
 from starlette.datastructures import Headers
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from service.api.problems import problem_response
 from workers.contract.errors import ErrorCode, KilnError
+from workers.jobs.artifacts import StoredFile
+
+_RANGE = re.compile(r"\s*([0-9]{0,30})-([0-9]{0,30})\s*")
 
 
 def artifact_name(model_id: str) -> str:
@@ -16,26 +21,60 @@ def artifact_name(model_id: str) -> str:
     return f"{name or 'model'}-onnx"
 
 
-class Download(FileResponse):
-    """Starlette's response, which refuses a bad `Range` in plain text, with our error body."""
+class Download(Response):
+    """Answers with the whole zip or with a part of it, by the request's headers."""
 
-    chunk_size = 1 << 20  # Each chunk costs a trip to a thread; 64 kB ones bound the speed.
+    def __init__(self, file: StoredFile, filename: str) -> None:
+        super().__init__()
+        self._file = file
+        self._headers_of_file = {
+            # A key never names another file, so every API process gives the same tag.
+            "ETag": f'"{file.key}"',
+            "Last-Modified": formatdate(file.modified.timestamp(), usegmt=True),
+            "Accept-Ranges": "bytes",
+            "Content-Disposition": f'attachment; filename="{filename}"',
+        }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        refusal: Message = {}
+        await self._answer(scope["method"], Headers(scope=scope))(scope, receive, send)
 
-        async def send_unless_refused(message: Message) -> None:
-            if message["type"] == "http.response.start" and message["status"] >= 400:
-                refusal.update(message)
-            if not refusal:
-                await send(message)
+    def _answer(self, method: str, asked: Headers) -> Response:
+        headers, size = dict(self._headers_of_file), self._file.size
+        tag = headers["ETag"]
+        if tag in asked.get("if-none-match", ""):
+            return Response(status_code=304, headers={"ETag": tag})
+        status, part = 200, range(size)
+        if "range" in asked and asked.get("if-range", tag) in (tag, headers["Last-Modified"]):
+            try:
+                parts = [one for one in _read_ranges(asked["range"], size) if one]
+            except ValueError:
+                return _refusal(400, {})
+            if not parts:
+                return _refusal(416, {"Content-Range": f"bytes */{size}"})
+            # HTTP lets one range stand for several, if it covers them.
+            status, part = 206, range(min(p.start for p in parts), max(p.stop for p in parts))
+            headers["Content-Range"] = f"bytes {part.start}-{part.stop - 1}/{size}"
+        headers["Content-Length"] = str(len(part))
+        body = iter(()) if method == "HEAD" else self._file.stream(part.start, part.stop)
+        return StreamingResponse(body, status, headers, "application/zip")
 
-        await super().__call__(scope, receive, send_unless_refused)
-        if refusal:
-            size = Headers(raw=refusal["headers"]).get("content-range")
-            error = KilnError(
-                ErrorCode.MALFORMED_REQUEST,
-                "The Range header names no part of the file. Leave it out to get the whole.",
-            )
-            headers = {"Content-Range": size} if size else None
-            await problem_response(error, refusal["status"], headers)(scope, receive, send)
+
+def _read_ranges(header: str, size: int) -> list[range]:
+    unit, _, listed = header.partition("=")
+    ranges = []
+    for found in map(_RANGE.fullmatch, listed.split(",")):
+        if unit.strip().lower() != "bytes" or found is None:
+            raise ValueError(header)
+        first, last = found.groups()
+        if not first:
+            ranges.append(range(max(size - int(last), 0), size))
+        elif last and int(last) < int(first):
+            raise ValueError(header)
+        else:
+            ranges.append(range(int(first), min(int(last) + 1, size) if last else size))
+    return ranges
+
+
+def _refusal(status: int, headers: dict[str, str]) -> Response:
+    message = "The Range header names no part of the file. Leave it out to get the whole."
+    return problem_response(KilnError(ErrorCode.MALFORMED_REQUEST, message), status, headers)

@@ -1,6 +1,5 @@
 """Liveness and readiness. Neither needs a key."""
 
-import os
 from typing import Literal
 
 from fastapi import APIRouter
@@ -8,7 +7,7 @@ from pydantic import BaseModel, Field
 
 from service.api.problems import documented
 from service.api.state import OpenHome
-from workers.contract.errors import ErrorCode, KilnError
+from workers.contract.errors import ErrorCode
 from workers.jobs.heartbeats import living_workers
 
 router = APIRouter(tags=["health"])
@@ -31,9 +30,6 @@ async def liveness() -> Alive:
 @router.head("/readyz", include_in_schema=False)
 @router.get("/readyz", summary="Can it take jobs?", responses=documented(ErrorCode.UNAVAILABLE))
 def readiness(home: OpenHome) -> Ready:
-    if not os.access(home.artifacts.folder, os.R_OK | os.W_OK):
-        raise KilnError(
-            ErrorCode.UNAVAILABLE,
-            "The folder of artifacts is missing or read-only. Check ONNXKILN_HOME.",
-        )
+    """Only while both the database and the storage answer."""
+    home.artifacts.storage.check()
     return Ready(workers=len(living_workers(home.engine)))

@@ -35,7 +35,7 @@ def serve(settings: Settings, listener: socket.socket, workers: int) -> None:
                 "Listening on %s (the dashboard; API docs: %s/docs), with data in %s",
                 url,
                 url,
-                settings.home,
+                home,
             )
             server.run([listener])
 

@@ -1,4 +1,5 @@
-"""A worker that `onnxkiln serve` keeps. It stops when its standard input closes."""
+"""A worker that `onnxkiln serve` keeps. It closes its standard output when it is ready, and stops
+when its standard input closes."""
 
 import os
 import sys
@@ -6,6 +7,7 @@ import threading
 
 from workers.contract.errors import KilnError
 from workers.contract.settings import load_settings
+from workers.jobs.environment import hide_secrets
 from workers.jobs.logs import start_logging
 from workers.jobs.worker import run_worker
 
@@ -17,12 +19,15 @@ def main() -> None:
         os.read(0, 1)
         stopping.set()
 
+    def close_output() -> None:
+        os.dup2(2, 1)
+
     threading.Thread(target=stop_with_parent, daemon=True).start()
     start_logging()
     try:
-        run_worker(load_settings(), stopping)
+        run_worker(load_settings(), stopping, ready=close_output)
     except KilnError as error:
-        sys.exit(error.message)
+        sys.exit(hide_secrets(error.message))
 
 
 if __name__ == "__main__":

@@ -1,19 +1,21 @@
-"""Where artifacts are kept: one zip per attempt, which appears whole or not at all."""
+"""Artifacts and uploads in storage. A file counts once the database names its key."""
 
-import errno
-import os
-import shutil
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
+from typing import BinaryIO
 
 import sqlalchemy as sa
 
-from workers.jobs.database import writing
-from workers.jobs.tables import discarded_artifacts
+from workers.jobs.database import insert_new, writing
+from workers.jobs.storage import Checkpoint, Storage, StorageError
+from workers.jobs.tables import discarded_artifacts, jobs
 
-_CHUNK_BYTES = 8 << 20
+# What a download holds in memory, and what one request to a bucket brings.
+_CHUNK_BYTES = 4 << 20
 
 
 def artifact_key(attempt_id: str) -> str:
@@ -34,37 +36,69 @@ def pack(folder: Path, archive: Path, checkpoint: Callable[[], None]) -> None:
 
 
 @dataclass(frozen=True)
+class StoredFile:
+    storage: Storage
+    key: str
+    size: int
+    modified: datetime
+
+    def open(self) -> BinaryIO:
+        """It can seek, so a zip's entries are read without the rest."""
+        return self.storage.open(self.key, self.size)
+
+    def stream(self, start: int = 0, end: int | None = None) -> Iterator[bytes]:
+        left = (self.size if end is None else end) - start
+        with self.open() as file:
+            file.seek(start)
+            while left > 0 and (chunk := file.read(min(left, _CHUNK_BYTES))):
+                left -= len(chunk)
+                yield chunk
+
+    def save(self, target: Path, checkpoint: Checkpoint = lambda: None) -> None:
+        with target.open("wb") as file:
+            for chunk in self.stream():
+                checkpoint()
+                file.write(chunk)
+
+
+@dataclass(frozen=True)
 class ArtifactStorage:
-    folder: Path
+    storage: Storage
     engine: sa.Engine
 
-    def path(self, key: str) -> Path:
-        return self.folder / key
+    def put(self, key: str, file: Path, checkpoint: Checkpoint = lambda: None) -> None:
+        """Take the file, which may be moved. A key is never used for another file."""
+        self.storage.put(key, file, checkpoint)
 
-    def put(self, key: str, archive: Path) -> None:
-        """Take the file. Nobody reads it until a job names its key."""
-        try:
-            archive.replace(self.path(key))
-        except OSError as error:
-            if error.errno != errno.EXDEV:
-                raise
-            shutil.copyfile(archive, self.path(key))  # The scratch folder is on another disk.
-        for written in (self.path(key), self.folder):
-            descriptor = os.open(written, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+    def find(self, key: str) -> StoredFile | None:
+        entry = self.storage.entry(key)
+        return StoredFile(self.storage, key, entry.size, entry.modified) if entry else None
+
+    def keys(self) -> list[str]:
+        return self.storage.keys()
 
     def remove(self, key: str) -> None:
-        self.path(key).unlink(missing_ok=True)
+        self.storage.remove(key)
+
+    def discard(self, key: str) -> None:
+        """Remove the file unless a job names it: now, or when the storage is back."""
+        with writing(self.engine) as connection:
+            insert_new(connection, discarded_artifacts, key=key)
+        self.remove_discarded()
 
     def remove_discarded(self) -> None:
         with self.engine.connect() as connection:
             keys = connection.scalars(sa.select(discarded_artifacts.c.key)).all()
-        for key in keys:
-            self.remove(key)
-            with writing(self.engine) as connection:
-                connection.execute(
-                    sa.delete(discarded_artifacts).where(discarded_artifacts.c.key == key)
-                )
+        with suppress(StorageError):  # The notes stay, for the next time.
+            for key in keys:
+                if not self._is_published(key):
+                    self.remove(key)
+                with writing(self.engine) as connection:
+                    connection.execute(
+                        sa.delete(discarded_artifacts).where(discarded_artifacts.c.key == key)
+                    )
+
+    def _is_published(self, key: str) -> bool:
+        """A worker that never heard the answer to its commit takes its own success for a loss."""
+        with self.engine.connect() as connection:
+            return bool(connection.scalar(sa.select(sa.exists().where(jobs.c.artifact_key == key))))

@@ -10,10 +10,12 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from workers.contract.errors import ErrorCode, ErrorInfo
+from workers.contract.abilities import Abilities
+from workers.contract.errors import ErrorCode, ErrorInfo, KilnError
 from workers.contract.orders import MESSAGE, Failed, Order, Result
 from workers.contract.progress import Emit
-from workers.jobs.environment import child_environment, hide_tokens
+from workers.jobs.environment import child_environment, hide_secrets, hide_tokens
+from workers.jobs.memory import MemoryLimit
 
 # -P: `workers` is a common name, and the caller's folder may hold another.
 _COMMAND = (sys.executable, "-P", "-m", "workers.pipeline")
@@ -23,6 +25,13 @@ _GUARD = 'read _; kill -s KILL -- "-$1"; sleep 1; rm -rf -- "$2"'
 _POLL_SECONDS = 0.25
 _LOG_NAME = "child.log"
 _LOG_TAIL_BYTES = 8192
+_PROBE = (sys.executable, "-P", "-m", "workers.pipeline.abilities")
+# Loading CUDA's libraries from a cold disk is slow, but a driver may also hang.
+_PROBE_SECONDS = 120
+
+
+class Killed(Failed):
+    """Something outside killed the child, so another try may well succeed."""
 
 
 def run_in_child(
@@ -31,6 +40,7 @@ def run_in_child(
     emit: Emit,
     checkpoint: Callable[[], None] = lambda: None,
     show_log: bool = False,
+    memory_bytes: int | None = None,
 ) -> Result:
     """Return the child's result, with all its processes ended.
 
@@ -51,22 +61,53 @@ def run_in_child(
             )
         )
         assert child.stdin is not None and child.stdout is not None
+        memory = MemoryLimit(child.pid, memory_bytes)
+
+        def watch() -> None:
+            checkpoint()
+            memory.check()
+
         with _ended_with_parent(child, scratch):
             with suppress(BrokenPipeError), child.stdin:
                 child.stdin.write(order.model_dump_json().encode())
-            for line in _lines(child, child.stdout, checkpoint):
+            for line in _lines(child, child.stdout, watch):
                 message = MESSAGE.validate_json(hide_tokens(line))
                 if isinstance(message, Result):
                     return message
                 emit(message)
-        return Failed(error=_explain_exit(child.wait()))
+        return _explain_exit(child.wait(), memory)
+
+
+def find_abilities() -> Abilities:
+    """Ask a process that has the pipeline's environment what it can run."""
+    try:
+        # In its own session, so that a Ctrl-C meant for the worker does not look like a fault.
+        probe = subprocess.run(
+            _PROBE,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            env=child_environment(os.environ),
+            timeout=_PROBE_SECONDS,
+            start_new_session=True,
+        )
+        output, errors = probe.stdout, probe.stderr
+    except subprocess.TimeoutExpired as late:
+        output, errors = late.stdout or b"", b"it did not answer in time"
+    for line in reversed(output.splitlines()):
+        with suppress(ValueError):  # Libraries print too.
+            return Abilities.model_validate_json(line)
+    cause = hide_secrets(errors.decode(errors="replace")).strip().rpartition("\n")[2]
+    raise KilnError(
+        ErrorCode.CRASHED,
+        f"The pipeline's libraries cannot be loaded ({cause}). Install onnxkiln again.",
+    )
 
 
 def log_tail(scratch: Path) -> str:
     """The end of what the child's libraries printed, with the traceback if it failed."""
     with (scratch / _LOG_NAME).open("rb") as log:
         log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
-        return hide_tokens(log.read().decode(errors="replace")).strip()
+        return hide_secrets(log.read().decode(errors="replace")).strip()
 
 
 @contextmanager
@@ -112,16 +153,17 @@ def _lines(
                 return
 
 
-def _explain_exit(status: int) -> ErrorInfo:
+def _explain_exit(status: int, memory: MemoryLimit) -> Failed:
+    advice = "Run it again with more memory, or with smaller workloads."
+    if status == -signal.SIGKILL and memory.system_ran_out():
+        message = f"The system ran out of memory, and killed the pipeline's process. {advice}"
+        return Failed(error=ErrorInfo(code=ErrorCode.OUT_OF_MEMORY, message=message))
     if status == -signal.SIGKILL:
-        message = (
-            "The pipeline's process was killed, which the system does when memory runs out. "
-            "Run it again with more memory, or with smaller workloads."
-        )
-    else:
-        how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-        message = (
-            f"The pipeline's process crashed ({how}). Run it again; if it repeats, please "
-            "report it, with the worker's log or the output of --verbose."
-        )
-    return ErrorInfo(code=ErrorCode.CRASHED, message=message)
+        message = f"The pipeline's process was killed, perhaps because memory ran out. {advice}"
+        return Killed(error=ErrorInfo(code=ErrorCode.CRASHED, message=message))
+    how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+    message = (
+        f"The pipeline's process crashed ({how}). Run it again; if it repeats, please "
+        "report it, with the worker's log or the output of --verbose."
+    )
+    return Failed(error=ErrorInfo(code=ErrorCode.CRASHED, message=message))

@@ -3,15 +3,17 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import sqlalchemy as sa
 
 from workers.contract.settings import Settings
+from workers.jobs.logs import job_context
 from workers.jobs.outbox import Message, Outcome, claim_due, release, settle
 from workers.jobs.sending import send
 
 _POLL_SECONDS = 0.5
+_OUTAGE_PAUSE_SECONDS = 2
 # Enough that a few receivers which hang do not hold up the rest.
 _AT_ONCE = 32
 
@@ -37,6 +39,7 @@ async def _run(engine: sa.Engine, settings: Settings) -> None:
             except sa.exc.SQLAlchemyError as error:
                 log.error("The outbox cannot be read (%s).", type(error).__name__)
                 due = []
+                await asyncio.sleep(_OUTAGE_PAUSE_SECONDS)
             for message in due:
                 task = tasks.create_task(_deliver(engine, settings, message))
                 under_way.add(task)
@@ -48,12 +51,15 @@ async def _deliver(engine: sa.Engine, settings: Settings, message: Message) -> N
     try:
         outcome = await send(message, settings)
     except asyncio.CancelledError:
-        release(engine, message)
+        with suppress(sa.exc.SQLAlchemyError):  # Then the claim runs out.
+            release(engine, message)
         raise
     except Exception as error:  # Only its type: the text could hold a header or the URL.
         outcome = Outcome(error=f"Sending failed unexpectedly ({type(error).__name__}).")
     level = logging.WARNING if outcome.error else logging.INFO
-    log.log(level, "Job %s, %s: %s", message.job_id, message.kind, outcome.error or "delivered.")
+    with job_context(message.job_id):
+        news = outcome.error or "delivered."
+        log.log(level, "Job %s, %s: %s", message.job_id, message.kind, news)
     try:
         await asyncio.to_thread(settle, engine, message, outcome)
     except sa.exc.SQLAlchemyError as error:  # The claim runs out, and it is sent again.

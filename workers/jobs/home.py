@@ -1,4 +1,4 @@
-"""The data folder, and the parts that the API and the workers open on it."""
+"""The database, the storage and the data folder, as the API and the workers open them."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,8 +10,10 @@ import sqlalchemy as sa
 from workers.contract.errors import ErrorCode, KilnError
 from workers.contract.settings import Settings
 from workers.jobs.artifacts import ArtifactStorage
-from workers.jobs.database import open_database
+from workers.jobs.database import describe, open_database
 from workers.jobs.queue import Queue
+from workers.jobs.storage import Bucket, Folder
+from workers.jobs.storage_mark import require_usable
 from workers.jobs.store import JobStore
 
 
@@ -25,16 +27,22 @@ class Home:
     scratch: Path
     workers: Path
 
+    def __str__(self) -> str:
+        if self.settings.database_url or self.settings.storage_url:
+            return f"{describe(self.engine)} and {self.artifacts.storage.place}"
+        return str(self.settings.home)
+
 
 @contextmanager
 def open_home(settings: Settings) -> Iterator[Home]:
-    root = settings.home
+    root, url, bucket = settings.home, settings.database_url, settings.storage_url
     artifacts, scratch, workers = root / "artifacts", root / "scratch", root / "workers"
+    storage = Bucket(bucket) if bucket else Folder(artifacts)
     try:
         root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        for folder in (artifacts, scratch, workers):
+        for folder in (scratch, workers) if bucket else (scratch, workers, artifacts):
             folder.mkdir(exist_ok=True)
-        engine = open_database(root / "onnxkiln.sqlite")
+        engine = open_database(url.get_secret_value() if url else root / "onnxkiln.sqlite")
     except OSError as error:
         raise KilnError(
             ErrorCode.NOT_WRITABLE,
@@ -43,8 +51,10 @@ def open_home(settings: Settings) -> Iterator[Home]:
         ) from error
     with ExitStack() as stack:
         stack.callback(engine.dispose)
+        if url or bucket:
+            require_usable(storage, engine, shared=url is not None)
         queue = Queue(engine)
         stack.callback(queue.close)
-        storage = ArtifactStorage(artifacts, engine)
-        jobs = JobStore(engine, queue, storage, settings)
-        yield Home(settings, engine, queue, storage, jobs, scratch, workers)
+        stored = ArtifactStorage(storage, engine)
+        jobs = JobStore(engine, queue, stored, settings)
+        yield Home(settings, engine, queue, stored, jobs, scratch, workers)

@@ -13,8 +13,8 @@ import sqlalchemy as sa
 
 from workers.contract.job import Delivery, DeliveryKind, Job
 from workers.jobs.commit_status import CommitStatus, state_of
-from workers.jobs.database import writing
-from workers.jobs.tables import jobs, now, outbox
+from workers.jobs.database import clock, writing
+from workers.jobs.tables import jobs, outbox
 
 # The pauses between attempts: short for a receiver that restarts, and over a day in all.
 BACK_OFF_SECONDS = (2, 5, 15, 60, 300, 1800, 7200, 18_000, 36_000, 36_000)
@@ -50,11 +50,12 @@ def post(connection: sa.Connection, job: Job, commit_status: dict[str, Any] | No
         owed.append({"kind": "callback", "target": job.request.callback_url})
     if not owed:
         return job
-    new = [Delivery(id=f"msg_{uuid.uuid4().hex}", next_attempt_at=now(), **one) for one in owed]
+    time = clock(connection)
+    new = [Delivery(id=f"msg_{uuid.uuid4().hex}", next_attempt_at=time, **one) for one in owed]
     job = job.model_copy(update={"deliveries": [*job.deliveries, *new]})
     _show(connection, job.id, job.deliveries)
     # An earlier status that waits for its next attempt would hold up the new one.
-    connection.execute(sa.update(outbox).where(outbox.c.job_id == job.id).values(due_at=now()))
+    connection.execute(sa.update(outbox).where(outbox.c.job_id == job.id).values(due_at=time))
     for delivery in new:
         connection.execute(
             sa.insert(outbox).values(
@@ -68,28 +69,32 @@ def post(connection: sa.Connection, job: Job, commit_status: dict[str, Any] | No
 
 
 def claim_due(engine: sa.Engine, limit: int) -> list[Message]:
+    with engine.connect() as connection:  # Mostly nothing is due, which needs no lock.
+        if connection.execute(_due(clock(connection)).limit(1)).first() is None:
+            return []
+    with writing(engine) as connection:
+        time = clock(connection)
+        query = _due(time).limit(limit).with_for_update(skip_locked=True)
+        due = [Message(*row) for row in connection.execute(query)]
+        claim = sa.update(outbox).where(outbox.c.id.in_([message.id for message in due]))
+        connection.execute(claim.values(claimed_until=time + timedelta(seconds=CLAIM_SECONDS)))
+    return due
+
+
+def _due(time: datetime) -> sa.Select[Any]:
     """A job's messages of one kind go in order, or `pending` could overwrite `success`."""
-    earlier, time = outbox.alias(), now()
+    earlier = outbox.alias()
     waits = sa.exists().where(
         earlier.c.job_id == outbox.c.job_id,
         earlier.c.kind == outbox.c.kind,
         earlier.c.number < outbox.c.number,
     )
     free = outbox.c.claimed_until.is_(None) | (outbox.c.claimed_until < time)
-    query = (
+    return (
         sa.select(outbox.c.id, outbox.c.job_id, outbox.c.kind, outbox.c.target, outbox.c.body)
         .where(outbox.c.due_at <= time, free, ~waits)
         .order_by(outbox.c.due_at)
-        .limit(limit)
     )
-    with engine.connect() as connection:  # Mostly nothing is due, which needs no lock.
-        if connection.execute(query).first() is None:
-            return []
-    with writing(engine) as connection:
-        due = [Message(*row) for row in connection.execute(query.with_for_update())]
-        claim = sa.update(outbox).where(outbox.c.id.in_([message.id for message in due]))
-        connection.execute(claim.values(claimed_until=time + timedelta(seconds=CLAIM_SECONDS)))
-    return due
 
 
 def release(engine: sa.Engine, message: Message) -> None:
@@ -109,9 +114,9 @@ def settle(engine: sa.Engine, message: Message, outcome: Outcome) -> None:
         before = connection.scalar(sa.select(outbox.c.attempts).where(this).with_for_update())
         if before is None:  # The claim ran out, and another process has settled it.
             return
-        attempts = before + 1
+        attempts, time = before + 1, clock(connection)
         outdated = connection.scalar(sa.select(sa.exists().where(siblings)))
-        due = None if outdated else next_attempt(attempts, outcome, now())
+        due = None if outdated else next_attempt(attempts, outcome, time)
         if due is None:
             connection.execute(sa.delete(outbox).where(this))
         else:
@@ -120,7 +125,7 @@ def settle(engine: sa.Engine, message: Message, outcome: Outcome) -> None:
         news = {
             "status": "pending" if due else "failed" if outcome.error else "delivered",
             "attempts": attempts,
-            "last_attempt_at": now(),
+            "last_attempt_at": time,
             "next_attempt_at": due,
             "response_status": outcome.response_status,
             "error": outcome.error,

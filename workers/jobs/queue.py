@@ -4,6 +4,7 @@ A workflow here is one delivery of a job's id to a worker; what became of the jo
 tables. A delivery that ends with the job unfinished is followed by another, in the same place.
 """
 
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,13 +12,18 @@ from dataclasses import dataclass
 import sqlalchemy as sa
 from dbos import DBOS, DBOSClient, DBOSPortableJSONSerializer, EnqueueOptions
 
+from workers.jobs.database import STALL_SECONDS
+from workers.jobs.tables import jobs
+
 _APPLICATION = "onnxkiln"
-_QUEUE = "jobs"
+# By provider. A worker listens to those that it has.
+_QUEUES = {"cpu": "jobs", "cuda": "jobs-cuda"}
 _WORKFLOW = "deliver_job"
 # DBOS gives a workflow only to its own version. Changing this strands every queued job.
 _VERSION = "1"
 _POLL_SECONDS = 0.5
 _DRAIN_SECONDS = 20
+_CONNECTIONS = 4
 _ENDED = ["SUCCESS", "ERROR", "CANCELLED", "MAX_RECOVERY_ATTEMPTS_EXCEEDED"]
 _ENDED_PER_READ = 200
 
@@ -31,9 +37,16 @@ class Delivery:
     def workflow_id(self) -> str:
         return f"{self.job_id}:{self.count}"
 
+    @classmethod
+    def named(cls, workflow_id: str) -> "Delivery":
+        job_id, count = workflow_id.split(":")
+        return cls(job_id, int(count))
+
 
 class Queue:
     def __init__(self, engine: sa.Engine) -> None:
+        self._receiving: set[str] = set()
+        self._suspects: set[str] = set()
         self._url = engine.url.render_as_string(hide_password=False)
         DBOS.migrate(self._url)  # The client does not, and the API may start before any worker.
         self._client = DBOSClient(
@@ -41,6 +54,8 @@ class Queue:
             serializer=DBOSPortableJSONSerializer(),
             application_name=_APPLICATION,
             retry_connection_errors=False,
+            system_database_pool_size=_CONNECTIONS,
+            sys_db_idle_transaction_timeout_sec=STALL_SECONDS,
         )
 
     def close(self) -> None:
@@ -48,9 +63,10 @@ class Queue:
 
     def enqueue(self, connection: sa.Connection, job_id: str, place: int, count: int = 1) -> None:
         """Queue the job's `count`th delivery when the transaction commits; twice is harmless."""
+        request = connection.scalar(sa.select(jobs.c.request).where(jobs.c.run_id == job_id))
         options: EnqueueOptions = {
             "workflow_name": _WORKFLOW,
-            "queue_name": _QUEUE,
+            "queue_name": _QUEUES[(request or {}).get("provider", "cpu")],
             "workflow_id": Delivery(job_id, count).workflow_id,
             "app_version": _VERSION,
             "priority": place,
@@ -72,8 +88,15 @@ class Queue:
             load_input=False,
             load_output=False,
         )
-        parts = (workflow.workflow_id.split(":") for workflow in ended)
-        return [Delivery(job_id, int(count)) for job_id, count in parts]
+        return [Delivery.named(workflow.workflow_id) for workflow in ended]
+
+    def is_latest(self, delivery: Delivery) -> bool:
+        """False once another has followed it, or it is forgotten."""
+        same_job = self._client.list_workflows(
+            workflow_id_prefix=f"{delivery.job_id}:", load_input=False, load_output=False
+        )
+        counts = (Delivery.named(workflow.workflow_id).count for workflow in same_job)
+        return delivery.count == max(counts, default=None)
 
     def forget(self, delivery: Delivery) -> None:
         self._client.delete_workflow(delivery.workflow_id)
@@ -85,10 +108,17 @@ class Queue:
         return {workflow.executor_id for workflow in pending if workflow.executor_id}
 
     @contextmanager
-    def delivering(self, worker_id: str, handle: Callable[[str], None]) -> Iterator[None]:
+    def delivering(
+        self,
+        worker_id: str,
+        providers: Sequence[str],
+        handle: Callable[[str], None],
+        pass_on: Callable[[Delivery], None],
+    ) -> Iterator[None]:
         """Call `handle` with one job's id at a time, on another thread. Once per process.
 
-        On leaving, no more jobs are taken, and `handle` is given time to return.
+        `pass_on` must queue again a delivery that arrives while `handle` is busy. On leaving,
+        no more jobs are taken, and `handle` is given time to return.
         """
         DBOS(
             config={
@@ -99,20 +129,59 @@ class Queue:
                 "serializer": DBOSPortableJSONSerializer(),
                 "log_level": "WARNING",
                 "enable_otlp": False,
+                "sys_db_pool_size": _CONNECTIONS,
+                "sys_db_idle_transaction_timeout_sec": STALL_SECONDS,
             }
         )
+        queues = [_QUEUES[provider] for provider in providers]
+        DBOS.listen_queues(queues)
+        busy = threading.Lock()
+
+        def receive(delivery: Delivery) -> None:
+            if not self.is_latest(delivery):
+                return
+            if busy.acquire(blocking=False):
+                try:
+                    handle(delivery.job_id)
+                finally:
+                    busy.release()
+                return
+            # DBOS limits each queue on its own. Leave this job to the other workers, and keep its
+            # slot filled, so that no more arrive until this one is free.
+            pass_on(delivery)
+            with busy:
+                pass
 
         # No cap here: the job counts its attempts, and so can end with an error that says why.
         @DBOS.workflow(name=_WORKFLOW, max_recovery_attempts=None)
         def deliver_job(job_id: str) -> None:
-            DBOS.run_step({"name": "run_job"}, handle, job_id)
+            workflow_id = str(DBOS.workflow_id)
+            self._receiving.add(workflow_id)
+            try:
+                DBOS.run_step({"name": "run_job"}, receive, Delivery.named(workflow_id))
+            finally:
+                self._receiving.discard(workflow_id)
 
         DBOS.launch()
         try:
-            DBOS.register_queue(_QUEUE, worker_concurrency=1, polling_interval_sec=_POLL_SECONDS)
+            for queue in queues:
+                DBOS.register_queue(queue, worker_concurrency=1, polling_interval_sec=_POLL_SECONDS)
             yield
         finally:
             DBOS.destroy(workflow_completion_timeout_sec=_DRAIN_SECONDS)
+
+    def end_stranded(self, worker_id: str) -> None:
+        """End the deliveries that this worker holds and does not work on, now as at the last call.
+
+        DBOS leaves one so when a full disk keeps it from recording a start or an end.
+        """
+        held = self._client.list_workflows(
+            executor_id=worker_id, status="PENDING", load_input=False, load_output=False
+        )
+        idle = {workflow.workflow_id for workflow in held} - self._receiving
+        for workflow_id in idle & self._suspects:
+            self._client.cancel_workflow(workflow_id)
+        self._suspects = idle
 
     def redeliver(self, dead_worker_ids: Sequence[str]) -> None:
         """Put back what these workers held. Only within `delivering`."""

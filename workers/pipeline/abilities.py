@@ -1,0 +1,38 @@
+"""Print what this machine can run. A worker asks once, in a process of its own, so that it never
+loads onnxruntime itself.
+
+Each line says more than the one before: a driver that crashes or hangs leaves a worker for CPUs.
+"""
+
+from workers.contract.abilities import Abilities
+from workers.contract.errors import KilnError
+from workers.contract.graphs import Provider
+from workers.pipeline.machine import describe_machine
+from workers.pipeline.provenance import EXPORT_LIBRARIES, GRAPH_LIBRARIES, library_versions
+
+# Another release of any of these may build another artifact, or measure other figures.
+_LIBRARIES = (*GRAPH_LIBRARIES, *EXPORT_LIBRARIES, "tokenizers", "numpy")
+
+
+def main() -> None:
+    _tell("cpu")
+    from workers.pipeline.sessions import require_provider
+
+    try:
+        require_provider("cuda")
+    except KilnError:
+        return
+    _tell("cpu", "cuda")
+
+
+def _tell(*providers: Provider) -> None:
+    abilities = Abilities(
+        providers=providers,
+        machine=describe_machine(providers[-1]),
+        versions=library_versions(_LIBRARIES),
+    )
+    print(abilities.model_dump_json(), flush=True)
+
+
+if __name__ == "__main__":
+    main()
