@@ -7,7 +7,7 @@ OLD_TRANSFORMERS := $(VENV)/transformers-4.49
 OLD_RUNTIME := $(VENV)/onnxruntime-1.30
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: help install run test test-wide test-oldest lint format docs bench
+.PHONY: help install install-cuda run test test-wide test-oldest test-cuda lint format docs bench
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-18s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -17,7 +17,13 @@ install: $(VENV)/.installed ## Install the project and its tools into .venv
 $(VENV)/.installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+	test ! -e $(VENV)/.cuda || scripts/install-cuda $(BIN)/python
 	touch $@
+
+# The mark makes every later install do the same: pip would put the CPU's package back.
+install-cuda: install ## Install for an NVIDIA GPU, in place of the CPU's onnxruntime
+	scripts/install-cuda $(BIN)/python
+	touch $(VENV)/.cuda
 
 run: install ## Start the service with one worker (flags: ARGS="--port 9000")
 	$(BIN)/onnxkiln serve $(ARGS)
@@ -25,13 +31,16 @@ run: install ## Start the service with one worker (flags: ARGS="--port 9000")
 test: install ## Run the quick tests
 	$(PYTEST) -m 'not wide' $(ARGS)
 
-test-wide: install ## Run the slow tests; they need chromium, actionlint and shellcheck on PATH
-	$(PYTEST) -m wide $(ARGS)
+test-wide: install ## Run the slow tests, beside PostgreSQL and SeaweedFS; .ci/run lists what they need
+	$(BIN)/python -m tests.servers $(PYTEST) -m wide $(ARGS)
 
 test-oldest: $(OLD_TRANSFORMERS) $(OLD_RUNTIME) ## Test under the oldest transformers and onnxruntime
 	PYTHONPATH=$(abspath $(OLD_TRANSFORMERS)) $(BIN)/pytest -n 2 \
 		tests/workers/passes/test_architectures.py tests/workers/pipeline/test_bart.py
 	PYTHONPATH=$(abspath $(OLD_RUNTIME)) $(PYTEST) -m 'not wide' tests/workers/passes
+
+test-cuda: install ## Run the tests that need a GPU; they fail without one
+	$(BIN)/pytest -m cuda --cuda $(ARGS)
 
 $(OLD_TRANSFORMERS): | install
 	$(BIN)/pip install --quiet --no-deps --target $@ transformers==4.49.0 'tokenizers==0.21.*'

@@ -3,6 +3,9 @@ import os
 import pytest
 
 import workers  # noqa: F401  (switches telemetry off before any test imports onnxruntime)
+from tests.cuda.marker import pytest_addoption, pytest_runtest_setup  # noqa: F401
+from tests.mock_hub import serve_hub
+from tests.service.processes import HOME_NAME
 
 # Read when torch is imported. Its idle threads otherwise spin, and starve the other test process.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -14,6 +17,40 @@ def private_benchmark_lock(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ONNXKILN_BENCHMARK_LOCK", str(tmp_path_factory.mktemp("lock") / "benchmark"))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def empty_hub():
+    """No test reaches the real Hub; one that needs models names its own."""
+    with serve_hub() as hub, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_ENDPOINT", hub.url)
+        yield
+
+
+@pytest.fixture(scope="session")
+def real_servers():
+    from tests.servers import servers
+
+    with servers() as up:
+        yield up
+
+
+@pytest.fixture
+def shared_backend(real_servers, tmp_path, monkeypatch):
+    """A new database on PostgreSQL, and a new prefix on S3. Mark the test `wide`."""
+    from tests.backends import on_servers
+
+    with on_servers(real_servers, tmp_path / HOME_NAME, monkeypatch) as backend:
+        yield backend
+
+
+@pytest.fixture(params=["sqlite", pytest.param("postgresql", marks=pytest.mark.wide)])
+def backend(request, tmp_path):
+    from tests.backends import Backend
+
+    if request.param == "sqlite":
+        return Backend(tmp_path / HOME_NAME)
+    return request.getfixturevalue("shared_backend")
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,7 @@
 """Start the real command as a user would, and watch it from outside."""
 
+import hashlib
+import io
 import json
 import os
 import re
@@ -7,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+import zipfile
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +19,8 @@ import psutil
 
 ONNXKILN = (sys.executable, "-P", "-m", "service.cli")
 SCRIPTED = {"PYTHONPATH": str(Path(__file__).with_name("scripted"))}
+# A URL or a shell would trip over it.
+HOME_NAME = "data home?"
 # Only a failing test waits this long.
 PATIENCE_SECONDS = 240
 
@@ -139,7 +144,7 @@ class Service:
 
 @contextmanager
 def serving(folder, *arguments, key=None, **variables):
-    home, log = folder / "data home?", folder / f"serve-{time.monotonic_ns()}.log"
+    home, log = folder / HOME_NAME, folder / f"serve-{time.monotonic_ns()}.log"
     with running("serve", "--port=0", *arguments, log=log, ONNXKILN_HOME=home, **variables) as up:
 
         def address():
@@ -154,6 +159,48 @@ def serving(folder, *arguments, key=None, **variables):
             limits=httpx.Limits(max_keepalive_connections=0),
         ) as http:
             yield Service(up, http, home, log)
+
+
+@contextmanager
+def working(backend, machine="worker", **variables):
+    """A worker with the scripted pipeline, once it is ready."""
+    log = backend.home.with_name(f"{machine}-{time.monotonic_ns()}.log")
+    with running("worker", log=log, **backend.machine(machine) | SCRIPTED | variables) as up:
+
+        def ready():
+            assert up.poll() is None, log.read_text()
+            return re.search(r"Worker (\w+) is ready", log.read_text())
+
+        yield Worker(up, eventually(ready)[1], backend.machine(machine)["ONNXKILN_HOME"], log)
+
+
+@dataclass(frozen=True)
+class Worker:
+    process: subprocess.Popen
+    id: str
+    home: Path
+    log: Path
+
+    def says(self, words):
+        eventually(lambda: words in self.log.read_text())
+
+    def scratch(self):
+        return list((self.home / "scratch").iterdir())
+
+
+def assert_published_once(service, job_id):
+    """It succeeded, said so once, and its artifact holds exactly what its report lists."""
+    job = service.ended(job_id)
+    assert (job["status"], job["error"]) == ("succeeded", None)
+    statuses = [event["job"]["status"] for event in service.events(job_id) if "job" in event]
+    assert statuses.count("succeeded") == 1
+    report = service.http.get(job["links"]["report"]).json()
+    with zipfile.ZipFile(io.BytesIO(service.http.get(job["links"]["artifact"]).content)) as packed:
+        found = {name: hashlib.sha256(packed.read(name)).hexdigest() for name in packed.namelist()}
+        assert json.loads(packed.read("report.json"))["created_at"] == report["created_at"]
+    del found["report.json"]
+    assert found == {file["path"]: file["sha256"] for file in report["files"]} != {}
+    return job
 
 
 def assert_problem(response, status, code):

@@ -1,6 +1,5 @@
 """A pipeline that starts in a moment and misbehaves on demand: the model's name says how."""
 
-import errno
 import hashlib
 import json
 import os
@@ -11,12 +10,14 @@ import sys
 import tempfile
 import time
 from datetime import UTC, datetime
+from pathlib import Path
+from typing import get_args
 
 from scripted_figures import attention, benchmark
 
 from workers.contract.errors import ErrorCode, KilnError
 from workers.contract.measurements import Parity, ParityCase
-from workers.contract.progress import Log, StageFinished, StageStarted
+from workers.contract.progress import Log, Stage, StageFinished, StageStarted
 from workers.contract.report import (
     CheckFailed,
     FileEntry,
@@ -28,15 +29,21 @@ from workers.contract.report import (
 )
 
 FILES = {"model.onnx": bytes(range(256)) * 64, "1_Pooling/config.json": b"{}"}
+# More than one part of an upload, and several of a download.
+LARGE_BYTES = 20 << 20
 
 
 def require_provider(provider):
-    """It has them all."""
+    """It has them all, unless the GPU is hidden."""
+    if provider == "cuda" and os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+        raise KilnError(ErrorCode.PROVIDER_UNAVAILABLE, "There is no GPU.")
 
 
-def run_pipeline(request, output, scratch, emit):
+def run_pipeline(request, output, scratch, emit, samples=None):
     name = request.model_id.rpartition("/")[2]
     print("a library's noise, on standard output")
+    if samples:
+        emit(Log(message=f"samples {hashlib.sha256(samples.read_bytes()).hexdigest()}"))
     emit(StageStarted(stage="export"))
     (scratch / "half-written.onnx").write_bytes(b"half")
     tempfile.mkstemp()
@@ -59,12 +66,20 @@ def run_pipeline(request, output, scratch, emit):
         report.benchmark = benchmark(single=(int((request.revision or "5")[0]), 0.1))
     if not report.parity.passed:
         raise CheckFailed(ErrorCode.PARITY_FAILED, "The export disagrees with PyTorch.", report)
-    for path, content in FILES.items():
+    large = {"model.onnx_data": os.urandom(LARGE_BYTES)} if name.startswith("large") else {}
+    for path, content in (FILES | large).items():
         (output / path).parent.mkdir(parents=True, exist_ok=True)
         (output / path).write_bytes(content)
         digest = hashlib.sha256(content).hexdigest()
         report.files.append(FileEntry(path=path, size_bytes=len(content), sha256=digest))
     (output / "report.json").write_text(report.model_dump_json())
+    if name.endswith("holds-at-the-end"):
+        hold(emit)
+    elif name.startswith("holds-in-"):
+        for stage in get_args(Stage):
+            emit(StageStarted(stage=stage))
+            if name in (f"holds-in-{stage}", "holds-in-each"):
+                hold(emit)
     return report
 
 
@@ -99,7 +114,12 @@ def misbehave(name, emit):
     elif name == "raises":
         raise RuntimeError(f"a bug, with {os.environ.get('HF_TOKEN')} in its message")
     elif name == "fills-the-disk":
-        raise OSError(errno.ENOSPC, "No space left on device")
+        Path("/dev/full").write_text("weights")
+    elif name == "eats-memory":  # In a process of its own, which must count too.
+        eat = "import time; kept = b'x' * (400 << 20); time.sleep(300)"
+        subprocess.run([sys.executable, "-S", "-c", eat])
+    elif name == "takes-a-while":
+        time.sleep(3)
     elif name == "is-gated":
         raise KilnError(ErrorCode.MODEL_GATED, "Accept the licence.")
     elif name == "lists-its-environment":

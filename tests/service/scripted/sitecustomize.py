@@ -2,7 +2,7 @@
 
 import sys
 
-if "workers.pipeline" in sys.orig_argv:
+if {"workers.pipeline", "workers.pipeline.abilities"} & set(sys.orig_argv):
     import scripted_pipeline
 
     for name in ("run", "rewrite", "sessions"):
