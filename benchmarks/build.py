@@ -1,28 +1,70 @@
-"""Make one contender's files for one model: `build CONTENDER MODEL PLAIN OUTPUT`.
+"""Make one contender's files for one row: `build ROW_NUMBER PROVIDER BUILDER PLAIN OUTPUT`.
 
-Each runs in a process of its own, with its own packages first on the path.
+Each runs in a process of its own, in its contender's environment.
 """
 
 import re
 import runpy
 import shutil
+import subprocess
 import sys
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.table import MODELS, ROWS, Model
+from benchmarks.table import CUDA, ROWS, SMOLLM, Model, Row
+
+# For the peers' MatMulNBits. The blocks are those of Olive's own int4 recipe, and only this
+# accuracy level, which multiplies in int8, is fast on a CPU.
+BLOCK_SIZE, ACCURACY_LEVEL = 32, 4
 
 
-def plain(model: Model, _: Path, output: Path) -> None:
+@dataclass(frozen=True)
+class Order:
+    row: Row
+    provider: str
+    plain: Path
+    output: Path
+    scratch: Path
+
+    @property
+    def model(self) -> Model:
+        return self.row.model
+
+    @property
+    def bits(self) -> int:
+        return int(self.row.precision.removeprefix("int"))
+
+    @property
+    def graphs(self) -> list[str]:
+        """The peers do not look inside a merged decoder, so they get its halves."""
+        names = {row.graph(merged=False) for row in ROWS if row.model is self.model}
+        if self.model.has_two_stacks and self.row.precision != "fp32":
+            names |= {"encoder_model.onnx", "decoder_model.onnx"}  # for the accuracy
+        return sorted(names)
+
+
+def plain(order: Order) -> None:
     from optimum.exporters.onnx import main_export
 
-    cached = model.task == "text-generation" or model.has_two_stacks
-    task = f"{model.task}-with-past" if cached else model.task
-    main_export(model.hub_id, output, task, library_name="transformers")
+    model = order.model
+    task = f"{model.task}-with-past" if model.is_decoder else model.task
+    main_export(model.hub_id, order.output, task, library_name="transformers")
 
 
-def ours(model: Model, _: Path, output: Path) -> None:
-    """The job's stages but for verify and benchmark, which are timed apart."""
+def ours(order: Order) -> None:
+    if order.row.precision == "fp32":
+        return _ours_unchecked(order)
+    order.output.rmdir()
+    command = [Path(sys.executable).with_name("onnxkiln"), "optimize", order.model.hub_id]
+    options = ["--task", order.model.task, "--precision", order.row.precision]
+    subprocess.run(
+        [*command, *options, "--provider", order.provider, "-o", order.output], check=True
+    )
+
+
+def _ours_unchecked(order: Order) -> None:
+    """The job's stages but for verify and benchmark, whose cost is not the export's to compare."""
     from workers.contract.graphs import PASS_NAMES
     from workers.contract.request import OptimizeRequest
     from workers.pipeline import package, provenance
@@ -30,55 +72,154 @@ def ours(model: Model, _: Path, output: Path) -> None:
     from workers.pipeline.optimize import optimize_graphs
     from workers.pipeline.resolve import resolve
 
-    with tempfile.TemporaryDirectory(dir=output.parent) as work:
-        request = OptimizeRequest(model_id=model.hub_id, task=model.task)
-        checkpoint = resolve(request, Path(work, "checkpoint"), lambda event: None)
-        subject = checkpoint.load()
-        graphs = export_model(
-            subject.model, model.task, Path(work, "plain"), sentence_head=checkpoint.sentence_head
-        )
-        output.rmdir()
-        package.add_model_files(checkpoint, subject.model, output)
-        optimize_graphs(graphs, output, PASS_NAMES, subject.config, "cpu", model.logits == "last")
+    model, output = order.model, order.output
+    request = OptimizeRequest(model_id=model.hub_id, task=model.task)
+    checkpoint = resolve(request, order.scratch / "checkpoint", lambda event: None)
+    subject = checkpoint.load()
+    graphs = export_model(
+        subject.model, model.task, order.scratch / "plain", sentence_head=checkpoint.sentence_head
+    )
+    output.rmdir()
+    package.add_model_files(checkpoint, subject.model, output)
+    last = model.logits == "last"
+    optimize_graphs(graphs, output, PASS_NAMES, subject.config, order.provider, last)
     for path in output.glob("*.onnx*"):
         provenance.file_entry(path, output)
     weights = sum(parameter.nbytes for parameter in subject.model.parameters())
     (output / "parameter_bytes").write_text(str(weights))
 
 
-def onnxruntime_optimizer(model: Model, source: Path, output: Path) -> None:
+def onnxruntime_optimizer(order: Order) -> None:
     from onnxruntime.transformers.optimizer import optimize_model
 
-    for name in _graphs(model):
-        optimize_model(str(source / name), *model.family).save_model_to_file(str(output / name))
+    for name in order.graphs:
+        source, on_gpu = str(order.plain / name), order.provider == CUDA
+        optimized = optimize_model(source, *order.model.family, use_gpu=on_gpu)
+        optimized.save_model_to_file(str(order.output / name))
 
 
-def onnxslim(model: Model, source: Path, output: Path) -> None:
+def onnxslim(order: Order) -> None:
     from onnxslim import slim
 
-    for name in _graphs(model):
-        slim(str(source / name), str(output / name))
+    for name in order.graphs:
+        slim(str(order.plain / name), str(order.output / name))
 
 
-def genai_builder(model: Model, _: Path, output: Path) -> None:
-    from huggingface_hub import snapshot_download
-
-    source = snapshot_download(model.hub_id, allow_patterns=["*.json", "*.txt", "*.safetensors"])
-    options = ["-p", "fp32", "-e", "cpu", "-c", str(output / "cache")]
-    sys.argv = ["builder", "-i", source, "-o", str(output), *options]
+def genai_builder(order: Order) -> None:
+    options = ["-p", order.row.precision, "-e", order.provider, "-c", str(order.scratch)]
+    sys.argv = ["builder", "-i", _checkpoint(order.model), "-o", str(order.output), *options]
     runpy.run_module("onnxruntime_genai.models.builder", run_name="__main__")
 
 
-def _graphs(model: Model) -> set[str]:
-    """The peers do not look inside a merged decoder, so they get its cached half."""
-    return {row.graph(merged=False) for row in ROWS if row.model is model}
+def quantize_dynamic(order: Order) -> None:
+    from onnxruntime import quantization
+
+    for name in order.graphs:
+        quantization.quantize_dynamic(_preprocessed(order, name), order.output / name)
 
 
-if __name__ == "__main__":
-    builder, name, source, output = sys.argv[1:]
-    shutil.rmtree(output, ignore_errors=True)
-    Path(output).mkdir(parents=True)
-    globals()[builder](MODELS[name], Path(source), Path(output))
+def block_quantizer(order: Order) -> None:
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    for name in order.graphs:
+        quantizer = MatMulNBitsQuantizer(
+            str(_preprocessed(order, name)),
+            bits=order.bits,
+            block_size=BLOCK_SIZE,
+            is_symmetric=True,
+            accuracy_level=ACCURACY_LEVEL,
+        )
+        quantizer.process()
+        quantizer.model.save_model_to_file(str(order.output / name))
+
+
+def _preprocessed(order: Order, name: str) -> Path:
+    """Without this step, a tied output head hides behind a Transpose and stays in fp32."""
+    from onnxruntime.quantization.shape_inference import quant_pre_process
+
+    # Symbolic shape inference gives up on the decoders' masks.
+    quant_pre_process(order.plain / name, order.scratch / name, skip_symbolic_shape=True)
+    return order.scratch / name
+
+
+def olive(order: Order) -> None:
+    from olive import run
+
+    for name in order.graphs:
+        source, passes = _olive_recipe(order, name)
+        result = order.scratch / name
+        config = {
+            "input_model": source,
+            "passes": {each["type"].lower(): each for each in passes},
+            "cache_dir": str(order.scratch / "cache"),
+            "output_dir": str(result.with_suffix("")),
+        }
+        run(config)
+        (graph,) = result.with_suffix("").rglob("*.onnx")
+        for data in graph.parent.glob("*.data"):
+            shutil.move(data, order.output)
+        shutil.move(graph, order.output / name)
+
+
+def _olive_recipe(order: Order, name: str) -> tuple[dict, list[dict]]:
+    """The model to start from, and the passes."""
+    blocks = {
+        "type": "OnnxBlockWiseRtnQuantization",
+        "bits": order.bits,
+        "block_size": BLOCK_SIZE,
+        "accuracy_level": ACCURACY_LEVEL,
+    }
+    if order.model is SMOLLM:
+        source = {"type": "HfModel", "model_path": _checkpoint(order.model)}
+        if order.bits == 8:
+            return source, [{"type": "ModelBuilder", "precision": "fp32"}, blocks]
+        # The passes of `olive optimize --precision int4`.
+        gptq = {"type": "Gptq", "bits": 4, "sym": True, "group_size": BLOCK_SIZE}
+        builder = {
+            "type": "ModelBuilder",
+            "precision": "int4",
+            "int4_block_size": BLOCK_SIZE,
+            "int4_accuracy_level": ACCURACY_LEVEL,
+            "int4_op_types_to_quantize": ["MatMul", "Gather"],
+        }
+        return source, [gptq | {"data_config": _olive_calibration(source["model_path"])}, builder]
+    family = dict(zip(("model_type", "num_heads", "hidden_size"), order.model.family, strict=True))
+    fusion = {"type": "OrtTransformersOptimization", **family}
+    quantizer = blocks if order.model.is_decoder else {"type": "OnnxDynamicQuantization"}
+    return {"type": "ONNXModel", "model_path": str(order.plain / name)}, [fusion, quantizer]
+
+
+def _olive_calibration(checkpoint: str) -> dict:
+    """Our own built-in texts in place of WikiText, so that both sides calibrate on the same."""
+    from olive.data.registry import Registry
+    from transformers import AutoTokenizer
+
+    from workers.samples import built_in
+
+    @Registry.register_dataset()
+    def built_in_texts() -> list:
+        tokenizer = AutoTokenizer.from_pretrained(checkpoint)
+        encoded = (tokenizer(text, return_tensors="pt") for (text,) in built_in("text").texts)
+        return [({name: rows[0] for name, rows in each.items()}, 0) for each in encoded]
+
+    return {"name": "calibration", "load_dataset_config": {"type": "built_in_texts"}}
+
+
+def _checkpoint(model: Model) -> str:
+    from huggingface_hub import snapshot_download
+
+    return snapshot_download(model.hub_id, allow_patterns=["*.json", "*.txt", "*.safetensors"])
+
+
+def main() -> None:
+    number, provider, builder, source, output = sys.argv[1:]
+    with tempfile.TemporaryDirectory(dir=Path(output).parent) as scratch:
+        folders = map(Path, (source, output, scratch))
+        globals()[builder](Order(ROWS[int(number)], provider, *folders))
     # Not getrusage, whose peak includes the parent's.
     peak = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
     Path(output, "peak_bytes").write_text(str(int(peak[1]) * 1024))
+
+
+if __name__ == "__main__":
+    main()

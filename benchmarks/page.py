@@ -1,24 +1,51 @@
-"""Write the measured tables into docs/speed.md, and their chart beside it."""
+"""Turn results into tables, and write the complete ones into docs/speed.md with their charts."""
 
 import re
-from html import escape
 from pathlib import Path
 
+from benchmarks.chart import Bar, chart
 from benchmarks.contenders import OURS, PEERS, PLAIN
-from benchmarks.table import JOB_MEMORY_TARGET, JOB_MODELS, JOB_TIME_TARGET, MODELS, ROWS
+from benchmarks.table import (
+    CPU,
+    JOB_MEMORY_TARGET,
+    JOB_MODELS,
+    JOB_TIME_TARGET,
+    MODELS,
+    Row,
+    rows_for,
+)
 
 DOCS = Path(__file__).parents[1] / "docs"
-LEFT, UNIT, LINE = 250, 170, 34  # pixels: the labels, a speed-up of 1, a row
+FORMATS = {"labels": ".1%", "top token": ".1%", "cosine": ".4f", "KL": ".3f"}
 
 
-def write(results: dict) -> None:
-    page = DOCS / "speed.md"
-    text = page.read_text()
-    for name, body in {"speed": _speed(results), "cost": _cost(results)}.items():
+def publish(results: dict, provider: str, docs: Path = DOCS) -> None:
+    """Print what was measured. The page has the CPU's figures, and only whole tables of them."""
+    everything, sections = rows_for(provider), {}
+    for precision in dict.fromkeys(row.precision for row in everything):
+        wanted = [row for row in everything if row.precision == precision]
+        if not (
+            rows := {r: results["rows"][r.title] for r in wanted if r.title in results["rows"]}
+        ):
+            continue
+        table = (_full_precision if precision == "fp32" else _lower_precision)(rows, provider)
+        machines = " ".join(dict.fromkeys(results["machine"][row.title] for row in rows))
+        print(f"\n{table}\n\n{machines}")
+        if provider == CPU and len(rows) == len(wanted):
+            image = f"images/speed-{precision}.svg"
+            (docs / image).write_text(chart({r.title: _bars(r, rows[r]) for r in rows}))
+            picture = f"![Speed-up in {precision} over the plain fp32 export]({image})"
+            sections[precision] = f"{picture}\n\n{table}\n\n{machines}"
+    has_all = results["size"].keys() == MODELS.keys() and len(results["cost"]) == len(JOB_MODELS)
+    if provider == CPU and has_all:
+        sections["cost"] = _cost(results)
+    text = (docs / "speed.md").read_text()
+    for name, body in sections.items():
         between = rf"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)"
         text = re.sub(between, lambda _, body=body: body + "\n", text, count=1, flags=re.DOTALL)
-    page.write_text(text)
-    (DOCS / "images" / "speed.svg").write_text(_chart(results["rows"]))
+    if sections:
+        (docs / "speed.md").write_text(text)
+        print(f"\nRewrote in docs/speed.md: {', '.join(sections)}.")
 
 
 def _table(header: list[str], lines: list[list[str]]) -> str:
@@ -27,25 +54,69 @@ def _table(header: list[str], lines: list[list[str]]) -> str:
     )
 
 
-def _speed(results: dict) -> str:
+def _speed(cell: dict | str, is_ours: bool = False) -> str:
+    if isinstance(cell, str):
+        return cell
+    value = f"{cell['value']:.2f}"
+    return f"**{value}** ({cell['low']:.2f} to {cell['high']:.2f})" if is_ours else value
+
+
+def _target(target: float, value: float | None, words: str = "") -> str:
+    is_met = value is not None and round(value, 2) >= target
+    return f"{target:.2f}{words}{'' if is_met else ', missed'}"
+
+
+def _figures(cell: dict | str) -> dict:
+    return cell if isinstance(cell, dict) else {}
+
+
+def _accuracy(figures: dict) -> str:
+    return ", ".join(f"{name} {value:{FORMATS[name]}}" for name, value in figures.items())
+
+
+def _full_precision(rows: dict[Row, dict], provider: str) -> str:
+    peers = [peer.name for peer in PEERS if any(peer.name in found for found in rows.values())]
+    lines = [
+        [
+            row.title,
+            f"{found[PLAIN.name]:.1f}",
+            _target(row.target, _figures(found[OURS.name]).get("value")) if provider == CPU else "",
+            _speed(found[OURS.name], is_ours=True),
+            *(_speed(found.get(peer, "")) for peer in peers),
+        ]
+        for row, found in rows.items()
+    ]
+    return _table(["Workload", "Plain, ms", "Target", OURS.name, *peers], lines)
+
+
+def _lower_precision(rows: dict[Row, dict], provider: str) -> str:
     lines = []
-    for row in ROWS:
-        found = results["rows"][row.title]
-        ours = found[OURS.name]
-        interval = f" ({ours['low']:.2f} to {ours['high']:.2f})"
-        missed = "" if round(ours["value"], 2) >= row.target else ", missed"
-        cells = [found.get(peer.name, "") for peer in PEERS]
-        lines.append(
-            [
-                row.title,
-                f"{found[PLAIN.name]:.1f}",
-                f"{row.target:.2f}{missed}",
-                f"**{ours['value']:.2f}**{interval}",
-                *(cell if isinstance(cell, str) else f"{cell['value']:.2f}" for cell in cells),
-            ]
-        )
-    header = ["Workload", "Plain, ms", "Target", OURS.name, *(peer.name for peer in PEERS)]
-    return f"{_table(header, lines)}\n\n{results['machine']}"
+    for row, found in rows.items():
+        for contender in (each for each in (OURS, *PEERS) if each.name in found):
+            cell, is_ours = found[contender.name], contender is OURS
+            figures = _figures(cell)
+            stock = f"; {figures['over stock']:.2f} of stock" if "over stock" in figures else ""
+            lines.append(
+                [
+                    f"{row.title}; plain {found[PLAIN.name]:.1f} ms" if is_ours else "",
+                    contender.name,
+                    _speed(cell, is_ours) + stock,
+                    _accuracy(figures.get("accuracy", {})),
+                    _targets(row, figures) if is_ours and provider == CPU else "",
+                ]
+            )
+    return _table(["Workload", "Made by", "Speed-up", "Accuracy", "Targets"], lines)
+
+
+def _targets(row: Row, ours: dict) -> str:
+    parts = [_target(row.target, ours.get("value"))]
+    if row.over_stock:
+        parts.append(_target(row.over_stock, ours.get("over stock"), " of stock"))
+    for name, bound in row.bounds:
+        value = ours.get("accuracy", {}).get(name, float("nan"))
+        is_met = value <= bound if name == "KL" else value >= bound
+        parts.append(_accuracy({name: bound}) + ("" if is_met else ", missed"))
+    return "; ".join(parts)
 
 
 def _cost(results: dict) -> str:
@@ -54,41 +125,28 @@ def _cost(results: dict) -> str:
 
     lines = []
     for name, model in MODELS.items():
-        cost = results["cost"][name]
-        plain, ours = cost[PLAIN.name], cost[OURS.name]
-        job = [
-            f"{plain['seconds']:.0f} s, {plain['bytes'] / 1e9:.1f} GB",
-            against(ours["seconds"] / plain["seconds"], JOB_TIME_TARGET),
-            against(ours["bytes"] / plain["bytes"], JOB_MEMORY_TARGET),
-        ]
-        size = against(cost["size"], model.size_target)
-        lines.append([name, size, *(job if model in JOB_MODELS else [""] * len(job))])
+        job = [""] * 3
+        if model in JOB_MODELS:
+            plain, ours = (results["cost"][name][each.name] for each in (PLAIN, OURS))
+            job = [
+                f"{plain['seconds']:.0f} s, {plain['bytes'] / 1e9:.1f} GB",
+                against(ours["seconds"] / plain["seconds"], JOB_TIME_TARGET),
+                against(ours["bytes"] / plain["bytes"], JOB_MEMORY_TARGET),
+            ]
+        lines.append([name, against(results["size"][name], model.size_target), *job])
     return _table(["Model", "Size", "Optimum's export", "Time", "Peak memory"], lines)
 
 
-def _chart(rows: dict) -> str:
-    """Ours beside the fastest peer that was right."""
-    height = LINE * len(ROWS) + 30
-    parts = []
-    for index, row in enumerate(ROWS):
-        found, top = rows[row.title], 10 + index * LINE
-        rivals = [(r["value"], p.name) for p in PEERS if isinstance(r := found.get(p.name), dict)]
-        parts.append(
-            f'<text x="{LEFT - 8}" y="{top + 17}" text-anchor="end">{escape(row.title)}</text>'
+def _bars(row: Row, found: dict) -> list[Bar]:
+    """Ours and, in fp32, the fastest peer. At a lower precision, speed alone ranks nobody."""
+    bars = [
+        Bar(
+            figures["value"],
+            ": ".join(filter(None, [each.name, _accuracy(figures.get("accuracy", {}))])),
+            each is OURS,
         )
-        bars = [(found[OURS.name]["value"], OURS.name, "#d9622b"), (*max(rivals), "#b5b5ad")]
-        for offset, (value, name, colour) in zip((0, 14), bars, strict=True):
-            y, width = top + offset, round(value * UNIT)
-            parts.append(f'<rect x="{LEFT}" y="{y}" width="{width}" height="12" fill="{colour}"/>')
-            x = LEFT + max(width, UNIT) + 6
-            parts.append(f'<text x="{x}" y="{y + 10}" font-size="11">{value:.2f}x {name}</text>')
-    parts.append(f'<path d="M{LEFT + UNIT} 4V{height - 20}" stroke="#444" stroke-dasharray="3"/>')
-    parts.append(
-        f'<text x="{LEFT + UNIT}" y="{height - 6}" text-anchor="middle">plain export</text>'
-    )
-    return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 860 {height}" font-size="13" '
-        'font-family="sans-serif"><rect width="100%" height="100%" fill="#fff"/>\n'
-        + "\n".join(parts)
-        + "\n</svg>\n"
-    )
+        for each in (OURS, *PEERS)
+        if (figures := _figures(found.get(each.name, "")))
+    ]
+    peers = sorted((bar for bar in bars if not bar.is_ours), key=lambda bar: -bar.value)
+    return [bar for bar in bars if bar.is_ours] + (peers[:1] if row.precision == "fp32" else peers)
