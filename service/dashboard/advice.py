@@ -33,6 +33,21 @@ _ADVICE = {
         "The parity table below shows which cases differ. No artifact is kept from such a run; "
         "another task or revision of the model may export correctly."
     ),
+    (Code.ACCURACY_FAILED,): (
+        "The accuracy check below has the figures. No artifact is kept from such a run. Edit the "
+        "request: choose a higher precision or auto, give samples of your own data, or loosen a "
+        "bound if your use allows it."
+    ),
+    (Code.INVALID_SAMPLES,): "Edit the request and give samples of the kind that this model reads.",
+    (Code.SAMPLES_NOT_FOUND,): "Edit the request and upload the samples again.",
+    (Code.MODEL_TOO_LARGE,): (
+        "Choose a smaller model. If the workers have the memory and the disk for this one, raise "
+        "their ONNXKILN_MAX_MODEL_BYTES."
+    ),
+    (Code.LIMIT_EXCEEDED,): "Edit the request to stay within that limit, or have it raised.",
+    (Code.STORAGE_UNUSABLE, Code.UNAVAILABLE): (
+        "Check that the workers reach the database and the storage, then run the job again."
+    ),
     (Code.PROVIDER_UNAVAILABLE,): "Edit the request and choose the CPU, or run a worker on a GPU.",
     (Code.INVALID_WORKLOAD,): "Edit the request: change the workloads, or clear them.",
     (Code.INVALID_VALUE,): "Edit the request: one of its options does not suit this model.",
@@ -42,7 +57,8 @@ _ADVICE = {
     ),
     (Code.TIMED_OUT,): "Use fewer or smaller workloads, or raise ONNXKILN_JOB_TIMEOUT_SECONDS.",
     (Code.CRASHED, Code.OUT_OF_MEMORY): (
-        "Give the worker more memory, run fewer workers on its machine, or use smaller workloads."
+        "Give the worker more memory (and raise ONNXKILN_JOB_MEMORY_BYTES, if it is set), run "
+        "fewer workers on its machine, or use smaller workloads."
     ),
     (Code.DISK_FULL,): "Delete jobs whose artifacts you no longer need, then run this one again.",
 }

@@ -5,6 +5,8 @@ from datetime import UTC, datetime
 from typing import Any
 
 from service.cli.text import size
+from workers.charts.captions import METRIC_LABELS, allowed, basis, measured, outcome
+from workers.contract.accuracy import Metric
 from workers.contract.job import Job
 from workers.contract.measurements import Interval
 from workers.contract.request import Workload
@@ -91,10 +93,20 @@ def short_name(model_id: str) -> str:
     return model_id.rpartition("/")[2]
 
 
+def metric_label(metric: Metric) -> str:
+    return METRIC_LABELS[metric]
+
+
+def metric_in_sentence(metric: Metric) -> str:
+    label = METRIC_LABELS[metric]
+    return label if label[1].isupper() else label.lower()
+
+
 FILTERS: dict[str, Callable[..., Any]] = {
     function.__name__: function
     for function in (
         *(number, ratio, trend, scientific, change, signed, size, share),
         *(duration, run_time, ago, shape, plural, short_name),
+        *(metric_label, metric_in_sentence, measured, allowed, basis, outcome),
     )
 } | {"count": "{:,}".format}

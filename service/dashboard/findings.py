@@ -4,7 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from service.dashboard.figures import ratio, scientific, trend
+from service.dashboard.figures import metric_in_sentence, ratio, scientific, trend
+from workers.charts.captions import measured
 from workers.contract.graphs import AttentionBlock
 from workers.contract.measurements import Benchmark, Parity, ParityCase
 from workers.contract.report import Report
@@ -28,6 +29,11 @@ def headline(report: Report) -> Headline:
     parity = ("matches PyTorch", "in every check", "")
     if worst and worst.error:
         parity = ("matches PyTorch to", scientific(worst.error), "")
+    if report.precision != "fp32" and report.accuracy and report.accuracy.metrics:
+        # Parity was checked before the precision was lowered, so it says nothing of this model.
+        main = report.accuracy.metrics[0]
+        figure = f"{metric_in_sentence(main.metric)} {measured(main)}"
+        parity = ("passed the accuracy check with", figure, "against fp32")
     if benchmark is None:
         return Headline(None, None, parity)
     return Headline(_speed(benchmark), _size(benchmark), parity)

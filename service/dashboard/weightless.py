@@ -3,10 +3,10 @@
 It walks protobuf's wire format, and never reads the bytes that it leaves out.
 """
 
-import mmap
+import io
 import struct
 import zipfile
-from pathlib import Path
+from typing import IO
 
 # Shapes, axes and scales stay visible.
 _MAX_KEPT_BYTES = 1024
@@ -26,49 +26,49 @@ _FIXED_BYTES = {1: 8, 5: 4}
 # A zip entry's local header ends with the lengths of the two fields that follow it.
 _LOCAL_HEADER = struct.Struct("<26xHH")
 
-Data = bytes | mmap.mmap
 
-
-def weightless_graph(archive: Path, name: str) -> bytes:
+def weightless_graph(archive: IO[bytes], name: str) -> bytes:
     with zipfile.ZipFile(archive) as packed:
         entry = packed.getinfo(name)
         if entry.compress_type != zipfile.ZIP_STORED:
-            return _copy(packed.read(entry), 0, entry.file_size, "model")
-    with archive.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        skipped = _LOCAL_HEADER.size + sum(_LOCAL_HEADER.unpack_from(data, entry.header_offset))
-        start = entry.header_offset + skipped
-        return _copy(data, start, start + entry.file_size, "model")
+            return _copy(io.BytesIO(packed.read(entry)), entry.file_size, "model")
+    # Not through zipfile, whose `seek` reads all that it passes.
+    archive.seek(entry.header_offset)
+    archive.seek(sum(_LOCAL_HEADER.unpack(archive.read(_LOCAL_HEADER.size))), io.SEEK_CUR)
+    return _copy(archive, entry.file_size, "model")
 
 
-def _copy(data: Data, position: int, end: int, message: str) -> bytes:
+def _copy(file: IO[bytes], left: int, message: str) -> bytes:
     kept = bytearray()
-    while position < end:
-        start = position
-        tag, position = _read_varint(data, position)
+    while left > 0:
+        tag, head = _read_varint(file)
         number, kind, size = tag >> 3, tag & 7, 0
-        if kind == _VARINT:
-            _, position = _read_varint(data, position)
-        elif kind == _SIZED:
-            size, position = _read_varint(data, position)
+        if kind in (_VARINT, _SIZED):
+            value, spelled = _read_varint(file)
+            head, size = head + spelled, value if kind == _SIZED else 0
         else:
             size = _FIXED_BYTES[kind]
-        position += size
+        left -= len(head) + size
         heavy = number in _VALUE_FIELDS and size > _MAX_KEPT_BYTES
         if kind == _SIZED and number in _WAYS[message]:
-            inner = _copy(data, position - size, position, _WAYS[message][number])
+            inner = _copy(file, size, _WAYS[message][number])
             kept += _varint(tag) + _varint(len(inner)) + inner
-        elif message != "tensor" or not (heavy or number in _EXTERNAL_DATA_FIELDS):
-            kept += data[start:position]
+        elif message == "tensor" and (heavy or number in _EXTERNAL_DATA_FIELDS):
+            file.seek(size, io.SEEK_CUR)
+        else:
+            kept += head + file.read(size)
     return bytes(kept)
 
 
-def _read_varint(data: Data, position: int) -> tuple[int, int]:
-    value = shift = 0
-    while True:
-        byte = data[position]
-        value, shift, position = value | (byte & 0x7F) << shift, shift + 7, position + 1
-        if byte < 0x80:
-            return value, position
+def _read_varint(file: IO[bytes]) -> tuple[int, bytes]:
+    """Its value, and its bytes."""
+    spelled = file.read(1)
+    value = spelled[0] & 0x7F
+    while spelled[-1] & 0x80:
+        byte = file.read(1)[0]
+        value |= (byte & 0x7F) << 7 * len(spelled)
+        spelled += bytes([byte])
+    return value, spelled
 
 
 def _varint(value: int) -> bytes:

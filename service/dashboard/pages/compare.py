@@ -1,5 +1,6 @@
 """Two jobs side by side."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -8,6 +9,7 @@ from fastapi import Query, Request, Response
 from service.api.state import Jobs
 from service.dashboard import findings
 from service.dashboard.rendering import page_router, render
+from workers.contract.accuracy import Metric, MetricResult
 from workers.contract.job import Job
 from workers.contract.measurements import Interval, WorkloadResult
 from workers.contract.report import Report
@@ -65,6 +67,11 @@ def _shape(result: WorkloadResult) -> str:
     return result.workload.model_dump_json(exclude={"name"})
 
 
+def _metrics(reports: Sequence[Report]) -> dict[Metric, list[MetricResult | None]]:
+    found = [{r.metric: r for r in one.accuracy.metrics} if one.accuracy else {} for one in reports]
+    return {metric: [one.get(metric) for one in found] for either in found for metric in either}
+
+
 def _differences(jobs: list[Job], first: Report, second: Report) -> dict[str, Any]:
     both = (first, second)
     counts = [findings.total(graph.operators_after for graph in one.graphs) for one in both]
@@ -72,6 +79,7 @@ def _differences(jobs: list[Job], first: Report, second: Report) -> dict[str, An
     providers = {job.request.provider for job in jobs}
     return {
         "pairs": shared_workloads(first, second),
+        "metrics": _metrics(both),
         "fused": [findings.blocks_fused(one) for one in both],
         "worst": [findings.worst_case(one.parity) for one in both],
         "operators": [row for row in findings.count_changes(*counts) if row[1] != row[2]],

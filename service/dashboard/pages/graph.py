@@ -36,7 +36,9 @@ def show_graph(request: Request, jobs: Jobs, id: str, file: str = "") -> Respons
 
 @router.get("/ui/jobs/{id}/graphs/{file:path}")
 def read_graph(jobs: Jobs, id: str, file: str) -> Response:
-    graph = weightless_graph(jobs.artifact(id), _one(_graph_files(jobs, id), file))
+    file = _one(_graph_files(jobs, id), file)
+    with jobs.artifact(id).open() as archive:
+        graph = weightless_graph(archive, file)
     return Response(graph, media_type="application/octet-stream")
 
 
@@ -60,7 +62,7 @@ def read_netron_file(name: str) -> Response:
 
 
 def _graph_files(jobs: JobStore, job_id: str) -> list[str]:
-    with zipfile.ZipFile(jobs.artifact(job_id)) as packed:
+    with jobs.artifact(job_id).open() as archive, zipfile.ZipFile(archive) as packed:
         return [name for name in packed.namelist() if name.endswith(".onnx")]
 
 

@@ -8,12 +8,15 @@ from fastapi import Request, Response
 
 from service.api.state import Jobs
 from service.dashboard.rendering import page_router, render
+from workers.charts.ticks import round_ticks
 from workers.contract.job import Job
 
 _MAX_JOBS = 500
 _MAX_POINTS = 40
 _MAX_LABELS = 4  # As many commits as fit side by side on a phone.
 _TOP, _BOTTOM = 12, 172
+# Samples and bounds decide which layers stay at a higher precision, and so the speed and the size.
+_SHAPING = {"precision", "provider", "logits", "workloads", "samples", "accuracy"}
 
 router = page_router()
 
@@ -26,13 +29,7 @@ class Axis:
 
     @classmethod
     def over(cls, values: Sequence[float]) -> "Axis":
-        low, high = min(values), max(values)
-        rough = (high - low or abs(high) or 1) / 4
-        power = 10.0 ** math.floor(math.log10(rough))
-        step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
-        first = math.floor(low / step)
-        last = max(math.ceil(high / step), first + 1)
-        return cls([index * step for index in range(first, last + 1)])
+        return cls(round_ticks(values))
 
     def y(self, value: float) -> float:
         part = (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0])
@@ -72,7 +69,7 @@ def by_options(jobs: Sequence[Job]) -> list[list[Job]]:
     groups: dict[object, list[Job]] = {}
     for job in jobs:
         request = job.request
-        options = request.model_dump_json(include={"precision", "provider", "logits", "workloads"})
+        options = request.model_dump_json(include=_SHAPING)
         key = (options, request.passes.names(), job.summary and job.summary.task)
         groups.setdefault(key, []).append(job)
     return list(groups.values())

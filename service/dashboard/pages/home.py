@@ -1,14 +1,16 @@
 """The first page: the submit form above the list of jobs."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, get_args
 
 from fastapi import Request, Response
 
 from service.api.state import OpenHome
-from service.dashboard import form
+from service.dashboard import attachments, form
 from service.dashboard.commands import submit_command
 from service.dashboard.rendering import go_to, page_router, render
+from workers.contract.accuracy import DISTANCES, METRICS, RequestedPrecision
 from workers.contract.errors import KilnError
 from workers.contract.graphs import PASS_NAMES
 from workers.contract.task_names import TASKS
@@ -44,9 +46,12 @@ def show_home(request: Request, home: OpenHome, edit: str = "", model: str = "")
 
 
 @router.post("/")
-def submit(request: Request, home: OpenHome, values: form.Posted) -> Response:
+def submit(request: Request, home: OpenHome, sent: attachments.Posted) -> Response:
+    values, refusal = attachments.store(sent, home.jobs)
     submission = form.read_form(values)
-    if submission.request:
+    if refusal:
+        submission = replace(submission, mistakes=submission.mistakes | {"files": refusal})
+    elif submission.request:
         try:
             return go_to(f"/ui/jobs/{home.jobs.submit(submission.request).id}")
         except KilnError as error:
@@ -57,11 +62,12 @@ def submit(request: Request, home: OpenHome, values: form.Posted) -> Response:
 @router.post("/ui/command")
 def command(request: Request, values: form.Posted) -> dict[str, str]:
     """The form as it is now, as `curl`."""
-    return {"command": _command(request, form.read_form(values))}
+    files = values["files"].split("/") if "files" in values else []  # No name holds a slash.
+    return {"command": _command(request, form.read_form(values), files)}
 
 
-def _command(request: Request, submission: form.Submission) -> str:
-    return submit_command(request, {"model_id": "ORG/MODEL", **submission.body})
+def _command(request: Request, submission: form.Submission, files: Sequence[str] = ()) -> str:
+    return submit_command(request, {"model_id": "ORG/MODEL", **submission.body}, files)
 
 
 def _page(
@@ -72,14 +78,22 @@ def _page(
     shown = query.get("show", "") if query.get("show") in FILTERS else ""
     _, statuses, verdict = FILTERS[shown]
     page = home.jobs.page(statuses, cursor, PAGE_SIZE, search=search, verdict=verdict)
+    upload, gone = attachments.kept(values, home.jobs)
+    mistakes = {"files": gone, **submission.mistakes} if gone else submission.mistakes
     return render(
         request,
         "home.html",
         values=values,
-        mistakes=submission.mistakes,
-        unfolded=bool({*submission.body, *submission.mistakes} - {"model_id"}),
+        mistakes=mistakes,
+        upload=upload,
+        max_form_bytes=int(home.settings.max_samples_bytes),
+        max_text_bytes=int(home.settings.max_request_bytes),
+        unfolded=bool({*submission.body, *mistakes} - {"model_id"}),
         command=_command(request, submission),
         tasks=TASKS,
+        precisions=get_args(RequestedPrecision),
+        metrics=METRICS,
+        distances=DISTANCES,
         passes=PASS_NAMES,
         gate_fields=form.GATE_FIELDS,
         examples=EXAMPLES,

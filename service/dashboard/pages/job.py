@@ -4,6 +4,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from fastapi import Request, Response
+from markupsafe import Markup
 
 from service.api.state import Jobs, OpenHome
 from service.dashboard import findings, form
@@ -11,6 +12,8 @@ from service.dashboard.advice import advice_for
 from service.dashboard.commands import download_commands, submit_command
 from service.dashboard.rendering import go_to, local_path, page_router, render
 from service.dashboard.timeline import build_timeline
+from workers.charts.candidates import plot_candidates
+from workers.charts.captions import shares
 from workers.contract.errors import ErrorCode, KilnError
 from workers.contract.report import Report
 from workers.jobs.heartbeats import living_workers
@@ -41,7 +44,8 @@ def show_job(request: Request, home: OpenHome, id: str) -> Response:
 
 @router.post("/ui/jobs/{id}/again")
 def run_again(jobs: Jobs, id: str) -> Response:
-    return go_to(f"/ui/jobs/{jobs.submit(jobs.get(id).request).id}")
+    forced = jobs.get(id).request.model_copy(update={"force": True})
+    return go_to(f"/ui/jobs/{jobs.submit(forced).id}")
 
 
 @router.post("/ui/jobs/{id}/cancel")
@@ -73,4 +77,6 @@ def _findings(report: Report) -> dict[str, Any]:
         "fused": findings.blocks_fused(report),
         "block_rows": findings.block_rows(report),
         "operators": findings.count_changes(before, after),
+        "shares": shares(report.layers),
+        "plot": Markup(plot_candidates(report.candidates, width="100%") or ""),
     }

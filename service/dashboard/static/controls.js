@@ -2,6 +2,7 @@
 "use strict";
 
 {
+  const PART_BYTES = 200; // At least what a multipart form adds to each of its fields.
   const byId = (id) => document.getElementById(id);
 
   function afterPause(work) {
@@ -84,10 +85,26 @@
 
   const submit = byId("submit");
   if (submit) {
+    const picker = byId("files");
+    // The service stops reading a form that is too large, and so could not give it back.
+    const limitSize = (field, values, setting) => {
+      const limit = Number(field.dataset.maxBytes);
+      const sizeOf = (value) => new Blob([value.name ?? "", value]).size + PART_BYTES;
+      const total = values.reduce((sum, value) => sum + sizeOf(value), 0);
+      const words = `These are over the limit of ${limit.toLocaleString("en")} bytes (${setting}).`;
+      field.setCustomValidity(total > limit ? words : "");
+    };
+    const checkSize = () => {
+      const texts = byId("samples");
+      limitSize(texts, [texts.value.replaceAll("\n", "\r\n")], "ONNXKILN_MAX_REQUEST_BYTES");
+      limitSize(picker, [...new FormData(submit).values()], "ONNXKILN_MAX_SAMPLES_BYTES");
+    };
+    submit.addEventListener("invalid", () => (byId("options").open = true), true);
     let latest = 0;
     const showCommand = afterPause(async () => {
       const turn = ++latest;
       const body = new URLSearchParams(new FormData(submit));
+      body.set("files", [...picker.files].map((file) => file.name).join("/"));
       try {
         const { command } = await (await fetch("/ui/command", { method: "POST", body })).json();
         if (command && turn === latest) byId("command").textContent = command;
@@ -98,6 +115,7 @@
     submit.addEventListener("input", ({ target }) => {
       target.removeAttribute("aria-invalid");
       byId(`${target.name}-mistake`)?.remove();
+      checkSize();
       showCommand();
     });
     submit.querySelector("[aria-invalid]")?.focus();

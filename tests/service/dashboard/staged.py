@@ -1,5 +1,7 @@
 """Put jobs into any state at once, by playing the worker of a service that has none."""
 
+import html
+import re
 import zipfile
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -25,6 +27,12 @@ class Stagehand:
     def url(self):
         return str(self.service.http.base_url).rstrip("/")
 
+    def words(self, path, **query):
+        """A page's text, without its tags."""
+        response = self.service.http.get(path, params=query)
+        assert response.status_code == 200
+        return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", response.text)).split())
+
     def start(self, model_id="test/model", **fields):
         return self.take(self.service.submit(model_id, **fields))
 
@@ -33,16 +41,18 @@ class Stagehand:
 
     def succeed(self, attempt, report):
         key = artifact_key(attempt.id)
-        with zipfile.ZipFile(self.home.artifacts.path(key), "w") as packed:
+        archive = self.service.log.with_name(key)
+        with zipfile.ZipFile(archive, "w") as packed:
             packed.writestr("report.json", report.model_dump_json())
+        self.home.artifacts.put(key, archive)
         attempt.succeed(report, key)
         return attempt.job_id
 
     def succeeded(self, model_id="test/model", report=None, **fields):
         return self.succeed(self.start(model_id, **fields), report or a_report())
 
-    def failed(self, code, message, report=None, model_id="test/model"):
-        attempt = self.start(model_id)
+    def failed(self, code, message, report=None, model_id="test/model", **fields):
+        attempt = self.start(model_id, **fields)
         attempt.fail(ErrorInfo(code=code, message=message), report)
         return attempt.job_id
 

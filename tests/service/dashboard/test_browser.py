@@ -8,8 +8,10 @@ from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from PIL import Image
 from playwright.sync_api import expect
 
+from tests.lowered import lowered, missed
 from tests.service.dashboard.staged import HOSTILE, a_report, staging
 from tests.service.processes import SCRIPTED, serving
 from workers.contract.progress import Download, Log, StageFinished, StageStarted
@@ -74,6 +76,70 @@ def test_the_copied_curl_line_makes_the_same_request_as_the_form(page, stage, tm
     button(page, "Optimize").click()
     assert json.loads(answer)["request"] == stage.service.job(job_shown(page))["request"]
     assert list(tmp_path.iterdir()) == []
+
+
+def test_files_are_uploaded_once_though_the_form_comes_back(page, stage, tmp_path):
+    pictures = [tmp_path / name for name in ("a.png", "it's; $(b), c.png")]
+    for shade, picture in enumerate(pictures):
+        Image.new("L", (8, 8), shade).save(picture)
+    page.goto(stage.url)
+    for fold in ("Options", "The same request as curl"):
+        page.get_by_text(fold, exact=True).click()
+    page.get_by_label("Optimize a model").fill("test/pictures")
+    page.get_by_label("Precision").select_option("int8")
+    page.get_by_label("Run it even if").check()
+    page.get_by_label("Or upload files").set_input_files(pictures)
+    bound = page.get_by_label("Label agreement")
+    bound.fill("0.9")
+    expect(page.locator("#command")).to_contain_text('"label_agreement": 0.9')
+    command = page.locator("#command").text_content()
+    by_curl = json.loads(subprocess.check_output(["sh", "-c", command], cwd=tmp_path))["request"]
+
+    bound.fill("90")
+    bound.press("Enter")
+    expect(bound).to_have_accessible_description(re.compile("from 0 to 1"))
+    expect(page.get_by_label("Use the 2 samples already uploaded (images)")).to_be_checked()
+    bound.fill("0.9")
+    bound.press("Enter")
+    request = stage.service.job(job_shown(page))["request"]
+    assert request == by_curl
+    assert (request["precision"], request["force"]) == ("int8", True)
+    assert stage.service.http.get(f"/samples/{request['samples']}").json()["count"] == 2
+
+
+def test_files_over_the_limit_are_refused_before_the_form_is_sent(page, tmp_path):
+    with staging(tmp_path, ONNXKILN_MAX_SAMPLES_BYTES="20kB") as stage:
+        page.goto(f"{stage.url}/?model=test/model")
+        page.get_by_text("Options", exact=True).click()
+        picker = page.get_by_label("Or upload files")
+
+        def send(lines):
+            text = "".join(f"Line {number}.\n" for number in range(lines)).encode()
+            picker.set_input_files({"name": "a.txt", "mimeType": "text/plain", "buffer": text})
+            button(page, "Optimize").click()
+
+        send(3000)
+        expect(picker).to_be_focused()
+        assert "20,000 bytes" in picker.evaluate("picker => picker.validationMessage")
+        send(30)
+        assert stage.service.job(job_shown(page))["request"]["samples"]
+        page.close()
+
+
+def test_the_plot_of_candidates_appears_when_the_job_ends(page, stage):
+    attempt = stage.start(precision="auto")
+    page.goto(f"{stage.url}/ui/jobs/{attempt.job_id}")
+    stage.succeed(attempt, lowered(a_report(2.5)))
+    expect(page.locator("#sentence")).to_have_text(
+        "The int8 model runs 2.50\N{MULTIPLICATION SIGN} faster than the plain export, is 25.0% "
+        "smaller, and passed the accuracy check with mean cosine 0.9981 against fp32."
+    )
+    passed, delivered, failed, bound = (
+        page.locator(f"#candidates svg {part}").bounding_box()
+        for part in (".passed .dot", ".delivered .dot", ".failed .dot", ".bound")
+    )
+    assert passed["x"] < delivered["x"] < failed["x"]
+    assert passed["y"] < delivered["y"] < bound["y"] < failed["y"]
 
 
 def test_a_running_job_is_right_after_a_reload_and_a_lost_connection(page, stage, expected_errors):
@@ -177,7 +243,7 @@ def test_gates_show_their_verdicts_and_measured_values(page, stage):
 def test_foreign_text_stays_text_and_no_page_is_wider_than_the_screen(page, tmp_path, width):
     folder = tmp_path / "<img src=x onerror=alert(1)>\"'"
     folder.mkdir()
-    report = a_report(text=HOSTILE, cpu=HOSTILE)
+    report = lowered(a_report(text=HOSTILE, cpu=HOSTILE), HOSTILE)
     page.set_viewport_size({"width": width, "height": 800})
     with staging(tmp_path, ONNXKILN_MODEL_ROOTS=tmp_path) as stage:
         attempt = stage.start(str(folder), workloads=[{"name": HOSTILE[:64], "lengths": [1]}])
@@ -189,10 +255,11 @@ def test_foreign_text_stays_text_and_no_page_is_wider_than_the_screen(page, tmp_
         done = stage.succeed(attempt, report)
         expect(page.locator("#usage")).to_have_text(HOSTILE)
         failed = stage.failed("parity_failed", HOSTILE, a_report(text=HOSTILE, error=0.5))
+        inexact = stage.failed("accuracy_failed", HOSTILE, missed(report, HOSTILE))
         for path in (
             *("/", f"/?edit={done}", f"/?q={HOSTILE}", f"/?model={HOSTILE}", "/docs"),
             *(f"/ui/jobs/{done}", f"/ui/jobs/{failed}", f"/ui/compare?job={done}&job={failed}"),
-            *("/ui/history", f"/ui/history?model={folder}"),
+            *("/ui/history", f"/ui/history?model={folder}", f"/ui/jobs/{inexact}", "/ui/workers"),
         ):
             page.goto(stage.url + path)
             page.evaluate("document.querySelectorAll('details').forEach(d => d.open = true)")

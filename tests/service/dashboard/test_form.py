@@ -17,7 +17,7 @@ def test_every_field_of_a_request_survives_the_form():
         "model_id": "test/model",
         "revision": "v2",
         "task": "text-generation",
-        "precision": "fp32",
+        "precision": "auto",
         "provider": "cuda",
         "logits": "last",
         "passes": {"skip": ["expand-removal"]},
@@ -25,6 +25,9 @@ def test_every_field_of_a_request_survives_the_form():
             {"name": "a: 1", "lengths": [1, 1], "cache_length": 256},
             {"name": "images", "batch_size": 8},
         ],
+        "samples": "ab" * 32,
+        "accuracy": {"kl_divergence": 1.5, "top_token_agreement": 0.0, "text_agreement": 1e-7},
+        "force": True,
         "gates": {
             "min_speedup": 1.1,
             "max_latency_ms": 12.5,
@@ -47,8 +50,16 @@ def test_every_field_of_a_request_survives_the_form():
         ("revision", "two words", "revision"),
         ("task", "juggling", "task"),
         ("provider", "tpu", "provider"),
+        ("precision", "int2", "precision"),
+        ("samples", "one\ntwo\tthree", "samples"),
+        ("samples", "one\ttwo\nthree", "samples"),
+        ("samples", "one\ttwo\tthree", "samples"),
+        ("samples", "a\0b", "samples"),
+        ("accuracy.mean_cosine", "99", "accuracy.mean_cosine"),
+        ("accuracy.kl_divergence", "inf", "accuracy.kl_divergence"),
+        ("accuracy.kl_divergence", "low", "accuracy.kl_divergence"),
         ("workloads", "128", "workloads"),
-        ("workloads", "long: 999999", "workloads"),
+        ("workloads", "empty: 0", "workloads"),
         ("workloads", "a: 1\na: 2", "workloads"),
         ("gates.min_speedup", "fast", "gates.min_speedup"),
         ("gates.min_speedup", "0", "gates.min_speedup"),
@@ -61,3 +72,18 @@ def test_every_field_of_a_request_survives_the_form():
 def test_a_mistake_is_filed_under_its_field(name, text, beside):
     submission = read_form({**MODEL, name: text})
     assert (submission.request, list(submission.mistakes)) == (None, [beside])
+
+
+@pytest.mark.parametrize(
+    ("text", "samples"),
+    [
+        ("One.\r\n\r\n Two\u2028halves. ", ["One.", "Two\u2028halves."]),
+        ("Who?\tShe.\rWhy?\tSo.", [("Who?", "She."), ("Why?", "So.")]),
+    ],
+)
+def test_pasted_lines_are_texts_or_pairs(text, samples):
+    assert read_form({**MODEL, "samples": text}).request.samples == samples
+
+
+def test_texts_beside_an_upload_are_a_mistake_since_one_would_be_ignored():
+    assert list(read_form({**MODEL, "samples": "One.", "upload": "ab"}).mistakes) == ["samples"]

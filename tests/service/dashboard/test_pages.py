@@ -21,20 +21,27 @@ def listed(page):
     return re.findall(r'<tr id="job-(\w+)"', page)
 
 
-def test_run_again_makes_a_new_job_with_the_same_request(stage):
+def test_run_again_forces_a_new_job_with_the_same_request(stage):
     first = stage.succeeded(revision="v1", gates={"min_speedup": 9.0}, passes={"only": []})
     second = stage.service.http.post(f"/ui/jobs/{first}/again").headers["location"].split("/")[-1]
     assert first != second
-    assert stage.service.job(first)["request"] == stage.service.job(second)["request"]
+    forced = stage.service.job(first)["request"] | {"force": True}
+    assert stage.service.job(second)["request"] == forced
 
 
 @pytest.mark.parametrize(
-    ("name", "value"), [("model_id", "/not/allowed"), ("callback_url", "https://ci.example/")]
+    ("name", "value"),
+    [("model_id", "/not/allowed"), ("callback_url", "https://ci.example/"), ("provider", "cuda")],
 )
 def test_what_only_the_server_refuses_is_also_shown_beside_its_field(stage, name, value):
     page = stage.service.http.post("/", data={**BLANK, "model_id": "test/model", name: value}).text
     assert re.findall(r'id="(\w+)-mistake"', page) == [name]
     assert f'value="{value}"' in page
+
+
+def test_a_form_with_endless_fields_is_refused(stage):
+    response = stage.service.http.post("/", data={f"field{n}": "x" for n in range(1001)})
+    assert response.status_code == 400 and "more than 1,000 fields" in response.text
 
 
 def test_paging_keeps_the_search_and_shows_every_job_once(stage):
@@ -81,7 +88,15 @@ def test_comparing_warns_when_the_machines_differ(stage):
 
 
 @pytest.mark.parametrize(
-    ("code", "words"), [("invalid_value", "does not suit"), ("path_not_allowed", "MODEL_ROOTS")]
+    ("code", "words"),
+    [
+        ("invalid_value", "does not suit"),
+        ("path_not_allowed", "MODEL_ROOTS"),
+        ("accuracy_failed", "choose a higher precision"),
+        ("invalid_samples", "samples of the kind"),
+        ("samples_not_found", "upload the samples again"),
+        ("model_too_large", "MAX_MODEL_BYTES"),
+    ],
 )
 def test_a_failure_that_would_repeat_is_not_answered_with_run_it_again(stage, code, words):
     assert words in text(stage, f"/ui/jobs/{stage.failed(code, 'The cause.')}")

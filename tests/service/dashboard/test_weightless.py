@@ -34,4 +34,5 @@ def test_only_the_large_values_leave_the_graph(tmp_path, compression):
         heavy.ClearField("raw_data")
     outside.ClearField("external_data")
     outside.ClearField("data_location")
-    assert onnx.load_from_string(weightless_graph(tmp_path / "artifact.zip", "model.onnx")) == model
+    with (tmp_path / "artifact.zip").open("rb") as archive:
+        assert onnx.load_from_string(weightless_graph(archive, "model.onnx")) == model
