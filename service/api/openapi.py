@@ -63,7 +63,19 @@ EVENT_STREAM = {
     "description": "Each event's `data` is one `Event`; its `event` is that object's `type`.",
     "content": {
         "text/event-stream": {
-            "schema": {"type": "string"},
+            "schema": {
+                "type": "object",
+                "description": "One event of the stream.",
+                "properties": {
+                    "id": {"type": "string"},
+                    "event": {"type": "string"},
+                    "data": {
+                        "type": "string",
+                        "contentMediaType": "application/json",
+                        "contentSchema": {"$ref": _REFERENCE.format(model="Event")},
+                    },
+                },
+            },
             "example": "id: 3\nevent: stage_started\ndata: "
             '{"id": 3, "time": "2026-01-05T09:30:00Z", "type": "stage_started", '
             '"stage": "resolve"}\n\n',

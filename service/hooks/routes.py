@@ -55,6 +55,8 @@ router = APIRouter(
             ErrorCode.REQUEST_TOO_LARGE,
             ErrorCode.INVALID_VALUE,
             ErrorCode.LIMIT_EXCEEDED,
+            ErrorCode.SAMPLES_NOT_FOUND,
+            ErrorCode.PROVIDER_UNAVAILABLE,
             ErrorCode.QUEUE_FULL,
             ErrorCode.UNAVAILABLE,
         ),

@@ -45,7 +45,7 @@ def unfinished_jobs(engine: sa.Engine) -> Counter[str]:
     """By status. The index leads to them alone, however many have ended."""
     query = sa.select(jobs.c.status, sa.func.count()).where(jobs.c.status.in_(UNFINISHED))
     with engine.connect() as connection:
-        return Counter(dict(connection.execute(query.group_by(jobs.c.status)).tuples().all()))
+        return Counter({row[0]: row[1] for row in connection.execute(query.group_by("status"))})
 
 
 def read_totals(engine: sa.Engine) -> dict[tuple[str, ...], Total]:
