@@ -1,9 +1,17 @@
 import os
+import re
+from pathlib import Path
 
 import pytest
 
 from workers.contract.errors import KilnError
-from workers.contract.settings import load_settings, unknown_variables
+from workers.contract.settings import (
+    PIPELINE_VARIABLES,
+    Settings,
+    load_settings,
+    unknown_variables,
+    variable,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -53,6 +61,15 @@ def test_an_empty_variable_is_unset(monkeypatch, tmp_path):
         ("ONNXKILN_MODEL_ROOTS", "no-such-folder"),
         ("ONNXKILN_JOB_TIMEOUT_SECONDS", "0"),
         ("ONNXKILN_JOB_TIMEOUT_SECONDS", "2h"),
+        ("ONNXKILN_DATABASE_URL", "mysql://me:secret-one@db/kiln"),
+        ("ONNXKILN_STORAGE_URL", "s3://me:secret-one@bucket"),
+        ("ONNXKILN_STORAGE_URL", "/a/folder"),
+        ("ONNXKILN_MAX_MODEL_BYTES", "large"),
+        ("ONNXKILN_MAX_REQUEST_BYTES", "0"),
+        ("ONNXKILN_JOB_MEMORY_BYTES", "-1"),
+        ("ONNXKILN_MAX_WORKLOADS", "33"),
+        ("ONNXKILN_ARTIFACT_RETENTION_DAYS", "nan"),
+        ("ONNXKILN_LOG_FORMAT", "xml"),
     ],
 )
 def test_a_wrong_setting_is_named_and_a_key_never_shown(monkeypatch, name, value):
@@ -60,6 +77,20 @@ def test_a_wrong_setting_is_named_and_a_key_never_shown(monkeypatch, name, value
     with pytest.raises(KilnError, match=name) as caught:
         load_settings()
     assert "secret-one" not in caught.value.message
+
+
+@pytest.mark.parametrize(
+    ("text", "size"), [("1500", 1500), ("20GB", 20 * 10**9), ("1.5 MiB", 3 << 19)]
+)
+def test_a_size_may_have_a_unit(monkeypatch, text, size):
+    monkeypatch.setenv("ONNXKILN_MAX_MODEL_BYTES", text)
+    assert load_settings().max_model_bytes == size
+
+
+def test_the_page_on_operating_names_every_setting_and_no_other():
+    page = (Path(__file__).parents[3] / "docs/operating.md").read_text()
+    named = set(re.findall(r"ONNXKILN_[A-Z_]+", page))
+    assert named == {*map(variable, Settings.model_fields), *PIPELINE_VARIABLES}
 
 
 def test_a_misspelt_setting_is_noticed(monkeypatch):
