@@ -29,8 +29,8 @@ _FIXED = nodes.RANDOM | frozenset(
         "SequenceConstruct SequenceInsert SplitToSequence"
     ).split()
 )
-# CUDA has these in fp32 only; in fp16 they would run on the CPU.
-NO_HALF_ON_CUDA = frozenset({"GridSample"})
+# From opset 12 on, CUDA has these in fp32 only; in fp16 they would run on the CPU.
+NO_HALF_ON_CUDA = frozenset({"EyeLike", "GridSample", "RoiAlign"})
 
 
 def floats(facts: Facts, values: Iterable[ir.Value | None]) -> list[ir.Value]:
