@@ -1,6 +1,7 @@
 """The nodes that a GPU's session leaves to the CPU, each at the price of two copies."""
 
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import onnx_ir as ir
 
@@ -9,7 +10,7 @@ from workers.contract.report import Fallback
 from workers.passes.analysis import dims, nodes
 from workers.passes.analysis.facts import MAX_SIZES, Facts
 from workers.pipeline.checks.exported_model import graph_files
-from workers.pipeline.graph_files import load_graph
+from workers.pipeline.graph_files import load_graph, save_graph
 from workers.pipeline.sessions import CPU, open_session
 
 # The session adds a few nodes of its own. Those of these kinds only carry sizes.
@@ -28,20 +29,19 @@ def computed_on_the_cpu(path: Path, provider: Provider) -> list[Fallback]:
 
     Arithmetic on sizes is left out: it is put on the CPU on purpose, where its results are needed.
     """
-    session = open_session(path, provider, record_placement=True)
-    placed = [
-        (node.name, node.op_type)
-        for part in session.get_provider_graph_assignment_info()
-        if part.ep_name == CPU
-        for node in part.get_nodes()
-    ]
-    del session
     facts = Facts(load_graph(path))
-    computes = {
-        node.name: not all(_holds_sizes(facts, value) for value in node.outputs)
-        for node in facts.model.graph.all_nodes()
-        if node.name
-    }
+    computes = {}
+    for graph, branch in nodes.scopes(facts.model.graph):
+        for node in graph:
+            # The session tells names alone, and the branches of a merged decoder repeat theirs.
+            node.name = f"{branch}:{nodes.label(node)}" if branch else nodes.label(node)
+            computes[node.name] = not all(holds_sizes(facts, value) for value in node.outputs)
+    with TemporaryDirectory(dir=path.parent) as folder:
+        named = save_graph(facts.model, Path(folder, path.name))[0]
+        del facts
+        session = open_session(named, provider, record_placement=True)
+        parts = session.get_provider_graph_assignment_info()
+        placed = [(n.name, n.op_type) for p in parts if p.ep_name == CPU for n in p.get_nodes()]
     return [
         Fallback(file=path.name, node=name, operator=operator)
         for name, operator in placed
@@ -49,7 +49,7 @@ def computed_on_the_cpu(path: Path, provider: Provider) -> list[Fallback]:
     ]
 
 
-def _holds_sizes(facts: Facts, value: ir.Value) -> bool:
+def holds_sizes(facts: Facts, value: ir.Value) -> bool:
     """A handful of numbers at any input size; a scale derived from a size counts too."""
     shape, dtype = dims.static(facts.shape(value)), facts.dtype(value)
     if shape is None or dtype is None:

@@ -1,8 +1,9 @@
 """Replace a recognised block by the operator that suits it.
 
 MultiHeadAttention takes what it can. The standard Attention takes the rest: grouped keys, soft
-caps, and guarded per-head biases. GroupQueryAttention is not used: it fails on several new tokens
-over a cache in a batch, and with a growing cache it is the slowest of the three on a CPU.
+caps, guarded per-head biases, and what `cuda` asks for. GroupQueryAttention is not used: it fails
+on several new tokens over a cache in a batch, and with a growing cache it is the slowest of the
+three on a CPU.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +14,7 @@ import onnx_ir as ir
 from workers.contract.graphs import AttentionBlock, Provider
 from workers.passes.analysis import layout, nodes
 from workers.passes.analysis.layout import Layout, View
-from workers.passes.attention import masking
+from workers.passes.attention import cuda, masking
 from workers.passes.attention.bias import build_bias, lowest, place
 from workers.passes.attention.block import Block, Refusal, count
 from workers.passes.attention.mask import Mask
@@ -41,10 +42,13 @@ class Lowering:
             builder.detach_shape_readers(value)
 
         bias = build_bias(builder, block)
-        if block.cache and _feeds(presents, [bias, *_sources(block)], self._position):
+        if block.cache and (
+            _feeds(presents, [bias, *_sources(block)], self._position)
+            or (self._provider == "cuda" and not cuda.can_append(block))
+        ):
             block = replace(block, cache=None)
         standard, masks = self._choose(block, bias)
-        if standard and (obstacle := opset.obstacle(builder.facts)):
+        if standard and (obstacle := opset.obstacle(builder.facts, self._provider)):
             raise Refusal(f"It needs the Attention operator of opset 23, but {obstacle}.")
         inputs, produced = _inputs(builder, block, standard)
         if loose_batch and block.cache is None:
@@ -90,8 +94,13 @@ class Lowering:
             return standard, flags
         guard = masking.may_give_nan(block, mask)
         per_head = (builder.facts.shape(bias) or (0, 0))[1] != 1
-        if standard or (guard and per_head):
-            return True, masking.as_standard_bias(builder, block, bias, mask)
+        standard |= guard and per_head
+        if self._provider == "cuda":
+            standard |= cuda.may_misalign_a_bias(block)
+            bias = cuda.within_range(builder, block, bias, mask, keep_infinity=guard)
+        if standard:
+            may_be_lowest = self._provider == "cpu" or block.dtype != ir.DataType.FLOAT
+            return True, masking.as_standard_bias(builder, block, bias, mask, may_be_lowest)
         return False, masking.as_multi_head_bias(builder, block, bias, guard)
 
 

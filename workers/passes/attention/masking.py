@@ -72,10 +72,12 @@ def as_multi_head_bias(builder: Builder, block: Block, bias: ir.Value, guard: bo
     return Masking(_OWN_BIAS, bias=finite, sees_a_key=per_token)
 
 
-def as_standard_bias(builder: Builder, block: Block, bias: ir.Value, mask: Mask | None) -> Masking:
+def as_standard_bias(
+    builder: Builder, block: Block, bias: ir.Value, mask: Mask | None, may_be_lowest: bool
+) -> Masking:
     """Attention gives zeros for a row of -inf, and also for a row of the lowest float."""
     floor = np.asarray(lowest(block.dtype), block.dtype.numpy())
-    if mask is None or float(floor) in mask.hidden:
+    if may_be_lowest and (mask is None or float(floor) in mask.hidden):
         is_lowest = builder.op("Equal", bias, builder.constant(floor))
         just_above = builder.constant(np.nextafter(floor, np.zeros_like(floor)))
         bias = builder.op("Where", is_lowest, just_above, bias)

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from workers.contract.graphs import Provider
 from workers.passes.analysis import nodes
 from workers.passes.analysis.facts import Facts
 
@@ -24,11 +25,15 @@ WITHOUT_KERNEL = frozenset(
         "RandomUniformLike RoiAlign"
     ).split()
 )
+# On CUDA these have a kernel for older opsets only, and would move to the CPU.
+WITHOUT_CUDA_KERNEL = frozenset(
+    "Dropout Elu EyeLike InstanceNormalization MaxPool Selu ThresholdedRelu".split()
+)
 # Before opset 13 these flattened all axes from `axis` on.
 _FLATTENED = ("Hardmax", "LogSoftmax", "Softmax")
 
 
-def obstacle(facts: Facts) -> str | None:
+def obstacle(facts: Facts, provider: Provider = "cpu") -> str | None:
     """Why the model cannot be raised, or None if it can."""
     opset = facts.opset
     if opset >= MODERN:
@@ -38,6 +43,8 @@ def obstacle(facts: Facts) -> str | None:
     for node in facts.model.graph.all_nodes():
         if nodes.kind(node) in WITHOUT_KERNEL:
             return f"onnxruntime cannot run the model's {node.op_type} in opset {MODERN}"
+        if provider == "cuda" and nodes.kind(node) in WITHOUT_CUDA_KERNEL:
+            return f"CUDA cannot run the model's {node.op_type} in opset {MODERN}"
         if not node.domain and _changes_meaning(facts, node):
             return f"the model's {node.op_type} means something else in opset {MODERN}"
     return None

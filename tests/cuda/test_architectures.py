@@ -1,0 +1,75 @@
+"""Real exports, lowered for CUDA in fp32 and fp16: against its rules, and run on the CPU."""
+
+import shutil
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+
+from tests.cuda.rules import broken_rules
+from workers.contract.graphs import PASS_NAMES
+from workers.passes.half import to_half
+from workers.pipeline.checks.exported_model import ExportedModel, graph_files
+from workers.pipeline.optimize import optimize_graphs
+from workers.pipeline.verify import Verifier
+from workers.tasks.cases import Sampler, parity_cases
+
+QUICK = ["bert", "llama", "flan-t5"]
+WIDE = [
+    "deberta-v2",
+    "modernbert",
+    "gpt2",
+    "bloom",
+    "gemma2",
+    "bart",
+    "swin",
+    "whisper",
+    "wav2vec2",
+]
+# Of an output's largest magnitude. fp16 rounds by 5e-4 at each of some dozens of steps.
+HALF_BOUND = 2e-2
+
+
+def assert_close_at_real_tokens(subject, full, half):
+    models = [ExportedModel(folder, "cpu") for folder in (full, half)]
+    for case in parity_cases(Sampler(subject, models[0].input_names))[:3]:
+        for expected, found in zip(*(model.run(case) for model in models), strict=True):
+            name = next(iter(expected.outputs))
+            want, got = expected.outputs[name], found.outputs[name]
+            mask = expected.feed.get("attention_mask")
+            if mask is not None and "input_ids" in expected.feed and want.ndim == 3:
+                real = mask[:, -want.shape[1] :] == 1
+                want, got = want[real], got[real]
+            assert np.abs(got - want).max() <= HALF_BOUND * max(1, np.abs(want).max()), case.name
+
+
+@pytest.mark.parametrize("name", [*QUICK, *(pytest.param(n, marks=pytest.mark.wide) for n in WIDE)])
+def test_every_node_keeps_to_the_rules_in_fp32_and_in_fp16(plain_export, tmp_path, name):
+    subject, plain = plain_export(name)
+    full, half = (shutil.copytree(plain, tmp_path / each) for each in ("full", "half"))
+    graphs = optimize_graphs(graph_files(plain), full, PASS_NAMES, subject.config, "cuda")
+    assert all(block.fused for graph in graphs for block in graph.attention)
+    verifier = Verifier(subject)
+    assert (parity := verifier.verify(full)).passed, parity.failure
+
+    for path in graph_files(full):
+        model = ir.load(path)
+        assert broken_rules(model) == []
+        ends = [*model.graph.inputs, *model.graph.outputs]
+        types = {
+            value.name: ir.DataType.FLOAT16
+            if value.name.startswith(("past", "present"))
+            else value.dtype
+            for value in ends
+        }
+        to_half(model, provider="cuda")
+        assert broken_rules(model) == []
+        assert {v.name: v.dtype for v in (*model.graph.inputs, *model.graph.outputs)} == types
+        ir.save(model, half / path.name)
+        weights = [v.const_value for graph in model.graphs() for v in graph.initializers.values()]
+        assert {w.dtype for w in weights if w.size >= 64 * 64 and len(w.shape) == 2} == {
+            ir.DataType.FLOAT16
+        }
+
+    assert (parity := verifier.verify_runs(half)).passed, parity.failure
+    assert_close_at_real_tokens(subject, full, half)
