@@ -10,18 +10,12 @@ carries nothing:
 A merged decoder does not read its cache in the first step, and needs no Reshape.
 """
 
-import tempfile
-from copy import deepcopy
-from pathlib import Path
-
 import numpy as np
 import onnx_ir as ir
-import onnxruntime
-from optimum.onnxruntime import ORTModelForCausalLM
-from optimum.onnxruntime.modeling_seq2seq import ORTDecoderForSeq2Seq
 from transformers import PretrainedConfig
 
 from workers.pipeline.quiet import quiet
+from workers.tasks.loader_cache import guessed_cache
 
 
 def accept_the_loaders_cache(model: ir.Model, config: PretrainedConfig) -> bool:
@@ -35,7 +29,8 @@ def accept_the_loaders_cache(model: ir.Model, config: PretrainedConfig) -> bool:
     if not caches:
         return False
     merged = any(value.name == "use_cache_branch" for value in graph.inputs)
-    guess = _loaders_guess(config, merged)
+    with quiet():
+        guess = guessed_cache(config, merged)
     wrong = {
         value: (heads, size)
         for value, (heads, size) in caches.items()
@@ -62,24 +57,3 @@ def _reshape_on_entry(graph: ir.Graph, cache: ir.Value, heads: int, size: int) -
     graph.insert_before(graph[0], [shape, reshape])
     for node, index in readers:
         node.replace_input_with(index, reshaped)
-
-
-def _loaders_guess(config: PretrainedConfig, merged: bool) -> tuple[int, int] | None:
-    """Ask the loader itself, on a graph with no weights. None where it makes no single guess."""
-    tokens = ir.val("input_ids", ir.DataType.INT64, ["batch_size", "sequence_length"])
-    copy = ir.node("Identity", [tokens], outputs=[ir.val("logits", tokens.dtype, tokens.shape)])
-    graph = ir.Graph([tokens], copy.outputs, nodes=[copy], opset_imports={"": 18}, name="probe")
-    with tempfile.TemporaryDirectory() as folder, quiet():
-        path = Path(folder, "model.onnx")
-        ir.save(ir.Model(graph, ir_version=9), path)
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1
-        session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-        try:
-            if merged:
-                loader = ORTDecoderForSeq2Seq(deepcopy(config), session)
-                return loader.num_attention_heads, loader.embed_size_per_head
-            loader = ORTModelForCausalLM(config=deepcopy(config), session=session)
-            return loader.num_key_value_heads, loader.embed_size_per_head
-        except AttributeError:
-            return None

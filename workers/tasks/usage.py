@@ -12,6 +12,7 @@ from optimum.utils import is_transformers_version
 from workers.contract.graphs import Provider
 from workers.tasks.dummy_samples import onnx_config_of
 from workers.tasks.form import SOURCES, Form, accepts, form_of
+from workers.tasks.loader_cache import guesses_the_cache_right
 from workers.tasks.media_samples import audio_inputs, has_fixed_window, image_inputs
 from workers.tasks.subject import Subject
 from workers.tasks.text_samples import token_ids, vocabulary_of
@@ -115,6 +116,16 @@ def usage_form(subject: Subject) -> Form:
     return replace(form, source=source, outputs=("logits",))
 
 
+def loader_can_bind(subject: Subject) -> bool:
+    """With IO binding, its default on CUDA, Optimum's loader must know each output's size ahead."""
+    form = usage_form(subject)
+    if not form.decoder:
+        return not (form.source == "image" and subject.task == "feature-extraction")
+    # It gives an encoder-decoder's logits a row for every token.
+    is_cut_short = subject.last_logits and form.decoder == "cross"
+    return not is_cut_short and guesses_the_cache_right(subject)
+
+
 def usage_snippet(subject: Subject, provider: Provider = "cpu", folder: str = ".") -> str:
     form = usage_form(subject)
     if form.source == "text" and not _text_fits(subject, form):
@@ -129,8 +140,8 @@ def usage_snippet(subject: Subject, provider: Provider = "cpu", folder: str = ".
     if form.source == "audio" and form.decoder:
         loader = "ORTModelForSpeechSeq2Seq"
     on = ', provider="CUDAExecutionProvider"' if provider == "cuda" else ""
-    if on and form.source == "image" and subject.task == "feature-extraction":
-        on += ", use_io_binding=False"  # It cannot tell a feature map's size beforehand.
+    if on and not loader_can_bind(subject):
+        on += ", use_io_binding=False"
     setup = [place, f"model = {loader}.from_pretrained(folder{on})"]
     classes = []
     worded = form.source == "text" or form.decoder or subject.task in WORDED_RESULTS
@@ -268,6 +279,8 @@ def _call(subject: Subject, form: Form, names: set[str]) -> list[str]:
 
 def _bare_sessions(place: str, provider: Provider) -> str:
     name = "CUDAExecutionProvider" if provider == "cuda" else "CPUExecutionProvider"
+    if provider == "cuda":
+        place = f"onnxruntime.preload_dlls()  # CUDA and cuDNN, if pip installed them\n{place}"
     return f"""from pathlib import Path
 
 import onnxruntime
