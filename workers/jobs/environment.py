@@ -1,12 +1,11 @@
 """The secrets in the environment: withheld from the pipeline's process, and hidden in text."""
 
-import json
 import os
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
+from workers.contract.secrets import SECRET_NAME, hide_values
 from workers.contract.settings import PIPELINE_VARIABLES
-from workers.contract.urls import HIDDEN, credentials_in, hide_credentials
+from workers.contract.urls import hide_credentials
 
 HUB_TOKENS = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
 
@@ -24,44 +23,21 @@ _PREFIXES = (
     *("HF_", "HUGGINGFACE_", "TRANSFORMERS_", "TOKENIZERS_", "TORCH", "PYTORCH_", "ORT_"),
     *("OMP_", "MKL_", "KMP_", "OPENBLAS_", "CUDA_", "CUDNN_", "CUBLAS_", "NVIDIA_"),
 )
-_SECRET = re.compile(r"(TOKEN|SECRET|PASSWORD|KEY|CREDENTIAL)S?(_|$)")
-# These say where a secret is kept, or whether one is used.
-_NO_SECRET = re.compile(r"_(PATH|FILE|DIR|URI)$|DISABLE")
-# Hiding a shorter "secret" would garble ordinary words.
-_MIN_SECRET_LENGTH = 8
 
 
 def child_environment(parent: Mapping[str, str]) -> dict[str, str]:
     return {
         name: value
         for name, value in parent.items()
-        if name in _NAMES or (name.startswith(_PREFIXES) and not _SECRET.search(name))
+        if name in _NAMES or (name.startswith(_PREFIXES) and not SECRET_NAME.search(name))
     }
 
 
 def hide_tokens(text: str) -> str:
     """For what the pipeline's process says, which can hold only the secrets that it was given."""
-    return _hide(text, child_environment(os.environ))
+    return hide_values(text, child_environment(os.environ))
 
 
 def hide_secrets(text: str) -> str:
     """For what any other process says: also the credentials in every URL."""
-    return _hide(hide_credentials(text), os.environ)
-
-
-def _hide(text: str, environment: Mapping[str, str]) -> str:
-    secrets = {one for one in _secrets(environment) if len(one) >= _MIN_SECRET_LENGTH}
-    escaped = {json.dumps(one, ensure_ascii=False)[1:-1] for one in secrets}
-    # The longest first: one may hold another.
-    for secret in sorted(secrets | escaped, key=len, reverse=True):
-        text = text.replace(secret, HIDDEN)
-    return text
-
-
-def _secrets(environment: Mapping[str, str]) -> Iterator[str]:
-    for name, value in environment.items():
-        if _SECRET.search(name) and not _NO_SECRET.search(name):
-            yield value.strip()
-            yield from (part.strip() for part in value.split(","))
-        elif "://" in value:
-            yield from credentials_in(value)
+    return hide_values(hide_credentials(text), os.environ)

@@ -1,13 +1,11 @@
 """The child process: carry out the one order on standard input (see `workers.contract.orders`)."""
 
-import errno
 import faulthandler
 import os
 import sys
 import threading
 import traceback
 
-from workers.contract.errors import ErrorCode, KilnError
 from workers.contract.graphs import EXACT_PASSES
 from workers.contract.orders import (
     ORDER,
@@ -21,8 +19,7 @@ from workers.contract.orders import (
 )
 from workers.contract.progress import Emit, Log
 from workers.contract.report import CheckFailed
-
-_MAX_CAUSE_CHARACTERS = 500
+from workers.pipeline.failures import explain, without_secrets
 
 
 def main() -> None:
@@ -43,9 +40,9 @@ def main() -> None:
     try:
         result = _carry_out(ORDER.validate_json(text), send)
     except Exception as error:
-        traceback.print_exc()
+        sys.stderr.write(without_secrets(traceback.format_exc()))
         report = error.report if isinstance(error, CheckFailed) else None
-        result = Failed(error=_explain(error).info, report=report)
+        result = Failed(error=explain(error).info, report=report)
     sys.stdout.flush()
     send(result)
 
@@ -78,24 +75,6 @@ def _carry_out(order: Order, emit: Emit) -> Result:
         emit=emit,
     )
     return Rewritten(report=report)
-
-
-def _explain(error: Exception) -> KilnError:
-    if isinstance(error, KilnError):
-        return error
-    if isinstance(error, MemoryError):
-        return KilnError(
-            ErrorCode.OUT_OF_MEMORY,
-            "The run is out of memory. Use a machine with more, or smaller workloads.",
-        )
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return KilnError(ErrorCode.DISK_FULL, "The disk is full. Free some space and run it again.")
-    cause = " ".join(f"{type(error).__name__}: {error}".split())[:_MAX_CAUSE_CHARACTERS]
-    return KilnError(
-        ErrorCode.INTERNAL,
-        f"onnxkiln met an error that it did not expect ({cause}). Please report it, with the "
-        "worker's log or the output of --verbose.",
-    )
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import huggingface_hub.constants
 import pytest
 
-from tests.checkpoints import edit_json, refusal, resolved
+from tests.checkpoints import edit_json, optimized, refusal, resolved
 from tests.mock_hub import Repo, serve_hub
 from tests.zoo import build_model, save_model
 from workers.contract.errors import ErrorCode
@@ -73,6 +73,18 @@ def test_the_token_reaches_every_request(hub, repo, tmp_path, monkeypatch):
 
     assert sum(file.endswith(".safetensors") for file in hub.downloaded()) > 1
     assert {header for _, _, header in hub.requests} == {"Bearer hf_secret"}
+
+
+def test_the_artifact_holds_neither_the_token_nor_the_hubs_address(
+    hub, repo, tmp_path, monkeypatch
+):
+    repo.token = "hf_averysecrettoken"
+    monkeypatch.setenv("HF_TOKEN", repo.token)
+    output, _ = optimized(MODEL, tmp_path)
+    content = b"".join(path.read_bytes() for path in output.rglob("*") if path.is_file())
+    assert repo.commit.encode() in content
+    assert repo.token.encode() not in content
+    assert hub.url.encode() not in content
 
 
 def test_a_download_reports_progress_while_it_runs(repo, tmp_path):
