@@ -29,7 +29,7 @@ def to_half(
     """Convert in place, and name the nodes that still compute in fp32.
 
     `keep` names nodes that must. `peaks` has the largest finite magnitude of each of the
-    `values_to_watch`, in fp32. Inputs and outputs keep their types, but for the cache's.
+    `watched_values`, in fp32. Inputs and outputs keep their types, but for the cache's.
     """
     LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     facts = Facts(model)

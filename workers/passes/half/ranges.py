@@ -31,7 +31,14 @@ _TOWARDS_A_DIVISION = MOVING | set(
 
 
 def values_to_watch(model: ir.Model) -> list[str]:
-    """The values whose largest finite magnitude `to_half` wants, those in branches too."""
+    return [str(value.name) for value in watched_values(model)]
+
+
+def watched_values(model: ir.Model) -> list[ir.Value]:
+    """Those whose largest finite magnitude `to_half` wants, in branches too.
+
+    Two branches may use one name, even for values of different types; the larger peak counts.
+    """
     facts = Facts(model)
     computed = (
         value
@@ -39,7 +46,7 @@ def values_to_watch(model: ir.Model) -> list[str]:
         if nodes.kind(node) != "Constant" and not _only_moves(facts, node)
         for value in node.outputs
     )
-    return [value.name for value in floats(facts, (*model.graph.inputs, *computed)) if value.name]
+    return [value for value in floats(facts, (*model.graph.inputs, *computed)) if value.name]
 
 
 def in_order(graph: ir.Graph) -> Iterator[ir.Node]:

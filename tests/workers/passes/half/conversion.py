@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from tests.workers.passes.graphs import run, session
 from workers.passes.analysis.facts import Facts
-from workers.passes.half import to_half, values_to_watch
+from workers.passes.half import to_half, watched_values
 
 
 def copy_of(proto):
@@ -24,7 +24,7 @@ def values(proto, names, feed):
 
 
 def peaks_of(proto, feed):
-    names = values_to_watch(copy_of(proto))
+    names = [value.name for value in watched_values(copy_of(proto))]
     found = values(proto, names, feed)
     return {n: float(np.abs(found[n][np.isfinite(found[n])]).max(initial=0)) for n in names}
 
