@@ -117,9 +117,11 @@ def _result(workload: Workload, load: Load, rounds: Rounds) -> WorkloadResult:
 
 def _summary(result: WorkloadResult) -> str:
     before, after, gain = result.baseline.p50_ms, result.optimized.p50_ms, result.speedup
+    noise = ", within the noise" if gain.low <= 1 <= gain.high else ""
     return (
         f"{result.workload.name}: {before.value:.2f} ms to {after.value:.2f} ms, "
-        f"{gain.value:.2f}x ({gain.low:.2f} to {gain.high:.2f}), {result.optimized.runs} runs"
+        f"{gain.value:.2f}x ({gain.low:.2f} to {gain.high:.2f}){noise}, "
+        f"{result.optimized.runs} runs"
     )
 
 
