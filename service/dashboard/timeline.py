@@ -53,8 +53,9 @@ def build_timeline(job: Job, events: Sequence[Event], now: datetime) -> Timeline
             download = event
         elif event.type == "log":
             log.append(Line(event.time, event.level, event.message))
+    ran_nothing = job.reused_from and job.finished and not steps
     return Timeline(
-        [steps.get(stage, Step(stage)) for stage in STAGES],
+        [] if ran_nothing else [steps.get(stage, Step(stage)) for stage in STAGES],
         download if job.status == "running" else None,
         log,
     )

@@ -15,7 +15,7 @@ from workers.contract.measurements import Interval
 from workers.contract.report import Candidate
 
 _LEFT, _RIGHT = 18, 90  # Percent. The vertical axis has its labels inside the left margin.
-_TOP, _BOTTOM, _HEIGHT = 62, 262, 330  # Pixels.
+_TOP, _BOTTOM, _HEIGHT = 72, 272, 346  # Pixels.
 _LINE = 14  # The height of a line of text.
 _LABEL_WIDTH = 30  # Percent: the longest label, on a phone.
 _COLOURS = {"delivered": "#b8490f", "passed": "#68675f", "failed": "#b92626"}

@@ -31,6 +31,9 @@ def test_a_shared_run_is_named_and_an_expired_artifact_is_not_offered(stage):
         f"/ui/jobs/{first}"
     )
 
+    reused = f"/ui/jobs/{stage.service.submit('test/shared', revision=COMMIT)}"
+    assert "has the result of" in stage.words(reused) and "No stage ran" in stage.words(reused)
+
     brief = stage.home.settings.model_copy(update={"artifact_retention_days": 1e-9})
     enforce_retention(stage.home.engine, brief)
     page = stage.words(path)
