@@ -1,5 +1,7 @@
 """The search is given timings, so that no test depends on the machine's speed."""
 
+from itertools import combinations
+
 import onnx_ir as ir
 import pytest
 
@@ -46,7 +48,8 @@ class Bench:
 
     def measure(self):
         self.measured += 1
-        return timing(self.speed(self))
+        speed = self.speed(self)
+        return speed if isinstance(speed, Benchmark) else timing(speed)
 
     def settle(self, named=False):
         timed = keep_fast_passes(self.sound, self.attempt, self.measure, named)
@@ -79,13 +82,37 @@ def test_one_slow_measurement_drops_nothing():
 
 
 @pytest.mark.parametrize(
-    "costly", [*([name] for name in PASSES), ["expand-removal", "skip-padding"]]
+    "costly", [list(names) for count in (1, 2, 3) for names in combinations(PASSES, count)]
 )
 def test_the_passes_that_cost_the_time_are_dropped_and_no_others(costly):
     timed, dropped = Bench(lambda bench: 0.7 if set(costly) & set(bench.built) else 1.3).settle()
     assert dropped == costly
     assert timed.benchmark.speedup.value == 1.3
     assert "0.70x" in timed.sound.dropped[0].reason
+
+
+def test_two_measurements_that_are_slow_on_different_workloads_drop_nothing():
+    bench = Bench(lambda bench: timing(0.8, 2.0) if bench.measured == 1 else timing(2.0, 0.8))
+    timed, dropped = bench.settle()
+    assert (dropped, timed.notes, bench.measured) == ([], (), 2)
+
+
+def test_a_noisy_measurement_does_not_blame_a_pass():
+    def speed(bench):
+        noise = 0.01 if "skip-padding" in bench.built else 0.4
+        return timing(0.7, noise=noise) if "expand-removal" in bench.built else 1.3
+
+    assert Bench(speed).settle()[1] == ["expand-removal"]
+
+
+def test_a_choice_of_passes_that_raises_does_not_end_the_job():
+    def right(names):
+        if "skip-padding" not in names:
+            raise KeyError("a pass's fault")
+        return True
+
+    bench = Bench(lambda bench: 0.7 if "clean-up" in bench.built else 1.3, right=right)
+    assert bench.settle()[1] == ["clean-up"]
 
 
 def test_a_faster_choice_that_breaks_parity_is_not_taken():
