@@ -2,6 +2,7 @@
 
 from typing import Annotated
 
+from anyio import CapacityLimiter, to_thread
 from fastapi import APIRouter, Query, Response
 from pydantic import BaseModel, Field
 
@@ -14,6 +15,9 @@ from workers.contract.job import Job, JobPage, Status
 from workers.contract.report import Report
 
 MAX_PAGE_SIZE = 500
+# Clients poll their jobs. A few threads serve them in order and on pooled connections; forty
+# would fight over the interpreter, and leave some waiting much longer than the rest.
+_POLLERS = CapacityLimiter(4)
 
 router = APIRouter(prefix="/jobs", tags=["jobs"])
 
@@ -41,12 +45,9 @@ def list_jobs(jobs: Jobs, wanted: Annotated[JobFilter, Query()]) -> JobPage:
     )
 
 
-@router.get(
-    "/{id}", summary="Read a job", response_model=Job, responses=documented(ErrorCode.JOB_NOT_FOUND)
-)
-def read_job(id: str, jobs: Jobs) -> Response:
-    # Clients poll this. Given a model, FastAPI would take a second trip to a thread to check it.
-    return Response(jobs.get(id).model_dump_json(), media_type="application/json")
+@router.get("/{id}", summary="Read a job", responses=documented(ErrorCode.JOB_NOT_FOUND))
+async def read_job(id: str, jobs: Jobs) -> Job:
+    return await to_thread.run_sync(jobs.get, id, limiter=_POLLERS)
 
 
 @router.get(
