@@ -1,7 +1,7 @@
 """The built-in images: drawn scenes, shapes, patterns and writing, the same at every run.
 
 They have what decides a layer's range in a photograph (edges, texture at every scale, shade and
-blur), but show nothing that a classifier knows.
+blur), but little that a classifier knows.
 """
 
 import io
@@ -23,7 +23,7 @@ def pictures() -> Iterator[NamedFile]:
     painters = (_landscape, _still_life, _town, _pattern, _leaves, _marble, _face, _writing)
     for index in range(COUNT):
         random = np.random.default_rng(index)
-        painter = painters[index % len(painters)]
+        painter = painters[sum(divmod(index, len(painters))) % len(painters)]  # No fixed stride.
         picture = _photographed(random, painter(random, *_SIZES[index % len(_SIZES)]))
         file = io.BytesIO()
         picture.save(file, "JPEG", quality=90)

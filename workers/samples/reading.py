@@ -2,24 +2,20 @@
 
 import io
 import os
-import re
 import unicodedata
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from itertools import islice
 from pathlib import Path
 
 from workers.contract.samples import SampleLimits
+from workers.samples.folders import files_in, is_clutter, reading
 from workers.samples.media import checked_media, media_kind
 from workers.samples.refusals import check_bytes, check_count, invalid, listed, shown
 from workers.samples.text_files import read_text_file
-from workers.samples.texts import from_request
-from workers.samples.value import MANIFEST, NamedFile, Samples, load
+from workers.samples.value import NamedFile, Samples
 
-# What file managers, archivers and office programs leave beside a user's files.
-_CLUTTER = re.compile(
-    r"(^|/)(\.(?!\.?/)|~\$|__MACOSX/|@eaDir/|(eh)?thumbs\.db$|desktop\.ini$)", re.IGNORECASE
-)
 # These are zips too, with one of these entries.
 _OFFICE_ENTRIES = frozenset({"[Content_Types].xml", "mimetype", "Index/Document.iwa"})
 # A clip or an image may have a transcript or labels beside it.
@@ -29,25 +25,25 @@ _DEFAULT_LIMITS = SampleLimits()
 
 def read_samples(path: Path, limits: SampleLimits = _DEFAULT_LIMITS) -> Samples:
     """A file, a zip, or a folder with its subfolders."""
-    try:
-        if path.is_dir():
-            return _read(list(_folder(path, limits)), limits)
-        with path.open("rb") as source:  # It may be a pipe, which has no size.
-            return read_uploads([(path.name, source.read(limits.bytes + 1))], limits)
-    except OSError as error:
-        raise invalid(
-            f"Cannot read the samples at {shown(str(error.filename or path))} ({error.strerror}). "
-            "Give the path of a file or folder."
-        ) from None
+    with reading(path):
+        if not path.is_dir():
+            with path.open("rb") as source:  # It may be a pipe, which has no size.
+                return read_uploads([(path.name, source.read(limits.bytes + 1))], limits)
+        paths = dict(islice(files_in(path), _FILES_PER_SAMPLE * (limits.count + 1)))
+        check_count(len(paths) // _FILES_PER_SAMPLE, limits)
+        check_bytes(sum(file.stat().st_size for file in paths.values()), limits)
+        return _read([(name, file.read_bytes()) for name, file in paths.items()], limits)
 
 
 def read_uploads(files: Sequence[NamedFile], limits: SampleLimits = _DEFAULT_LIMITS) -> Samples:
     """One file of texts, images, clips, or one zip of these. Without a name, content decides."""
     check_bytes(sum(len(data) for _, data in files), limits)
     if len(files) > 1:
-        files = [file for file in files if not _CLUTTER.search(_slashed(file[0]))]
+        files = [file for file in files if not is_clutter(_slashed(file[0]))]
     if len(files) == 1 and files[0][1].startswith((b"PK\x03\x04", b"PK\x05\x06")):
         return _read_zip(*files[0], limits)
+    if len(files) > 1 and (zips := [name for name, _ in files if name.lower().endswith(".zip")]):
+        raise invalid(f"{shown(zips[0])} is a zip among other files. Put them all in one zip.")
     return _read(files, limits)
 
 
@@ -66,38 +62,16 @@ def _read(files: Sequence[NamedFile], limits: SampleLimits) -> Samples:
     )
 
 
-def _folder(root: Path, limits: SampleLimits) -> Iterator[NamedFile]:
-    paths: list[tuple[str, Path]] = []
-    for folder, subfolders, names in os.walk(root, onerror=_raise, followlinks=True):
-        # A link to a folder above would never end.
-        above = {path.resolve() for path in (Path(folder), *Path(folder).parents)}
-        subfolders[:] = [
-            name
-            for name in subfolders
-            if not _CLUTTER.search(f"{name}/") and Path(folder, name).resolve() not in above
-        ]
-        for path in (Path(folder, name) for name in names if not _CLUTTER.search(name)):
-            paths.append((path.relative_to(root).as_posix(), path))
-        check_count(len(paths) // _FILES_PER_SAMPLE, limits)
-    check_bytes(sum(path.stat().st_size for _, path in paths), limits)
-    return ((name, path.read_bytes()) for name, path in paths if path.is_file())
-
-
-def _raise(error: OSError) -> None:
-    raise error
-
-
 def _read_zip(name: str, data: bytes, limits: SampleLimits) -> Samples:
     label = shown(name or "upload")
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            names = set(archive.namelist())
-            if names & _OFFICE_ENTRIES:
+            if _OFFICE_ENTRIES.intersection(archive.namelist()):
                 raise invalid(f"{label} is a spreadsheet or a document. Save it as CSV or text.")
             entries = [
                 entry
                 for entry in archive.infolist()
-                if not entry.is_dir() and not _CLUTTER.search(_slashed(entry.filename))
+                if not entry.is_dir() and not is_clutter(_slashed(entry.filename))
             ]
             check_count(len(entries) // _FILES_PER_SAMPLE, limits)
             _check_entries(label, entries, limits)
@@ -107,10 +81,7 @@ def _read_zip(name: str, data: bytes, limits: SampleLimits) -> Samples:
         raise invalid(f"{label} is a damaged or incomplete zip. Make it again.") from None
     except NotImplementedError:
         raise invalid(f"{label} is a zip of an unusual kind. Make it with `zip -r`.") from None
-    if MANIFEST not in names:
-        return _read(files, limits)
-    saved = load(io.BytesIO(data))
-    return _read(saved.files, limits) if saved.files else from_request(saved.texts, limits)
+    return _read(files, limits)
 
 
 def _check_entries(label: str, entries: Iterable[zipfile.ZipInfo], limits: SampleLimits) -> None:

@@ -10,6 +10,7 @@ from workers.samples.columns import text_columns
 from workers.samples.refusals import invalid, shown
 from workers.samples.texts import Row
 
+_START = re.compile(r'[\s\[]*\{\s*"[^"\n]*"\s*:|\s*\[[\s\[]*"[^\n]*"\s*[,\]]')
 _BETWEEN = re.compile(r"[\s,\ufeff\x1a]*")
 
 
@@ -26,7 +27,7 @@ def read_records(text: str, source: str, one_per_line: bool) -> Iterator[Row]:
 
 def is_records(text: str) -> bool:
     """For a file whose name does not say."""
-    return bool(re.match(r'\s*(\[\s*)*(\{\s*"[^"\n]*"\s*:|(?<=[\[\s])"[^\n]*"\s*[,\]])', text))
+    return bool(_START.match(text))
 
 
 def _values(text: str, source: str) -> Iterator[tuple[str, Any]]:

@@ -1,17 +1,16 @@
 """CSV and TSV: find the separator and the header, then read the text columns."""
 
 import csv
-import io
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, zip_longest
 
 from workers.contract.errors import KilnError
 from workers.samples.columns import ADVICE, names_text, text_columns
 from workers.samples.refusals import invalid, shown
-from workers.samples.texts import Row, trimmed
+from workers.samples.texts import Row, lines_of, trimmed
 
 csv.field_size_limit(2**31 - 1)  # Ours is the limit that a refusal should name.
 
@@ -34,7 +33,7 @@ class Header:
 def read_table(text: str, source: str) -> Iterator[Row]:
     header = find_header(text)
     if header is None:
-        first = next(filter(None, (trimmed(line).strip(",;") for line in io.StringIO(text))), None)
+        first = next(filter(None, (trimmed(line).strip(",;") for line in lines_of(text))), None)
         if first is None:
             return
         raise invalid(
@@ -77,18 +76,24 @@ def find_header(text: str) -> Header | None:
 
 def _header(text: str, separator: str, skip: bool) -> Header | None:
     """The first row of names, below rows that are narrower: a title, a date, a note."""
-    widest = 0
-    with suppress(csv.Error):
-        for line, cells in islice(_rows(text, separator, strict=False), skip, _MAX_TITLE_ROWS):
-            width = sum(map(bool, cells))
-            alone = separator == _ONE_COLUMN
-            if alone and re.search("[,;\t|]", cells[0]):
-                continue
-            fits = (width > widest or widest == 1) and (alone or len(cells) > 1)
-            if fits and all(map(_NAME.fullmatch, cells)) and names_text(cells):
-                return Header(separator, line, cells)
-            widest = max(widest, width)
-    return None
+    rows = list(islice(_rows(text, separator, strict=False), skip, _MAX_TITLE_ROWS))
+    found, widest = None, 0
+    for (line, cells), (_, below) in zip_longest(rows, rows[1:], fillvalue=(0, [])):
+        width = sum(map(bool, cells))
+        if separator == _ONE_COLUMN and re.search("[,;\t|]", cells[0]):
+            continue
+        if (width > widest or widest == 1) and _are_names(cells):
+            # A lone "Text" was the title if a wider header follows, with rows that fit it.
+            if found is None or (width > 1 and len(below) == len(cells)):
+                found = Header(separator, line, cells)
+            if width > 1:
+                break
+        widest = max(widest, width)
+    return found if found and (len(found.names) > 1 or separator == _ONE_COLUMN) else None
+
+
+def _are_names(cells: list[str]) -> bool:
+    return all(map(_NAME.fullmatch, cells)) and names_text(cells)
 
 
 def _body(text: str, header: Header, source: str) -> Iterator[tuple[int, list[str]]]:
@@ -115,7 +120,7 @@ def _rows(
 ) -> Iterator[tuple[int, list[str]]]:
     """Each row that is not empty, with the line on which it starts. An error holds that line."""
     reader = csv.reader(
-        io.StringIO(text),
+        lines_of(text),
         delimiter=separator,
         skipinitialspace=separator != " ",
         strict=strict,

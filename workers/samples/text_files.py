@@ -1,21 +1,23 @@
 """A file of texts: decode it, and read it as lines, a table or JSON."""
 
-import io
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import PurePosixPath
-
-from charset_normalizer import from_bytes
 
 from workers.contract.samples import SampleLimits
 from workers.samples.records import is_records, read_records
-from workers.samples.refusals import invalid, shown
+from workers.samples.refusals import check_count, invalid, shown
 from workers.samples.tables import is_table, read_table
-from workers.samples.texts import Row, collect
+from workers.samples.texts import Row, collect, lines_of
 from workers.samples.value import Samples
 
-# What editors and spreadsheets write. The other code pages cannot be told apart by a short file.
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+# Only these and Windows-1252 are tried: a short file does not tell one code page from another.
+_WIDE_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32"]
+# Accented letters, quotation marks and dashes.
+_UTF8 = re.compile(rb"\xc3[\x80-\xbf]|\xe2\x80[\x80-\xbf]")
+# Empty rows count as no samples, but take time. A spreadsheet may write a million of them.
+_MAX_LINES_PER_SAMPLE = 1000
 _OTHER_FORMATS = {
     rb"\xd0\xcf\x11\xe0|\{\\rtf|%PDF-": "a spreadsheet or a document. Save it as CSV or plain text",
     rb"PAR1\x15|ARROW1|\xff\xff\xff\xff": "a Parquet or Arrow table. Export it as JSON Lines",
@@ -30,14 +32,29 @@ def read_text_file(name: str, data: bytes, limits: SampleLimits) -> Samples:
     for signature, verdict in _OTHER_FORMATS.items():
         if re.match(signature, data, re.DOTALL):
             raise invalid(f"{source} is {verdict}.")
-    decoded = from_bytes(data, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
+    text = re.sub(r"\r\r?\n|\r", "\n", _decode(data, source).removeprefix("\ufeff"))
+    check_count(text.count("\n") // _MAX_LINES_PER_SAMPLE, limits)
+    return collect(_rows(text, PurePosixPath(name).suffix.lower(), source), source, limits)
+
+
+def _decode(data: bytes, source: str) -> str:
+    from charset_normalizer import from_bytes  # `submit` uses this package, and runs without it.
+
+    # The library judges by how plausible the text looks, and takes odd UTF-8 for Chinese UTF-16.
+    wide = b"\0" in data
+    if not wide:
+        with suppress(UnicodeDecodeError):
+            return data.decode()
+    encodings = _WIDE_ENCODINGS if wide else ["cp1252", "utf_16"]
+    decoded = from_bytes(data, cp_isolation=encodings, preemptive_behaviour=False).best()
     if decoded is None:
         raise invalid(
-            f"{source} is not text in UTF-8, UTF-16 or Windows-1252, and no image or "
-            "audio. Save it as UTF-8."
+            f"{source} is not text in UTF-8, UTF-16 or Windows-1252, and no image or audio. "
+            "Save it as UTF-8."
         )
-    text = re.sub(r"\r+\n?", "\n", str(decoded).removeprefix("\ufeff"))
-    return collect(_rows(text, PurePosixPath(name).suffix.lower(), source), source, limits)
+    if decoded.encoding == "cp1252" and _UTF8.search(data):
+        raise invalid(f"{source} mixes UTF-8 with another encoding. Save all of it as UTF-8.")
+    return str(decoded)
 
 
 def _rows(text: str, suffix: str, source: str) -> Iterator[Row]:
@@ -46,4 +63,4 @@ def _rows(text: str, suffix: str, source: str) -> Iterator[Row]:
     # Excel gives its tab-separated files the suffix .txt.
     if suffix in (".csv", ".tsv", ".tab") or is_table(text):
         return read_table(text, source)
-    return ((f"Line {n} of {source}", [line]) for n, line in enumerate(io.StringIO(text), 1))
+    return ((f"Line {n} of {source}", [line]) for n, line in enumerate(lines_of(text), 1))

@@ -1,7 +1,7 @@
 """What holds for texts wherever they come from: trimmed, of one kind, and within the limits."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from workers.contract.samples import SampleLimits
 from workers.samples.refusals import check_count, invalid
@@ -46,6 +46,11 @@ def collect(rows: Iterable[Row], source: str, limits: SampleLimits) -> Samples:
     if not found:
         raise invalid(f"{source} holds no text. Give at least one sample.")
     return Samples("pairs" if len(found[0]) == 2 else "text", tuple(found))
+
+
+def lines_of(text: str) -> Iterator[str]:
+    """Unlike `splitlines`, it copies little, and breaks at no form feed or U+2028."""
+    return (line[0] for line in re.finditer(r"[^\n]*\n|[^\n]+", text))
 
 
 def trimmed(text: str) -> str:

@@ -14,7 +14,7 @@ from workers.contract.samples import SampleKind
 from workers.samples.refusals import invalid
 
 # The zip's first entry. Stored uploads depend on this layout.
-MANIFEST = "onnxkiln-samples.json"
+_MANIFEST = "onnxkiln-samples.json"
 
 NamedFile = tuple[str, bytes]
 
@@ -34,7 +34,7 @@ class Samples:
         """Equal samples give equal bytes on any machine: no dates, and no compressor's version."""
         names = [name for name, _ in self.files]
         manifest = {"kind": self.kind, "texts": self.texts, "files": names}
-        entries = [(MANIFEST, json.dumps(manifest, ensure_ascii=False).encode())]
+        entries = [(_MANIFEST, json.dumps(manifest, ensure_ascii=False).encode())]
         entries += [(_entry(index), data) for index, (_, data) in enumerate(self.files)]
         buffer = io.BytesIO()
         with zipfile.ZipFile(buffer, "w") as archive:
@@ -66,7 +66,7 @@ def load(file: Path | BinaryIO) -> Samples:
     """What `save` wrote. It holds no limit: a zip from elsewhere goes through `read_uploads`."""
     try:
         with zipfile.ZipFile(file) as archive:
-            manifest = _Manifest.model_validate_json(archive.read(MANIFEST))
+            manifest = _Manifest.model_validate_json(archive.read(_MANIFEST))
             names = enumerate(manifest.files)
             files = tuple((name, archive.read(_entry(index))) for index, name in names)
             return Samples(manifest.kind, manifest.texts, files)
