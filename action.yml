@@ -14,6 +14,16 @@ inputs:
     description: A branch, tag or commit of the model.
   task:
     description: Inferred by default.
+  precision:
+    description: fp32 (the default), fp16, int8, int4 or auto.
+  provider:
+    description: cpu (the default) or cuda.
+  samples:
+    description: A file or folder of samples for the accuracy check, or the id of an upload.
+  accuracy:
+    description: Bounds of the accuracy check, such as mean_cosine=0.99, one on each line.
+  force:
+    description: true runs the job again even if the service could reuse a result.
   output:
     description: A folder for the artifact. Without it, nothing is downloaded.
   min-speedup:
@@ -72,6 +82,11 @@ runs:
         MODEL: ${{ inputs.model }}
         REVISION: ${{ inputs.revision }}
         TASK: ${{ inputs.task }}
+        PRECISION: ${{ inputs.precision }}
+        PROVIDER: ${{ inputs.provider }}
+        SAMPLES: ${{ inputs.samples }}
+        ACCURACY: ${{ inputs.accuracy }}
+        FORCE: ${{ inputs.force }}
         OUTPUT: ${{ inputs.output }}
         MIN_SPEEDUP: ${{ inputs.min-speedup }}
         MAX_LATENCY_MS: ${{ inputs.max-latency-ms }}
@@ -87,6 +102,15 @@ runs:
         add() { if [ -n "$2" ]; then flags+=("--$1=$2"); fi; }
         add revision "$REVISION"
         add task "$TASK"
+        add precision "$PRECISION"
+        add provider "$PROVIDER"
+        add samples "$SAMPLES"
+        while read -r line; do add accuracy "$line"; done <<<"$ACCURACY"
+        case "$FORCE" in
+          true | True | TRUE) flags+=(--force) ;;
+          false | False | FALSE | "") ;;
+          *) echo "error [invalid_value]: force should be true or false." >&2; exit 2 ;;
+        esac
         add output "$OUTPUT"
         add min-speedup "$MIN_SPEEDUP"
         add max-latency-ms "$MAX_LATENCY_MS"

@@ -25,7 +25,12 @@ _TIMEOUT = httpx.Timeout(60, connect=10)
 _PAUSE_SECONDS = 1
 # Until the service has been reached once, a wrong URL is likelier than a restart.
 _FIRST_CONTACT_SECONDS = 5
-_AWAY = (408, 429, 502, 503, 504)
+_AWAY = (408, 502, 503, 504)
+_RATE_LIMITED = "A proxy before the service asks for fewer requests (HTTP 429)."
+_TOO_LARGE_FOR_PROXY = (
+    "A proxy before the service refuses a request of this size (HTTP 413). "
+    "Send fewer samples, or raise its limit."
+)
 _PROGRESS: TypeAdapter[Progress] = TypeAdapter(Progress)
 
 T = TypeVar("T")
@@ -48,14 +53,28 @@ class RemoteJob(BaseModel):
     gates: list[GateResult] = []
     error: RemoteError | None = None
     queue_position: int | None = None
+    reused_from: str | None = None
     finished_at: str | None = None
     links: dict[str, Any]
     # All of it, as the service wrote it.
     text: str = ""
 
 
+class _Upload(BaseModel):
+    id: str
+    kind: str
+    count: int
+
+
 class _Away(Exception):
     """The service cannot answer now."""
+
+
+class _Busy(_Away):
+    """It answers, and asks for the call to be made later."""
+
+    def __init__(self, error: KilnError, seconds: float) -> None:
+        self.error, self.seconds = error, seconds
 
 
 @dataclass
@@ -65,6 +84,17 @@ class Client:
     emit: Emit
     _reached: bool = False
     _away_since: float | None = None
+
+    def upload(self, name: str, content: bytes) -> str:
+        """Returns the id of the samples, which is the same however often they are sent."""
+        files = {"files": (name, content)}
+        body = self._persist(lambda: self._read("POST", "/samples", files=files))
+        try:
+            upload = _Upload.model_validate_json(body)
+        except ValidationError:
+            raise self._foreign("with something that is not an upload") from None
+        self.emit(Log(message=f"Uploaded {upload.count:,} samples ({upload.kind}): {upload.id}"))
+        return upload.id
 
     def submit(self, body: dict[str, Any]) -> RemoteJob:
         headers = {"Idempotency-Key": uuid.uuid4().hex}  # The answer may get lost, not the job.
@@ -117,6 +147,9 @@ class Client:
         while True:
             try:
                 return call()
+            except _Busy as busy:
+                self._reached = True
+                self._wait_for_room(busy)
             except (httpx.TransportError, _Away) as error:
                 self._reached |= not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
                 self._pause(str(error) or type(error).__name__)
@@ -124,17 +157,26 @@ class Client:
     def _pause(self, cause: str) -> None:
         limit = self.patience_seconds
         limit = limit if self._reached else min(limit, _FIRST_CONTACT_SECONDS)
-        if self._away_since is None:
-            self._away_since = time.monotonic()
-            notice = f"The service does not answer. Trying again for {limit:g} s."
-            self.emit(Log(level="warning", message=notice))
-        if time.monotonic() - self._away_since >= limit:
+        if self._seconds_left(limit, "The service does not answer.") <= 0:
             advice = "Raise --reconnect-seconds." if self._reached else "Check --url."
             raise KilnError(
                 ErrorCode.SERVICE_UNREACHABLE,
                 f"{self.http.base_url} does not answer ({cause}). {advice}",
             )
         time.sleep(_PAUSE_SECONDS)
+
+    def _wait_for_room(self, busy: _Busy) -> None:
+        left = self._seconds_left(self.patience_seconds, busy.error.message)
+        if left <= 0:
+            advice = "Raise --reconnect-seconds to wait longer."
+            raise KilnError(busy.error.code, f"{busy.error.message} {advice}")
+        time.sleep(min(left, max(busy.seconds, _PAUSE_SECONDS)))
+
+    def _seconds_left(self, limit: float, cause: str) -> float:
+        if self._away_since is None:
+            self._away_since = time.monotonic()
+            self.emit(Log(level="warning", message=f"{cause} Trying again for {limit:g} s."))
+        return limit - (time.monotonic() - self._away_since)
 
     def _job(self, method: str, path: str, **options: Any) -> RemoteJob:
         body = self._read(method, path, **options)
@@ -161,11 +203,19 @@ class Client:
             problem = json.loads(response.read())
             error = RemoteError(code=problem["code"], message=problem["detail"])
         except (ValueError, KeyError, TypeError):
+            if status == 429:
+                return _Busy(
+                    KilnError(ErrorCode.UNAVAILABLE, _RATE_LIMITED), _retry_after(response)
+                )
+            if status == 413:
+                return WrongUsage(ErrorCode.REQUEST_TOO_LARGE, _TOO_LARGE_FOR_PROXY)
             # While the service is down, a proxy may answer anything, 404 included.
             if status in _AWAY or not submitting:
                 return _Away(f"HTTP {status}")
             elsewhere = response.headers.get("location")
             return self._foreign(f"{status}" + (f", pointing to {elsewhere}" if elsewhere else ""))
+        if status == 429:
+            return _Busy(error.as_error(), _retry_after(response))
         if status in _AWAY:
             return _Away(error.message)
         if status == 401:
@@ -186,6 +236,11 @@ def connect(url: str, key: str, patience_seconds: float, emit: Emit) -> Iterator
     headers = {"Authorization": f"Bearer {key}"} if key else {}
     with httpx.Client(base_url=url, headers=headers, timeout=_TIMEOUT) as http:
         yield Client(http, patience_seconds, emit)
+
+
+def _retry_after(response: httpx.Response) -> int:
+    seconds = response.headers.get("retry-after", "")
+    return int(seconds[:9]) if seconds.isdecimal() else 0
 
 
 def _events(response: httpx.Response) -> Iterator[dict[str, Any]]:

@@ -1,7 +1,7 @@
 """The commands and their flags. Each imports its work late, so that `--help` is quick."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -33,24 +33,13 @@ def _root(
 
 
 @app.command()
+@flags.with_request_flags
 def optimize(
     model: flags.Model,
     output: Annotated[
         Path, Option("--output", "-o", metavar="DIR", help="The folder for the artifact.")
     ],
-    task: flags.Task = None,
-    revision: flags.Revision = None,
-    precision: flags.Precision = "fp32",
-    logits: flags.Logits = "all",
-    provider: flags.Provider = "cpu",
-    passes: flags.Passes = None,
-    skip_passes: flags.SkipPasses = None,
-    workload: flags.Workloads = None,
-    min_speedup: flags.MinSpeedup = None,
-    max_latency_ms: flags.MaxLatency = None,
-    max_size_bytes: flags.MaxSize = None,
-    min_fused_share: flags.MinFusedShare = None,
-    gate_workload: flags.GateWorkload = None,
+    fields: dict[str, Any],
     markdown: flags.Markdown = None,
     json: flags.Json = False,
     verbose: flags.Verbose = False,
@@ -58,26 +47,11 @@ def optimize(
     """Export, optimize, check and benchmark a model."""
     from service.cli.optimize import run_optimize
 
-    fields = {
-        "task": task,
-        "revision": revision,
-        "precision": precision,
-        "logits": logits,
-        "provider": provider,
-        "passes": flags.pass_selection(passes, skip_passes),
-        "workloads": flags.workloads(workload),
-        "gates": flags.gates(
-            min_speedup=min_speedup,
-            max_latency_ms=max_latency_ms,
-            max_size_bytes=max_size_bytes,
-            min_fused_share=min_fused_share,
-            workload=gate_workload,
-        ),
-    }
     run_optimize(model, fields, output, markdown, as_json=json, verbose=verbose)
 
 
 @app.command()
+@flags.with_request_flags
 def submit(
     model: Annotated[
         str, Argument(metavar="MODEL", help="A Hub id, a Hub URL or a folder's path on the server.")
@@ -93,26 +67,19 @@ def submit(
         Path | None,
         Option("--output", "-o", metavar="DIR", help="Wait, and download the artifact to there."),
     ] = None,
-    task: flags.Task = None,
-    revision: flags.Revision = None,
-    precision: flags.Precision = "fp32",
-    logits: flags.Logits = "all",
-    provider: flags.Provider = "cpu",
-    passes: flags.Passes = None,
-    skip_passes: flags.SkipPasses = None,
-    workload: flags.Workloads = None,
-    min_speedup: flags.MinSpeedup = None,
-    max_latency_ms: flags.MaxLatency = None,
-    max_size_bytes: flags.MaxSize = None,
-    min_fused_share: flags.MinFusedShare = None,
+    *,
+    fields: dict[str, Any],
     max_regression: flags.MaxRegression = None,
-    gate_workload: flags.GateWorkload = None,
+    force: Annotated[
+        bool, Option("--force", help="Run it again even if the service could reuse a result.")
+    ] = False,
     callback_url: Annotated[
         str | None, Option(metavar="URL", help="Where the service posts the job when it has ended.")
     ] = None,
     markdown: flags.Markdown = None,
     reconnect_seconds: Annotated[
-        float, Option(metavar="S", min=0, help="How long the service may be away at a stretch.")
+        float,
+        Option(metavar="S", min=0, help="How long to wait for a service that is away or full."),
     ] = 300,
     json: Annotated[
         bool, Option("--json", help="Print the job, alone, on standard output.")
@@ -121,27 +88,10 @@ def submit(
     """Start a job on a service. The key is read from ONNXKILN_API_KEY."""
     from service.cli.submit import run_submit
 
-    fields = {
-        "task": task,
-        "revision": revision,
-        "precision": precision,
-        "logits": logits,
-        "provider": provider,
-        "passes": flags.pass_selection(passes, skip_passes),
-        "workloads": flags.workloads(workload),
-        "gates": flags.gates(
-            min_speedup=min_speedup,
-            max_latency_ms=max_latency_ms,
-            max_size_bytes=max_size_bytes,
-            min_fused_share=min_fused_share,
-            max_regression=max_regression,
-            workload=gate_workload,
-        ),
-        "callback_url": callback_url,
-    }
+    gates = flags.gates(**fields["gates"] or {}, max_regression=max_regression)
     run_submit(
         model,
-        fields,
+        fields | {"gates": gates, "force": force, "callback_url": callback_url},
         url,
         wait=wait,
         output=output,
@@ -203,7 +153,7 @@ def serve(
 
 @app.command()
 def worker() -> None:
-    """Run the jobs of a service that has the same ONNXKILN_HOME."""
+    """Run a service's jobs. It shares the service's ONNXKILN_HOME, or its database and storage."""
     from service.cli.daemons import run_lone_worker
 
     run_lone_worker()

@@ -3,7 +3,10 @@
 Only their types are read here. The request judges them, so a mistake has the code that REST gives.
 """
 
+import functools
+import inspect
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,7 +17,29 @@ Task = Annotated[
     str | None, Option(metavar="T", help="Such as text-classification. Default: inferred.")
 ]
 Revision = Annotated[str | None, Option(metavar="R", help="A branch, tag or commit.")]
-Precision = Annotated[str, Option(metavar="fp32", help="The type of the weights.")]
+Precision = Annotated[
+    str,
+    Option(
+        metavar="P",
+        help="The type of the weights: fp32, fp16, int8, int4, or auto for the fastest of them "
+        "that passes the accuracy check.",
+    ),
+]
+Samples = Annotated[
+    str | None,
+    Option(
+        metavar="FILE",
+        help="For calibration and the accuracy check: text, JSON Lines, CSV or TSV, or a folder "
+        "of images or audio. Default: a small built-in set.",
+    ),
+]
+Accuracy = Annotated[
+    list[str] | None,
+    Option(
+        metavar="METRIC=BOUND",
+        help="A bound of the accuracy check, such as mean_cosine=0.99. May be repeated.",
+    ),
+]
 Provider = Annotated[str, Option(metavar="cpu|cuda", help="Where the result will run.")]
 Logits = Annotated[
     str,
@@ -59,6 +84,62 @@ Json = Annotated[bool, Option("--json", help="Print the report, alone, on standa
 Verbose = Annotated[bool, Option("--verbose", help="Also show what the libraries print.")]
 
 
+def request_fields(
+    task: Task = None,
+    revision: Revision = None,
+    precision: Precision = "fp32",
+    samples: Samples = None,
+    accuracy: Accuracy = None,
+    logits: Logits = "all",
+    provider: Provider = "cpu",
+    passes: Passes = None,
+    skip_passes: SkipPasses = None,
+    workload: Workloads = None,
+    min_speedup: MinSpeedup = None,
+    max_latency_ms: MaxLatency = None,
+    max_size_bytes: MaxSize = None,
+    min_fused_share: MinFusedShare = None,
+    gate_workload: GateWorkload = None,
+) -> dict[str, Any]:
+    """The flags that `optimize` and `submit` share. `samples` is still a path, as it was typed."""
+    return {
+        "task": task,
+        "revision": revision,
+        "precision": precision,
+        "samples": samples,
+        "accuracy": _bounds(accuracy),
+        "logits": logits,
+        "provider": provider,
+        "passes": pass_selection(passes, skip_passes),
+        "workloads": _workloads(workload),
+        "gates": gates(
+            min_speedup=min_speedup,
+            max_latency_ms=max_latency_ms,
+            max_size_bytes=max_size_bytes,
+            min_fused_share=min_fused_share,
+            workload=gate_workload,
+        ),
+    }
+
+
+def with_request_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Typer sees the flags of `request_fields` in place of `fields`, which gets their result."""
+    shared = inspect.signature(request_fields).parameters
+
+    @functools.wraps(command)
+    def run(**given: Any) -> None:
+        fields = request_fields(**{name: given.pop(name) for name in shared})
+        command(fields=fields, **given)
+
+    parameters = [
+        parameter.replace(kind=parameter.KEYWORD_ONLY)
+        for own in inspect.signature(command).parameters.values()
+        for parameter in (shared.values() if own.name == "fields" else [own])
+    ]
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return run
+
+
 def pass_selection(only: list[str] | None, skip: list[str] | None) -> dict[str, Any]:
     return {"only": _names(only), "skip": _names(skip)}
 
@@ -67,7 +148,28 @@ def gates(**limits: float | str | None) -> dict[str, Any] | None:
     return {name: value for name, value in limits.items() if value is not None} or None
 
 
-def workloads(texts: list[str] | None) -> list[Any] | None:
+def _bounds(texts: list[str] | None) -> dict[str, float] | None:
+    bounds: dict[str, float] = {}
+    for text in _names(texts) or ():
+        name, _, number = text.partition("=")
+        metric = name.strip().lower().replace("-", "_")
+        if metric in bounds:
+            raise BadParameter(f"{metric[:80]} has two bounds. Give one.", param_hint="--accuracy")
+        try:
+            bounds[metric] = float(number)
+        except ValueError:
+            raise BadParameter(
+                f"{text[:80]!r} is not METRIC=BOUND. Write it as label_agreement=0.99.",
+                param_hint="--accuracy",
+            ) from None
+    if texts and not bounds:
+        raise BadParameter(
+            "It is empty. Write it as label_agreement=0.99.", param_hint="--accuracy"
+        )
+    return bounds or None
+
+
+def _workloads(texts: list[str] | None) -> list[Any] | None:
     if not texts:
         return None
     found: list[Any] = []

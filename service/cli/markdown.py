@@ -8,8 +8,17 @@ from pathlib import Path
 
 from service.cli.failures import WrongUsage
 from service.cli.staging import real_path
-from service.cli.summary import parity_lines, ratio
+from service.cli.summary import (
+    candidate_cells,
+    fallback_lines,
+    layer_lines,
+    parity_lines,
+    ratio,
+    reuse_lines,
+)
 from service.cli.text import printable, size
+from workers.charts.captions import allowed, basis, measured
+from workers.contract.accuracy import Accuracy
 from workers.contract.errors import ErrorCode, KilnError
 from workers.contract.gates import GateResult
 from workers.contract.measurements import Benchmark
@@ -54,6 +63,7 @@ def render(
     gates: Sequence[GateResult],
     failure: KilnError | None,
     job_url: str | None = None,
+    reused_from: str | None = None,
 ) -> str:
     cancelled = failure and failure.code == ErrorCode.JOB_CANCELLED
     word = "cancelled" if cancelled else "failed" if failure else "passed"
@@ -61,10 +71,16 @@ def render(
     if failure and failure.code != ErrorCode.GATE_FAILED:
         blocks.append(f"`{failure.code}`: {plain(failure.message)}")
     if gates:
-        rows = ((plain(gate.gate), _verdict(gate), plain(gate.message)) for gate in gates)
+        rows = ((plain(gate.gate), _verdict(gate.verdict), plain(gate.message)) for gate in gates)
         blocks.append(_table(("Gate", "Verdict", "Measured"), rows))
     if report:
-        blocks.append("\n".join(f"- **{label}:** {plain(text)}" for label, text in _facts(report)))
+        facts = (*_facts(report), *reuse_lines(reused_from))
+        blocks.append("\n".join(f"- **{label}:** {plain(text)}" for label, text in facts))
+    if report and report.accuracy:
+        blocks += [basis(report.accuracy), _accuracy(report.accuracy)]
+    if report and report.candidates:
+        head = ("Candidate", "Outcome", "Speed-up", "Accuracy", "Size", "Why not")
+        blocks.append(_table(head, ([*map(plain, candidate_cells(c))] for c in report.candidates)))
     if report and report.benchmark:
         blocks.append(_workloads(report.benchmark))
     if job_url:
@@ -89,6 +105,8 @@ def _facts(report: Report) -> Iterator[tuple[str, str]]:
         yield "Size", " to ".join(sizes)
     for label, text in parity_lines(report.parity):
         yield label or "Failed case", text
+    for label, text in (*layer_lines(report), *fallback_lines(report)):
+        yield label or "Kept", text
     blocks = [block for graph in report.graphs for block in graph.attention]
     yield "Attention", f"{sum(block.fused for block in blocks)} of {len(blocks)} blocks fused"
     reasons = Counter(block.reason for block in blocks if not block.fused)
@@ -101,6 +119,14 @@ def _facts(report: Report) -> Iterator[tuple[str, str]]:
     if benchmark:
         device = report.machine.gpu or report.machine.cpu
         yield "Machine", f"{device}, {benchmark.threads} threads"
+
+
+def _accuracy(accuracy: Accuracy) -> str:
+    rows = (
+        (plain(m.metric), _verdict("passed" if m.passed else "failed"), measured(m), allowed(m))
+        for m in accuracy.metrics
+    )
+    return _table(("Accuracy", "Verdict", "Measured", "Bound"), rows)
 
 
 def _workloads(benchmark: Benchmark) -> str:
@@ -121,8 +147,8 @@ def _workloads(benchmark: Benchmark) -> str:
     return _table(head, rows)
 
 
-def _verdict(gate: GateResult) -> str:
-    return "**failed**" if gate.verdict == "failed" else gate.verdict
+def _verdict(word: str) -> str:
+    return "**failed**" if word == "failed" else word
 
 
 def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

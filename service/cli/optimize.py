@@ -9,6 +9,7 @@ from service.cli.markdown import check_destination, render, write_markdown
 from service.cli.output_folder import publish, replaceable_entries
 from service.cli.progress import showing_progress
 from service.cli.results import missed_gates, print_report, raise_failure
+from service.cli.sample_files import samples_path
 from service.cli.staging import (
     ignore_interruptions,
     real_path,
@@ -20,9 +21,11 @@ from workers.contract.errors import ErrorCode, KilnError
 from workers.contract.gates import verdict_of
 from workers.contract.orders import Failed, Optimized, OptimizeOrder
 from workers.contract.request import OptimizeRequest
+from workers.contract.settings import load_settings
 from workers.contract.validation import validate
 from workers.jobs.child import run_in_child
 from workers.jobs.gates import judge
+from workers.samples import read_samples, save
 
 
 def run_optimize(
@@ -35,14 +38,21 @@ def run_optimize(
 ) -> None:
     output = real_path(output)
     with checking_usage(), writing_to(output):
-        request = validate(OptimizeRequest, {"model_id": _locate(model, output), **fields})
+        model_id = _locate(model, output)
+        request = validate(OptimizeRequest, {**fields, "model_id": model_id, "samples": None})
         check_destination(markdown, output)
         sweep_staging(output)
         replaceable_entries(output, request.model_id)
+        samples = None
+        if fields["samples"] is not None:
+            samples = read_samples(samples_path(fields["samples"]), load_settings().sample_limits)
 
     with staging_folder(output) as staging:
         order = OptimizeOrder(request=request, output=staging / "out", scratch=staging / "work")
         order.scratch.mkdir()
+        if samples:
+            order.samples = staging / "samples.zip"
+            order.request = request.model_copy(update={"samples": save(samples, order.samples)})
         with showing_progress() as emit:
             result = run_in_child(order, staging, emit, show_log=verbose)
         ignore_interruptions()

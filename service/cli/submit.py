@@ -18,6 +18,7 @@ from service.cli.markdown import check_destination, render, write_markdown
 from service.cli.output_folder import publish, replaceable_entries
 from service.cli.progress import showing_progress
 from service.cli.results import missed_gates
+from service.cli.sample_files import upload_or_id
 from service.cli.staging import (
     ignore_interruptions,
     real_path,
@@ -57,7 +58,7 @@ def run_submit(
 ) -> None:
     output = output and real_path(output)
     with checking_usage():
-        request = validate(OptimizeRequest, {"model_id": _locate(model), **fields})
+        request = validate(OptimizeRequest, {**fields, "model_id": _locate(model), "samples": None})
         url, key = _base_url(url), _api_key()
         if math.isnan(reconnect_seconds):
             raise KilnError(ErrorCode.INVALID_VALUE, "Give --reconnect-seconds a number.")
@@ -66,19 +67,23 @@ def run_submit(
             with writing_to(output):
                 sweep_staging(output)
                 replaceable_entries(output, request.model_id)
+        samples = None if fields["samples"] is None else upload_or_id(fields["samples"])
 
-    got = _Progress()
+    got, waits = _Progress(), bool(wait or output or markdown)
     with ExitStack() as stack:
         staging = output and stack.enter_context(staging_folder(output))
         emit = stack.enter_context(showing_progress())
         client = stack.enter_context(connect(url, key, reconnect_seconds, emit))
         try:
             # Without the defaults, of which an older service may not know every one.
-            job = got.job = client.submit(request.model_dump(mode="json", exclude_defaults=True))
+            body = request.model_dump(mode="json", exclude_defaults=True)
+            if samples:
+                body["samples"] = samples if isinstance(samples, str) else client.upload(*samples)
+            job = got.job = client.submit(body)
             place = f", at place {job.queue_position} in the queue" if job.queue_position else ""
             emit(Log(message=f"Job {job.id}{place}: {_page(url, job)}"))
             failure = None
-            if wait or output or markdown:
+            if waits:
                 failure = _see_through(client, job.id, got)
             if output and staging and got.job.status == "succeeded":
                 client.download(job.id, staging / "artifact.zip")
@@ -91,10 +96,12 @@ def run_submit(
 
     report = _readable(got.report)
     if got.job:
-        _print(got.job, report, got.files, as_json)
+        _print(got.job, report, got.files, as_json, waits)
     if markdown:
         gates, page = (got.job.gates, _page(url, got.job)) if got.job else ([], None)
-        write_markdown(markdown, render(request.model_id, report, gates, failure, page))
+        reused_from = got.job.reused_from if got.job else None
+        content = render(request.model_id, report, gates, failure, page, reused_from)
+        write_markdown(markdown, content)
     if failure:
         raise failure
 
@@ -110,14 +117,16 @@ def _see_through(client: Client, job_id: str, got: _Progress) -> KilnError | Non
     return None if job.verdict == "passed" else missed_gates(job.gates)
 
 
-def _print(job: RemoteJob, report: Report | None, files: Path | None, as_json: bool) -> None:
+def _print(
+    job: RemoteJob, report: Report | None, files: Path | None, as_json: bool, waited: bool
+) -> None:
     if report:
-        typer.echo(summarize(report, files, job.gates), err=as_json)
-    elif job.gates:
+        typer.echo(summarize(report, files, job.gates, job.reused_from), err=as_json)
+    elif job.gates and waited:
         typer.echo(summarize_gates(job.gates), err=as_json)
     if as_json:
         typer.echo(json.dumps(json.loads(job.text), indent=2))
-    elif job.finished_at is None:
+    elif not waited or job.finished_at is None:  # A reused job has ended when it is made.
         typer.echo(job.id)
 
 

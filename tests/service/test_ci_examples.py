@@ -44,14 +44,20 @@ def runner_temp(tmp_path_factory):
 
 @pytest.mark.parametrize(("limit", "status", "verdict"), [("1", 0, "passed"), ("99", 1, "failed")])
 def test_the_action_follows_the_verdict(service, runner_temp, tmp_path, limit, status, verdict):
+    (tmp_path / "my texts.txt").write_text("one\ntwo\n")
     inputs = {
         "url": service.http.base_url,
         "api-key": KEY,
         "model": "test/measured",
         "revision": "5$(exit)",
         "output": "my model",
+        "precision": "int8",
+        "provider": "cpu",
+        "samples": "my texts.txt",
+        "accuracy": "mean_cosine=0.99\nmin_cosine=0.9\n",
+        "force": "true",
         "min-speedup": limit,
-        "arguments": '--workload\n{"name": "a b", "lengths": [8]}\n\n--provider=cuda\n',
+        "arguments": '--workload\n{"name": "a b", "lengths": [8]}\n\n--logits=last\n',
     }
     names = {name: re.search(r"inputs\.(\S+)", text)[1] for name, text in SUBMIT["env"].items()}
     assert set(names.values()) == set(ACTION["inputs"])
@@ -64,6 +70,9 @@ def test_the_action_follows_the_verdict(service, runner_temp, tmp_path, limit, s
     assert (set(outputs), outputs["verdict"]) == (set(ACTION["outputs"]), verdict)
     request = service.job(outputs["job-id"])["request"]
     assert (request["revision"], request["workloads"][0]["name"]) == ("5$(exit)", "a b")
+    assert (request["precision"], request["force"], request["logits"]) == ("int8", True, "last")
+    assert request["accuracy"] == {"mean_cosine": 0.99, "min_cosine": 0.9}
+    assert service.http.get(f"/samples/{request['samples']}").json()["count"] == 2
     assert f"onnxkiln {verdict}" in files["GITHUB_STEP_SUMMARY"].read_text()
     assert (tmp_path / "my model/model.onnx").is_file()
 

@@ -1,10 +1,14 @@
 """Connections that break at the worst instant, which a killed server cannot be aimed at."""
 
+from types import SimpleNamespace
+
 import httpx
 import pytest
 
 from service.cli import client as module
 from service.cli.client import Client
+from service.cli.failures import WrongUsage
+from workers.contract.errors import KilnError
 
 JOB = {"id": "1", "status": "succeeded", "finished_at": "now", "links": {}, "new_field": 1}
 
@@ -38,6 +42,41 @@ def test_a_submission_whose_answer_is_lost_is_repeated_under_the_same_key(script
     client, requests, _ = scripted(*answers)
     assert client.submit({}).id == "1"
     assert len({request.headers["idempotency-key"] for request in requests}) == 1
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    taken = []
+    clock = SimpleNamespace(sleep=taken.append, monotonic=lambda: sum(taken))
+    monkeypatch.setattr(module, "time", clock)
+    return taken
+
+
+def full(seconds):
+    problem = {"code": "queue_full", "detail": "The queue is full."}
+    return httpx.Response(429, json=problem, headers={"Retry-After": seconds})
+
+
+def test_a_full_queue_is_waited_for_as_long_as_it_asks(scripted, pauses):
+    proxy = httpx.Response(429, headers={"Retry-After": "7"})
+    client, requests, shown = scripted(full("60"), proxy, httpx.Response(202, json=JOB))
+    assert (client.submit({}).id, pauses) == ("1", [60, 7])
+    assert len({request.headers["idempotency-key"] for request in requests}) == 1
+    assert [log.message for log in shown] == ["The queue is full. Trying again for 240 s."]
+
+
+def test_a_queue_that_stays_full_fails_with_its_own_code_and_is_no_wrong_usage(scripted, pauses):
+    client, _, _ = scripted(full("200"), full("200"), full("200"))
+    with pytest.raises(KilnError, match="--reconnect-seconds") as caught:
+        client.submit({})
+    assert (caught.type, caught.value.code, pauses) == (KilnError, "queue_full", [200, 40])
+
+
+def test_an_upload_is_sent_whole_again_and_a_proxys_limit_is_named(scripted):
+    client, requests, _ = scripted(httpx.WriteError("cut"), httpx.Response(413))
+    with pytest.raises(WrongUsage, match="proxy"):
+        client.upload("a.txt", b"the texts")
+    assert b"the texts" in requests[1].content
 
 
 @pytest.mark.parametrize(("status", "rest"), [(206, b"def"), (200, b"abcdef")])

@@ -5,6 +5,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from service.cli.markdown import render
+from tests.service.cli.lower_precision import lowered_report
 from tests.service.scripted.scripted_figures import attention, benchmark, report
 from workers.contract.errors import ErrorCode, KilnError
 from workers.contract.gates import Gates
@@ -13,7 +14,8 @@ from workers.jobs.gates import judge
 
 def rendered(text):
     """A page with the text in every place that takes foreign text."""
-    whole = report(
+    whole = lowered_report(
+        foreign=text,
         model_id=text,
         cpu=text,
         notes=[text],
@@ -21,7 +23,7 @@ def rendered(text):
         benchmark=benchmark(**{" ".join(text.split()): (5, 0.1)}),
     )
     gates = judge(Gates(min_speedup=9), whole)
-    markdown = render(text, whole, gates, KilnError(ErrorCode.EXPORT_FAILED, text))
+    markdown = render(text, whole, gates, KilnError(ErrorCode.EXPORT_FAILED, text), None, text)
     return MarkdownIt("commonmark").enable(["table", "strikethrough"]).render(markdown)
 
 

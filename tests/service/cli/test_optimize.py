@@ -10,6 +10,7 @@ import pytest
 from tests.service.bad_requests import BAD_REQUESTS
 from tests.service.processes import SCRIPTED, Held, assert_refused, eventually, onnxkiln, running
 from workers.contract.request import OptimizeRequest
+from workers.samples import from_request, id_of
 
 ARTIFACT = ["1_Pooling", "model.onnx", "report.json"]
 
@@ -47,11 +48,14 @@ def test_progress_goes_to_stderr_and_the_summary_to_stdout(tmp_path):
     assert (names(tmp_path), names(tmp_path / "new/out")) == (["new", "workers"], ARTIFACT)
 
 
-def test_every_request_field_has_a_flag_and_json_is_alone_on_stdout(tmp_path):
+def test_every_request_field_has_a_flag_and_json_is_alone_on_stdout(tmp_path, tmp_path_factory):
+    (samples := tmp_path_factory.mktemp("samples") / "a.txt").write_text("one\ntwo\n")
+    samples_id = id_of(from_request(["one", "two"]).packed())
     result = optimize(
         *("hf.co/test/works", "-o", ".", "--json", "--verbose", "--revision", "v2"),
         *("--task", "text-generation-with-past", "--logits", "last"),
-        *("--precision", "fp32", "--provider", "cuda"),
+        *("--precision", "int4", "--provider", "cuda", "--samples", samples),
+        *("--accuracy", "kl_divergence=0.1,text_agreement=0"),
         *("--skip-passes", "clean-up, expand-removal"),
         *("--workload", '{"name": "a", "lengths": [3]}'),
         *("--workload", '[{"name": "b", "batch_size": 2}]'),
@@ -66,13 +70,19 @@ def test_every_request_field_has_a_flag_and_json_is_alone_on_stdout(tmp_path):
         revision="v2",
         task="text-generation",
         logits="last",
-        precision="fp32",
+        precision="int4",
+        samples=samples_id,
+        accuracy={"kl_divergence": 0.1, "text_agreement": 0},
         provider="cuda",
         passes={"skip": ["clean-up", "expand-removal"]},
         workloads=[{"name": "a", "lengths": [3]}, {"name": "b", "batch_size": 2}],
         gates={"max_size_bytes": 99999, "min_fused_share": 1},
     )
-    assert expected.model_fields_set == set(OptimizeRequest.model_fields) - {"callback_url"}
+    assert set(OptimizeRequest.model_fields) - expected.model_fields_set == {
+        "callback_url",
+        "force",
+    }
+    assert f"samples {samples_id}" in result.stderr
     assert report["notes"] == [expected.model_dump_json()]
 
 
@@ -82,6 +92,11 @@ def test_every_request_field_has_a_flag_and_json_is_alone_on_stdout(tmp_path):
         *BAD_REQUESTS,
         (None, ["./missing"], "model_not_found"),
         (None, ["a/b", "--workload", "lengths=3"], "invalid_value"),
+        (None, ["a/b", "--accuracy", "0.99"], "invalid_value"),
+        (None, ["a/b", "--accuracy", "cosine=0.99"], "invalid_value"),
+        (None, ["a/b", "--accuracy", "min_cosine=0.9,min-cosine=1"], "invalid_value"),
+        (None, ["a/b", "--samples", "missing.csv"], "invalid_samples"),
+        (None, ["a/b", "--samples", ""], "invalid_samples"),
         (None, [], "invalid_value"),
     ],
 )

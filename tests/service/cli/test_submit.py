@@ -7,7 +7,6 @@ import sys
 
 import pytest
 
-from service.cli.commands import submit as submit_command
 from tests.service.processes import (
     SCRIPTED,
     assert_refused,
@@ -17,8 +16,9 @@ from tests.service.processes import (
     serving,
 )
 from tests.service.receiver import CALLBACK_SECRET, receiving
+from tests.workers.samples.files import grain, image_file
 from workers.contract.gates import Gates
-from workers.contract.request import OptimizeRequest
+from workers.samples import from_request, id_of, read_samples
 
 KEY = "the-api-key"
 ARTIFACT = ["1_Pooling", "model.onnx", "report.json"]
@@ -31,6 +31,8 @@ def service(tmp_path_factory):
         tmp_path_factory.mktemp("service"),
         key=KEY,
         ONNXKILN_API_KEYS=KEY,
+        ONNXKILN_MAX_SAMPLES_BYTES="1MB",
+        ONNXKILN_MODEL_ROOTS=tmp_path_factory.getbasetemp(),
         ONNXKILN_CALLBACK_SECRET=CALLBACK_SECRET,
         ONNXKILN_CALLBACK_HOSTS="127.0.0.1",
         **SCRIPTED,
@@ -52,11 +54,13 @@ def names(folder):
 
 
 def test_every_request_field_has_a_flag_and_the_job_is_alone_on_stdout(service, submit, tmp_path):
+    (tmp_path / "mine.csv").write_bytes("n;Text\r\n1;café\r\n".encode("utf-16"))
     with receiving() as receiver:
         result = submit(
             *("test/measured", "--wait", "-o", "out", "--json", "--revision", "5a"),
             *("--task", "text-generation-with-past", "--logits", "last"),
-            *("--precision", "fp32", "--provider", "cuda"),
+            *("--precision", "auto", "--provider", "cuda", "--samples", "mine.csv", "--force"),
+            *("--accuracy", "kl_divergence=0.1", "--accuracy", "Top-Token-Agreement = .9"),
             *("--passes", "clean-up", "--workload", '{"name": "single", "lengths": [8]}'),
             *("--min-speedup", "1.5", "--max-latency-ms", "6", "--max-size-bytes", "99999"),
             *("--min-fused-share", ".75", "--max-regression", "0", "--gate-workload", "single"),
@@ -71,7 +75,10 @@ def test_every_request_field_has_a_flag_and_the_job_is_alone_on_stdout(service, 
         "model_id": "test/measured",
         "revision": "5a",
         "task": "text-generation",
-        "precision": "fp32",
+        "precision": "auto",
+        "samples": id_of(from_request(["café"]).packed()),
+        "accuracy": {"kl_divergence": 0.1, "top_token_agreement": 0.9},
+        "force": True,
         "provider": "cuda",
         "logits": "last",
         "passes": {"only": ["clean-up"], "skip": None},
@@ -79,13 +86,24 @@ def test_every_request_field_has_a_flag_and_the_job_is_alone_on_stdout(service, 
         "gates": gates,
         "callback_url": f"{receiver.url}/done",
     }
-    spelled_otherwise = {"model_id", "workloads", "gates"}
-    assert set(OptimizeRequest.model_fields) - spelled_otherwise < set(
-        submit_command.__annotations__
-    )
     assert [gate["verdict"] for gate in job["gates"]] == ["passed"] * 4 + ["skipped"]
     assert "export done in 0.5 s" in result.stderr and KEY not in result.stderr
-    assert (names(tmp_path), names(tmp_path / "out")) == (["out"], ARTIFACT)
+    assert (names(tmp_path), names(tmp_path / "out")) == (["mine.csv", "out"], ARTIFACT)
+
+
+def test_a_folder_of_samples_reaches_the_pipeline_and_its_id_reuses_the_run(submit, tmp_path):
+    (tmp_path / "photos/cats").mkdir(parents=True)
+    (tmp_path / "photos/cats/a.PNG").write_bytes(image_file(grain(8, 8, 3)))
+    upload = id_of(read_samples(tmp_path / "photos").packed())
+    (model := tmp_path / "works").mkdir()
+    (model / "config.json").write_text("{}")
+    first = submit(model, "--samples", "photos", "--wait", "--json")
+    assert f"samples {upload}" in first.stderr and "Reused" not in first.stderr
+    again = submit(model, "--samples", upload, "--markdown", "job.md")
+    for text in (again.stdout, (tmp_path / "job.md").read_text()):
+        assert f"the run of job {json.loads(first.stdout)['id']}" in text
+    unawaited = submit(model, "--samples", upload)
+    assert re.fullmatch(r"[\w-]+\n", unawaited.stdout)
 
 
 def test_an_impossible_speedup_exits_1_with_the_artifact_and_the_reason(submit, tmp_path):
@@ -107,10 +125,12 @@ def test_a_failed_job_exits_1_with_its_code_and_leaves_no_folder(submit, tmp_pat
 
 
 def test_without_wait_it_prints_the_id_and_needs_none_of_the_servers_libraries(service, submit):
-    result = submit("test/works", command=(sys.executable, "-X", "importtime", "-m", "service.cli"))
+    traced = (sys.executable, "-X", "importtime", "-m", "service.cli")
+    result = submit("test/works", "--samples", __file__, command=traced)
     assert service.job(result.stdout.strip())["request"]["model_id"] == "test/works"
     imported = set(re.findall(r"\|\s+(\w+)$", result.stderr, re.MULTILINE))
     assert not imported & {"fastapi", "sqlalchemy", "pydantic_settings", "yaml", "numpy", "psutil"}
+    assert not imported & {"charset_normalizer", "PIL", "soundfile"}
 
 
 @pytest.mark.parametrize(
@@ -120,12 +140,16 @@ def test_without_wait_it_prints_the_id_and_needs_none_of_the_servers_libraries(s
         ([], {"ONNXKILN_API_KEY": "a-wrong-secret\nmore"}, "invalid_setting"),
         (["--url", "http://me:a-wrong-secret@127.0.0.1"], {}, "invalid_value"),
         (["--min-speedup", "nan"], {}, "invalid_value"),
+        (["--samples", "mine"], {}, "invalid_samples"),
+        (["--samples", "large"], {}, "request_too_large"),
+        (["--samples", "5" * 64], {}, "samples_not_found"),
         (["-o", "."], {}, "output_not_empty"),
         (["--markdown", "mine/report.md"], {}, "not_writable"),
     ],
 )
 def test_wrong_usage_exits_2_and_starts_no_job(service, submit, tmp_path, flags, variables, code):
     (tmp_path / "mine").touch()
+    (tmp_path / "large").write_bytes(bytes(8 << 20))
     result = submit("test/never", "--json", *flags, **variables)
     assert_refused(result, 2, code)
     assert result.stdout == "" and "a-wrong-secret" not in result.stderr
