@@ -9,6 +9,6 @@ type from that, and `convert` retypes the weights and places the Casts.
 """
 
 from workers.passes.half.convert import to_half
-from workers.passes.half.ranges import values_to_watch, watched_values
+from workers.passes.half.ranges import watched_values
 
-__all__ = ["to_half", "values_to_watch", "watched_values"]
+__all__ = ["to_half", "watched_values"]

@@ -19,9 +19,6 @@ MOVING = nodes.RESHAPES | frozenset(
 PRODUCTS = frozenset({"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"})
 # For each fused attention, the input that holds its bias.
 BIAS_OF = {"com.microsoft.MultiHeadAttention": 5, "Attention": 3}
-# ONNX has no schema for these. All of their float inputs and outputs share one type.
-QUANTIZED = frozenset({"com.microsoft.MatMulNBits", "com.microsoft.GatherBlockQuantized"})
-_CONTRIBUTED = QUANTIZED | {"com.microsoft.MultiHeadAttention"}
 # An attribute fixes the output's type, or a sequence or a body would have to change type too.
 _FIXED = nodes.RANDOM | frozenset(
     (
@@ -48,7 +45,7 @@ def takes_half(facts: Facts, node: ir.Node, provider: Provider) -> bool:
     kind = nodes.kind(node)
     if any(facts.dtype(v) is None for v in (*nodes.operands(node), *node.outputs) if v.name):
         return False
-    if kind in _CONTRIBUTED:
+    if kind in BIAS_OF:
         return True
     if node.domain or kind in _FIXED or not onnx.defs.has(kind, facts.opset):
         return False
@@ -62,7 +59,7 @@ def takes_half(facts: Facts, node: ir.Node, provider: Provider) -> bool:
 def half_inputs(facts: Facts, node: ir.Node) -> list[int]:
     """The inputs that are fp16 when the node is."""
     found = [i for i, value in enumerate(node.inputs) if floats(facts, [value])]
-    if node.domain:
+    if node.domain:  # MultiHeadAttention, which ONNX has no schema for
         return found
     if node.op_type == "Resize":  # the others are coordinates
         return [index for index in found if index == 0]

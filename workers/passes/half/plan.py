@@ -7,11 +7,11 @@ import onnx_ir as ir
 from workers.contract.graphs import Provider
 from workers.passes.analysis import nodes
 from workers.passes.analysis.facts import Facts
-from workers.passes.half.operators import BIAS_OF, PRODUCTS, QUANTIZED, floats, sources, takes_half
+from workers.passes.half.operators import BIAS_OF, PRODUCTS, floats, sources, takes_half
 from workers.passes.half.ranges import Ranges, in_order, is_weight
 
 _CACHE = ("past_key_values.", "present.")
-_HEAVY = PRODUCTS | QUANTIZED | set(BIAS_OF)
+_HEAVY = PRODUCTS | set(BIAS_OF)
 
 
 def cache_of(facts: Facts) -> set[ir.Value]:

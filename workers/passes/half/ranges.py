@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from workers.passes.analysis import nodes
 from workers.passes.analysis.facts import Facts
-from workers.passes.half.operators import BIAS_OF, MOVING, PRODUCTS, QUANTIZED, floats, sources
+from workers.passes.half.operators import BIAS_OF, MOVING, PRODUCTS, floats, sources
 
 # A quarter of fp16's largest number: other inputs will give larger values than the samples did.
 LARGEST = 2.0**14
@@ -28,10 +28,6 @@ _SUMS = frozenset({"CumSum", "ReduceL1", "ReduceL2", "ReduceSum", "ReduceSumSqua
 _TOWARDS_A_DIVISION = MOVING | set(
     "Add Clip Div Max Mul Pow Reciprocal ReduceMean Sqrt Sub Sum".split()
 )
-
-
-def values_to_watch(model: ir.Model) -> list[str]:
-    return [str(value.name) for value in watched_values(model)]
 
 
 def watched_values(model: ir.Model) -> list[ir.Value]:
@@ -118,10 +114,8 @@ class Ranges:
             self._masked.update(results)
 
         # A lookup in a matrix, or a product with one, is where a model's activations begin.
-        begins = kind in QUANTIZED or (
-            (kind == "Gather" and len(facts.shape(node.inputs[0]) or ()) == 2)
-            and node.inputs[0] in self.fixed
-        )
+        table = node.inputs[0] if kind == "Gather" else None
+        begins = table in self.fixed and len(facts.shape(table) or ()) == 2
         begins |= kind in PRODUCTS and any(map(is_weight, given))
         varying = [value for value in given if value not in self.fixed]
         if not begins and given and not varying:
