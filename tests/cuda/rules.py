@@ -23,12 +23,13 @@ BIAS = {"MultiHeadAttention": 5, "Attention": 3}
 SENTINEL = {np.dtype("float32"): -1e30, np.dtype("float16"): -65504}
 
 
-def broken_rules(model):
+def broken_rules(model, but=()):
     """A sentence for each node of an `ir.Model` that CUDA would refuse, get wrong or pass on."""
     facts = Facts(model).hoping()
     return [
         f"{nodes.kind(node)} {node.name}: {problem}"
         for node in model.graph.all_nodes()
+        if node not in but
         for rule in (_kernel, RULES.get(nodes.kind(node)))
         for problem in (rule(facts, node) if rule else ())
     ]

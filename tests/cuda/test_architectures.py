@@ -9,6 +9,12 @@ import pytest
 from tests.cuda.rules import broken_rules
 from workers.contract.graphs import PASS_NAMES
 from workers.passes.half import to_half
+from workers.passes.options import PassOptions
+from workers.passes.quantize.encoding import Format, encode
+from workers.passes.quantize.rewrite import quantize
+from workers.passes.quantize.rounding import Activations
+from workers.passes.quantize.weights import find_weights
+from workers.passes.run import count_operators, run_passes
 from workers.pipeline.checks.exported_model import ExportedModel, graph_files
 from workers.pipeline.optimize import optimize_graphs
 from workers.pipeline.verify import Verifier
@@ -73,3 +79,20 @@ def test_every_node_keeps_to_the_rules_in_fp32_and_in_fp16(plain_export, tmp_pat
 
     assert (parity := verifier.verify_runs(half)).passed, parity.failure
     assert_close_at_real_tokens(subject, full, half)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("name", ["bert", "llama"])
+def test_quantized_nodes_keep_to_the_rules(plain_export, name, bits):
+    model = ir.load(plain_export(name)[1] / "model.onnx")
+    run_passes(model, PASS_NAMES, PassOptions("cuda"), "model.onnx")
+    weights = [weight for weight in find_weights(model, "cuda") if weight.obstacle is None]
+    unchanged = set(model.graph)
+    in_blocks = Format(bits, in_blocks=True)
+    quantize(model, {each: encode(each, in_blocks, Activations(), [each]) for each in weights})
+    assert "MatMulNBits" in count_operators(model)
+    assert name == "bert" or "GatherBlockQuantized" in count_operators(model)
+    for node in model.graph:
+        if node.op_type in ("MatMulNBits", "GatherBlockQuantized"):
+            node.outputs[0].dtype = node.inputs[2].dtype  # that of the scales
+    assert broken_rules(model, but=unchanged) == []

@@ -8,14 +8,22 @@ from tests.cuda.test_lowering import cached, masked
 from tests.workers.passes import blocks as b
 from tests.workers.passes.graphs import apply, parse, run, session
 from tests.workers.passes.half.conversion import assert_close, halved
-from tests.zoo import save_model
+from tests.workers.pipeline.precision.test_precisions import SOUND
+from tests.zoo import ZOO, build_model, save_model
 from workers.contract.request import OptimizeRequest
 from workers.pipeline.binding import run_once
 from workers.pipeline.fallbacks import cpu_fallbacks
 from workers.pipeline.run import run_pipeline
 from workers.pipeline.sessions import open_session
+from workers.tasks.accuracy.bounds import bounds_for
+from workers.tasks.subject import Subject
 
 pytestmark = pytest.mark.cuda
+
+
+def sound_bounds(name, precision):
+    metrics = bounds_for(Subject(build_model(name), ZOO[name].task), precision, None)
+    return {metric: SOUND[precision].get(metric, 0) for metric in metrics}
 
 
 def on_the_gpu(model, feed):
@@ -27,7 +35,12 @@ def on_the_gpu(model, feed):
 @pytest.mark.parametrize("name", ["bert", "gpt2", "llama", "bart", "flan-t5", "vit", "whisper"])
 def test_a_job_runs_wholly_on_the_gpu_and_names_it(tmp_path, name, precision):
     model = save_model(name, tmp_path / "model")
-    request = OptimizeRequest(model_id=str(model), provider="cuda", precision=precision)
+    request = OptimizeRequest(
+        model_id=str(model),
+        provider="cuda",
+        precision=precision,
+        accuracy=None if precision == "fp32" else sound_bounds(name, precision),
+    )
     report = run_pipeline(request, tmp_path / "out", tmp_path / "scratch", lambda event: None)
     assert report.parity.passed
     assert not [each for each in report.dropped_passes if "slower" not in each.reason]

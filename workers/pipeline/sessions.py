@@ -1,6 +1,7 @@
 """Open onnxruntime sessions as a user would, on the provider asked for and on no other."""
 
 import io
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from functools import cache
@@ -40,7 +41,10 @@ def require_provider(provider: Provider, *, for_optimum: bool = True) -> None:
     except KilnError:
         raise
     except Exception as error:
-        raise _no_cuda(one_line(error)) from error
+        # CUDA's own words lie in the middle of a C++ signature.
+        words = re.search(r"CU\w+ failure \d+: [^;]*[^; ]", str(error))
+        cause = f"it did not start ({words[0] if words else one_line(error)})"
+        raise _no_cuda(cause) from error
     if for_optimum:
         import torch  # `rewrite` never loads it
 

@@ -26,6 +26,33 @@ def test_a_silent_fall_back_to_the_cpu_is_an_error(monkeypatch):
     assert caught.value.code == ErrorCode.PROVIDER_UNAVAILABLE
 
 
+@pytest.mark.parametrize(
+    ("failure", "words"),
+    [
+        (
+            "Call(int) [THRW = true] CUDA failure 100: no device ; GPU=-1",
+            r"\(CUDA failure 100: no device\)",
+        ),
+        (None, "PyTorch .* cannot use the GPU"),
+    ],
+)
+def test_a_provider_that_loads_and_cannot_work_is_an_error(monkeypatch, failure, words):
+    on_the_cpu = sessions.open_session
+
+    def open_session(model, provider):
+        if failure:
+            raise RuntimeError(failure)
+        return on_the_cpu(model)
+
+    monkeypatch.setattr(ort, "get_available_providers", lambda: [sessions.CUDA, sessions.CPU])
+    monkeypatch.setattr(sessions, "open_session", open_session)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    with pytest.raises(KilnError, match=words):
+        sessions.require_provider("cuda")
+    if failure is None:
+        sessions.require_provider("cuda", for_optimum=False)
+
+
 @pytest.mark.parametrize(("timed", "options"), [(False, {"use_tf32": "0"}), (True, {})])
 def test_tf32_is_off_for_parity_and_left_alone_for_timing(monkeypatch, timed, options):
     class Recorder:
