@@ -43,6 +43,9 @@ def invalid_input(
 
 def _describe(finding: Mapping[str, Any], model: type[BaseModel] | None) -> FieldError:
     kind, location = finding["type"], finding["loc"]
+    # Pydantic places a wrong key of a mapping at (..., the key, "[key]").
+    is_name = kind != "extra_forbidden" and tuple(location[-1:]) == ("[key]",)
+    location = location[:-2] if is_name else location
     path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location)
     field = path.removeprefix(".")[:_SHOWN_CHARACTERS]
     error = finding.get("ctx", {}).get("error")
@@ -64,7 +67,8 @@ def _describe(finding: Mapping[str, Any], model: type[BaseModel] | None) -> Fiel
     elif kind == "model_type":
         message = f"{field or 'The request'} should be a JSON object, not {_shown(finding)}."
     elif finding["msg"].startswith("Input "):
-        message = f"{field} {finding['msg'].removeprefix('Input ')}, not {_shown(finding)}."
+        subject = f"A name in {field}" if is_name else field
+        message = f"{subject} {finding['msg'].removeprefix('Input ')}, not {_shown(finding)}."
     else:
         message = f"{field}: {finding['msg'].replace(' after validation', '')}."
     return FieldError(field=field, code=code, message=message)
