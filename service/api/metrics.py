@@ -67,8 +67,8 @@ def _outcomes(totals: Totals) -> Metric:
         "onnxkiln_jobs_finished", "Jobs that have ended.", labels=["status", "code", "verdict"]
     )
     seen = {series[1:]: total.count for series, total in totals.items() if series[0] == "outcome"}
-    for labels, count in sorted({**dict.fromkeys(_USUAL_OUTCOMES, 0), **seen}.items()):
-        family.add_metric(labels, count)
+    for labels in sorted({*_USUAL_OUTCOMES, *seen}):
+        family.add_metric(labels, seen.get(labels, 0))
     return family
 
 

@@ -1,7 +1,7 @@
 """Running totals of outcomes and times, shared by every process through the database.
 
 They outlive the jobs that they count. A writer only inserts, so it waits for no other writer; a
-series' total is the sum of its rows, which are folded into one now and then.
+series' total is the sum of its rows, which the workers fold into one now and then.
 """
 
 from bisect import bisect_left
@@ -17,8 +17,10 @@ from workers.jobs.tables import jobs, tallies
 
 # A stage takes from under a second to hours. A stored time is rounded up to one of these.
 BOUNDS_SECONDS = (0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200, float("inf"))
-# Keeps a reading, and the transaction that folds, at a few milliseconds.
-_ROWS_PER_FOLD = 1000
+# Well above the number of series, and few enough to sum at every scrape.
+_ROWS_KEPT = 1000
+# Keeps the transaction short.
+_ROWS_PER_FOLD = 20_000
 
 
 @dataclass(frozen=True)
@@ -49,28 +51,19 @@ def unfinished_jobs(engine: sa.Engine) -> Counter[str]:
 
 
 def read_totals(engine: sa.Engine) -> dict[tuple[str, ...], Total]:
-    sums = sa.func.sum(tallies.c.amount), sa.func.sum(tallies.c.seconds), sa.func.count()
+    sums = sa.func.sum(tallies.c.amount), sa.func.sum(tallies.c.seconds)
     with engine.connect() as connection:
         rows = connection.execute(sa.select(tallies.c.series, *sums).group_by("series")).all()
-    if sum(stored - 1 for *_, stored in rows) > _ROWS_PER_FOLD:
-        _fold(engine)
-    return {tuple(name.split("/")): Total(int(count), seconds) for name, count, seconds, _ in rows}
+    return {tuple(name.split("/")): Total(int(count), seconds) for name, count, seconds in rows}
 
 
-def _add_time(connection: sa.Connection, kind: str, label: str, seconds: float) -> None:
-    bound = BOUNDS_SECONDS[bisect_left(BOUNDS_SECONDS, seconds)]
-    _add(connection, (kind, label, f"{bound:g}"), seconds)
-
-
-def _add(connection: sa.Connection, series: tuple[str, ...], seconds: float = 0) -> None:
-    connection.execute(
-        sa.insert(tallies).values(series="/".join(series), amount=1, seconds=seconds)
-    )
-
-
-def _fold(engine: sa.Engine) -> None:
+def fold_tallies(engine: sa.Engine) -> None:
+    with engine.connect() as connection:
+        stored = connection.execute(sa.select(sa.func.count()).select_from(tallies)).scalar_one()
+    if stored <= _ROWS_KEPT:
+        return
     # Two processes that fold at once take different rows.
-    free = sa.select(tallies.c.number).with_for_update(skip_locked=True).limit(20 * _ROWS_PER_FOLD)
+    free = sa.select(tallies.c.number).with_for_update(skip_locked=True).limit(_ROWS_PER_FOLD)
     take = sa.delete(tallies).where(tallies.c.number.in_(free))
     amounts: Counter[str] = Counter()
     times: defaultdict[str, float] = defaultdict(float)
@@ -82,3 +75,14 @@ def _fold(engine: sa.Engine) -> None:
         if amounts:
             folded = [{"series": s, "amount": n, "seconds": times[s]} for s, n in amounts.items()]
             connection.execute(sa.insert(tallies), folded)
+
+
+def _add_time(connection: sa.Connection, kind: str, label: str, seconds: float) -> None:
+    bound = BOUNDS_SECONDS[bisect_left(BOUNDS_SECONDS, seconds)]
+    _add(connection, (kind, label, f"{bound:g}"), seconds)
+
+
+def _add(connection: sa.Connection, series: tuple[str, ...], seconds: float = 0) -> None:
+    connection.execute(
+        sa.insert(tallies).values(series="/".join(series), amount=1, seconds=seconds)
+    )

@@ -10,7 +10,7 @@ from workers.contract.progress import StageFinished
 from workers.jobs.database import writing
 from workers.jobs.home import open_home
 from workers.jobs.tables import tallies
-from workers.jobs.tallies import Total, read_totals, tally_stage
+from workers.jobs.tallies import Total, fold_tallies, read_totals, tally_stage
 
 
 def figures(service):
@@ -58,14 +58,14 @@ def test_every_api_process_tells_what_all_the_workers_did(tmp_path, backend):
 def test_folding_keeps_the_table_small_and_loses_nothing_beside_writers(backend):
     with open_home(backend.settings()) as home:
 
-        def write_and_read(_):
+        def write_and_fold(_):
             with writing(home.engine) as connection:
                 for seconds in [0.75, 10_000] * 100:
                     tally_stage(connection, StageFinished(stage="export", seconds=seconds))
-            read_totals(home.engine)
+            fold_tallies(home.engine)
 
         with ThreadPoolExecutor(4) as pool:
-            list(pool.map(write_and_read, range(12)))
+            list(pool.map(write_and_fold, range(12)))
 
         assert read_totals(home.engine) == {
             ("stage", "export", "1"): Total(1200, 900),

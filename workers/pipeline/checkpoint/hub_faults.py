@@ -89,9 +89,10 @@ def _retries(error: BaseException, client_repeats: bool) -> int:
 
 def _asked_wait(error: BaseException) -> float:
     """In seconds; 0 if the Hub named none."""
-    if not isinstance(error, requests.HTTPError) or _status(error) not in (429, *_SERVER_FAULTS):
+    response = getattr(error, "response", None)
+    if response is None or response.status_code not in (429, *_SERVER_FAULTS):
         return 0
-    headers = error.response.headers
+    headers = response.headers
     stated = headers.get("Retry-After", "").strip()
     if re.fullmatch(r"[0-9]{1,9}", stated):
         return int(stated)
