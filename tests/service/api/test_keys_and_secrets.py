@@ -112,3 +112,24 @@ def test_the_log_is_json_lines_that_name_their_job(service, succeeded):
     eventually(lambda: any("succeeded" in line["message"] for line in lines_about(succeeded)))
     assert len({line["pid"] for line in lines_about(succeeded)}) == 2  # The API and its worker.
     eventually(lambda: any("Traceback" in line["message"] for line in lines_about(failed)))
+
+
+@pytest.mark.wide
+def test_the_password_of_database_and_storage_reaches_neither_nor_the_child(
+    tmp_path, shared_backend
+):
+    backend = shared_backend
+    with serving(tmp_path, **backend.variables, **SCRIPTED) as service:
+        job_id = service.submit("test/holds", samples=["a text"])
+        held = service.held(job_id)
+        seen = [*held.child.environ().values(), *held.child.cmdline()]
+        held.release()
+        seen += [service.http.get(link).text for link in service.ended(job_id)["links"].values()]
+        service.ended(service.submit("test/raises"))
+    tables = backend.sql("SELECT schemaname, relname FROM pg_stat_user_tables")
+    for schema, table in tables:
+        seen += [row for (row,) in backend.sql(f'SELECT t::text FROM "{schema}"."{table}" t')]
+    everything = "".join([*seen, service.log.read_text()])
+    assert {"public", "dbos"} == {schema for schema, _ in tables}
+    # Its end reads the same whether or not a URL has encoded it.
+    assert backend.servers.password[-24:] not in everything

@@ -196,7 +196,7 @@ def test_github_may_send_a_form_of_megabytes(service):
     assert revisions(send(service, post)) == [commit]
 
 
-@pytest.mark.parametrize(("sender", "limit"), [(github, 25), (gitlab, 25), (ci, 1)])
+@pytest.mark.parametrize(("sender", "limit"), [(github, 25), (gitlab, 25), (ci, 8)])
 def test_a_body_over_the_limit_is_413(service, sender, limit):
     post = sender(new_commit(), padding="x" * (limit << 20))
     assert_problem(send(service, post), 413, "request_too_large")
