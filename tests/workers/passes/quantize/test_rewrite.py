@@ -1,0 +1,173 @@
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+
+from tests.workers.passes.graphs import ints, nodes_of, normal, parse, run, session
+from workers.passes.quantize.encoding import Format, encode
+from workers.passes.quantize.rewrite import imitate_half, quantize
+from workers.passes.quantize.rounding import Activations
+from workers.passes.quantize.splicing import SWITCH
+from workers.passes.quantize.watching import watch
+from workers.passes.quantize.weights import find_weights
+
+PER_TOKEN = Format(8, in_blocks=False)
+# With the most that each may differ from fp32, relative to the output's norm.
+FORMATS = {PER_TOKEN: 0.03, Format(8, in_blocks=True): 0.015, Format(4, in_blocks=True): 0.16}
+PRODUCT = "(float[b, s, 64] x) => (float[b, s, 48] y) { y = MatMul(x, W) }"
+TIED = """(int64[b, s] ids) => (float[b, s, 80] y) {
+    x = Gather(W, ids)
+    head = Transpose<perm = [1, 0]>(W)
+    y = MatMul(x, head)
+}"""
+BRANCHES = """(float[b, 64] x, bool[1] flag) => (float[b, 48] y) {
+    y = If(flag) <
+        then_branch = a () => (float[b, 48] p) { n = Neg(x) p = MatMul(n, W) },
+        else_branch = c () => (float[b, 48] q) { q = MatMul(x, W) }>
+}"""
+
+
+def graph(text, opset=18, **weights):
+    model = parse(text, opset)
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(v, k) for k, v in weights.items())
+    return model
+
+
+def quantized(model, format, rows=None, switched=False):
+    copy = ir.from_proto(onnx.load_from_string(model.SerializeToString()))
+    weights, seen = find_weights(copy), Activations()
+    if rows is not None:
+        seen.add(rows)
+    encoded = {weight: encode(weight, format, seen, weights) for weight in weights}
+    quantize(copy, encoded, {weight: n for n, weight in enumerate(weights)} if switched else None)
+    return ir.to_proto(copy)
+
+
+def error(model, other, feed):
+    (expected,), (found,) = run(session(model), feed), run(session(other), feed)
+    assert found.shape == expected.shape
+    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
+
+
+def large_tensors(model, least):
+    return [each for each in model.graph.initializer if np.prod(each.dims) >= least]
+
+
+@pytest.mark.parametrize("format", FORMATS, ids=str)
+@pytest.mark.parametrize(
+    ("text", "opset", "weights", "x"),
+    [
+        (PRODUCT, 18, {"W": normal(64, 48)}, normal(3, 7, 64)),
+        (PRODUCT, 11, {"W": normal(64, 48)}, normal(1, 1, 64)),
+        (PRODUCT.replace("64", "40"), 23, {"W": normal(40, 48)}, normal(2, 5, 40)),
+        (
+            "(float[b, 64] x) => (float[b, 48] y) { y = Gemm<transB = 1>(x, W, B) }",
+            18,
+            {"W": normal(48, 64), "B": 5 * normal(48)},
+            normal(9, 64),
+        ),
+    ],
+    ids=["MatMul", "one token in opset 11", "a width in no whole blocks", "Gemm"],
+)
+def test_a_product_stays_near_its_fp32_result(format, text, opset, weights, x):
+    model = graph(text, opset, **weights)
+    result = quantized(model, format, x.reshape(-1, x.shape[-1]).repeat(2, 0) + normal(1, 1))
+
+    assert 0 < error(model, result, {"x": x}) < FORMATS[format]
+    assert not nodes_of(result, "MatMul") + nodes_of(result, "Gemm")
+
+
+@pytest.mark.parametrize("format", FORMATS, ids=str)
+@pytest.mark.parametrize("width", [64, 48, 40])
+def test_a_tied_table_is_stored_once(format, width):
+    model = graph(TIED, W=normal(80, width))
+    result = quantized(model, format)
+
+    assert error(model, result, {"ids": ints([0, 79, 5], [7, 7, 40])}) < 1.3 * FORMATS[format]
+    assert len(large_tensors(result, 40 * width)) == 1
+
+
+@pytest.mark.parametrize("format", FORMATS, ids=str)
+def test_both_branches_read_one_copy(format):
+    model = graph(BRANCHES, W=normal(64, 48))
+    result = quantized(model, format, normal(200, 64))
+
+    for flag in (True, False):
+        assert (
+            error(model, result, {"x": normal(5, 64), "flag": np.array([flag])}) < FORMATS[format]
+        )
+    assert len(large_tensors(result, 32 * 48)) == 1
+
+
+def test_a_row_does_not_depend_on_its_neighbours():
+    loaded = session(quantized(graph(PRODUCT, W=normal(64, 48)), PER_TOKEN))
+    x = normal(3, 4, 64) * np.float32([1, 1000, 0])[:, None, None]
+
+    (together,), (alone,) = run(loaded, {"x": x}), run(loaded, {"x": x[:1]})
+
+    np.testing.assert_array_equal(together[:1], alone)
+    assert not together[2].any()
+    assert run(loaded, {"x": x[:, :0]})[0].shape == (3, 0, 48)
+
+
+def test_no_two_products_can_overflow_16_bits():
+    """x86 without VNNI saturates there; a CPU with it would never show the fault."""
+    for model in (graph(PRODUCT, W=normal(64, 48)), graph(TIED, W=normal(80, 64))):
+        (codes,) = large_tensors(quantized(model, PER_TOKEN), 64 * 48)
+        largest = np.abs(onnx.numpy_helper.to_array(codes).astype(int)).max()
+        assert 2 * 255 * largest < 2**15 < 4 * 255 * largest
+
+
+def test_outliers_are_moved_into_the_weights():
+    loud = np.where(np.arange(64) == 9, 200, 1).astype(np.float32)
+    model, feed = graph(PRODUCT, W=normal(64, 48) / loud[:, None]), {"x": normal(2, 30, 64) * loud}
+
+    blind = error(model, quantized(model, PER_TOKEN), feed)
+    calibrated = error(model, quantized(model, PER_TOKEN, normal(500, 64) * loud), feed)
+
+    assert calibrated < blind / 5
+
+
+@pytest.mark.parametrize(
+    ("body", "shape", "cause"),
+    [
+        ("p = MatMul(x, W) s = ReduceSum(W) y = Add(p, s)", (64, 48), "ReduceSum reads it"),
+        ("y = Gemm<alpha = 2.0>(x, W)", (64, 48), "Gemm reads it"),
+        ("y = MatMul(x, W)", (64, 2), "too small"),
+        ("y = MatMul(x, W)", (3, 64, 48), "one matrix"),
+    ],
+)
+def test_a_weight_that_must_stay_says_why(body, shape, cause):
+    model = graph(f"(float[b, 64] x) => (float[] y) {{ {body} }}", W=normal(*shape))
+    (weight,) = find_weights(ir.from_proto(model))
+    assert cause in weight.obstacle
+
+
+def test_a_switch_lowers_one_weight_at_a_time():
+    text = (
+        "(float[b, 64] x) => (float[b, 48] y, float[b, 48] z) { y = MatMul(x, W) z = MatMul(x, V) }"
+    )
+    model = graph(text, W=normal(64, 48), V=normal(64, 48, seed=1))
+    halved = ir.from_proto(onnx.load_from_string(model.SerializeToString()))
+    imitate_half(halved, {weight: n for n, weight in enumerate(find_weights(halved))})
+    expected = run(session(model), {"x": normal(5, 64)})
+
+    for switched in (quantized(model, PER_TOKEN, switched=True), ir.to_proto(halved)):
+        for number in (-1, 0, 1):
+            found = run(session(switched), {"x": normal(5, 64), SWITCH: ints(number)})
+            moved = [np.abs(a - b).max() > 1e-4 for a, b in zip(found, expected, strict=True)]
+            assert moved == [number == 0, number == 1]
+
+
+@pytest.mark.parametrize("peaks", [False, True])
+def test_a_value_in_a_branch_can_be_watched(peaks):
+    model, x = ir.from_proto(graph(BRANCHES, W=normal(64, 48))), normal(2, 64)
+    x[0, 0] = -np.inf
+    inner = [node.outputs[0] for node in model.graph.all_nodes() if node.op_type == "Neg"]
+
+    assert list(watch(model, inner, "seen", peaks).values()) == inner
+
+    loaded = session(ir.to_proto(model))
+    taken, passed_by = (run(loaded, {"x": x, "flag": np.array([f])})[1] for f in (True, False))
+    np.testing.assert_array_equal(taken, np.abs(x.flat[1:]).max() if peaks else -x.ravel())
+    assert passed_by.size == 0

@@ -1,0 +1,66 @@
+import numpy as np
+import pytest
+
+from tests.workers.passes.graphs import normal
+from workers.passes.quantize.encoding import packed
+from workers.passes.quantize.rounding import Activations, round_matrix, smoothing
+
+
+def correlated(tokens, seed):
+    return normal(tokens, 16, seed=seed) @ normal(16, 128) + 0.3 * normal(tokens, 128, seed=seed)
+
+
+def seen(rows):
+    activations = Activations()
+    for part in np.array_split(rows, 7):
+        activations.add(part)
+    return activations
+
+
+@pytest.mark.parametrize("bits", [4, 7, 8])
+@pytest.mark.parametrize("centred", [True, False])
+def test_plain_rounding_is_within_a_few_steps_and_uses_every_bit(bits, centred):
+    matrix = normal(96, 40)
+    rounded = round_matrix(matrix, bits, 32, centred, None)
+
+    assert rounded.codes_IO.min() == 0
+    assert 0.9 * 2**bits < rounded.codes_IO.max() < 2**bits
+    steps = np.abs(np.repeat(rounded.scales_BO, 32, 0))
+    assert np.median(np.abs(rounded.restored() - matrix) / steps) < 0.3
+
+
+def test_compensation_halves_the_error_on_tokens_that_it_never_saw():
+    matrix, fresh = normal(128, 48), correlated(500, seed=2)
+    gram = seen(correlated(3000, seed=1)).gram_II
+
+    plain, compensated = (
+        np.linalg.norm(fresh @ (round_matrix(matrix, 4, 32, False, each).restored() - matrix))
+        for each in (None, gram)
+    )
+
+    assert compensated < plain / 2
+
+
+def test_zeros_padding_and_silent_inputs_stay_finite():
+    matrix, rows = normal(40, 20), normal(5, 40)
+    matrix[:, 3], rows[:, 7], rows[2] = 0, 0, 0
+
+    restored = round_matrix(matrix, 4, 16, False, seen(rows).gram_II).restored()
+
+    assert restored.shape == (48, 20)
+    assert not restored[:, 3].any()
+    assert np.abs(restored[:40] - matrix).max() < 1
+
+
+def test_smoothing_divides_the_loud_channel_most():
+    rows = normal(400, 32)
+    rows[:, 5] *= 100
+
+    divisors = smoothing(seen(rows), [normal(32, 64)])
+
+    assert divisors.argmax() == 5
+    assert smoothing(Activations(), [normal(32, 64)]) is None
+
+
+def test_the_first_of_two_codes_takes_the_low_half():
+    assert packed(np.array([[1, 2, 15]]), 4).tolist() == [[0x21, 0x0F]]

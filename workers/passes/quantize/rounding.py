@@ -1,0 +1,174 @@
+"""Round a matrix to a few bits, so that its product with typical activations changes least.
+
+Matrices are (inputs, outputs). Two things are learnt from the activations:
+
+- Smoothing: x @ W equals (x / s) @ (s * W). A few channels of x are often a hundred times the
+  rest, and take all of an 8-bit range; `s` moves them into the weights.
+- Compensation: inputs are correlated, so one row's rounding error can be offset by the rows that
+  are rounded after it.
+"""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+# Added to the Gram matrix's diagonal, as a share of its mean. It keeps the compensation from
+# fitting the few thousand tokens that it saw.
+DAMPING = 0.05
+# Narrower ranges to try, as shares of the full one: clipping a rare large weight makes finer steps.
+_CLIPPINGS = (1.0, 0.95, 0.9, 0.85, 0.8, 0.7)
+_ROWS_AT_ONCE = 128
+_PENDING_ROWS = 1024
+_TINY = 1e-12
+
+
+@dataclass
+class Activations:
+    """What calibration saw at the input of a product."""
+
+    _gram_II: np.ndarray | None = None
+    _peak_I: np.ndarray | None = None
+    _pending: list[np.ndarray] = field(default_factory=list)
+
+    def add(self, rows_TI: np.ndarray) -> None:
+        if rows_TI.size and np.isfinite(rows_TI).all():
+            self._pending.append(rows_TI)
+        if sum(map(len, self._pending)) >= _PENDING_ROWS:
+            self._settle()
+
+    @property
+    def gram_II(self) -> np.ndarray | None:
+        """The sum of each token's outer product; None if no token came this way."""
+        self._settle()
+        return self._gram_II
+
+    @property
+    def peak_I(self) -> np.ndarray | None:
+        self._settle()
+        return self._peak_I
+
+    def _settle(self) -> None:
+        if not self._pending:
+            return
+        rows, self._pending = np.concatenate(self._pending), []
+        # Each token is scaled by itself at run time, so only its channels' proportions count. It
+        # also keeps the one token with huge values, which many models have, from drowning the rest.
+        rows /= np.sqrt(np.square(rows).mean(1, keepdims=True)) + _TINY
+        gram, peak = rows.T @ rows, np.abs(rows).max(0)
+        if self._gram_II is not None and self._peak_I is not None:
+            gram, peak = gram + self._gram_II, np.maximum(peak, self._peak_I)
+        self._gram_II, self._peak_I = gram, peak
+
+
+@dataclass(frozen=True)
+class Rounded:
+    """The matrix is about `(codes - zeros) * scales`, with a scale for each block of inputs."""
+
+    codes_IO: np.ndarray  # uint8, padded to whole blocks
+    scales_BO: np.ndarray
+    zeros_BO: np.ndarray
+
+    def restored(self) -> np.ndarray:
+        blocks = self.codes_IO.reshape(len(self.scales_BO), -1, self.codes_IO.shape[1])
+        exact = (blocks - self.zeros_BO[:, None]) * self.scales_BO[:, None]
+        return exact.reshape(self.codes_IO.shape)
+
+
+def smoothing(seen: Activations, matrices_IO: list[np.ndarray]) -> np.ndarray | None:
+    """For each input, the divisor that shares its range out between activations and weights."""
+    if seen.gram_II is None or seen.peak_I is None:
+        return None
+    # The peak sets a token's range, but is noisy; the typical size steadies it.
+    loudness = np.sqrt(_floored(seen.peak_I) * _floored(np.sqrt(np.diag(seen.gram_II))))
+    weights = _floored(np.sqrt(sum(np.square(matrix).sum(1) for matrix in matrices_IO)))
+    return np.sqrt(loudness / weights).astype(np.float32)
+
+
+def _floored(sizes: np.ndarray) -> np.ndarray:
+    """Relative to the mean. A channel that was quiet in the samples may not be so in use."""
+    return np.maximum(sizes / (sizes.mean() + _TINY), 0.25)
+
+
+def round_matrix(
+    matrix_IO: np.ndarray, bits: int, block: int, centred: bool, gram_II: np.ndarray | None
+) -> Rounded:
+    """`centred` puts every zero at the middle code, where the operators assume it."""
+    padding = -len(matrix_IO) % block
+    matrix_IO = np.pad(matrix_IO, [(0, padding), (0, 0)]) if padding else matrix_IO
+    if gram_II is not None and padding:
+        gram_II = np.pad(gram_II, (0, padding))
+    importance_I = np.ones(len(matrix_IO), np.float32) if gram_II is None else np.diag(gram_II)
+    grids = [
+        _grid(matrix_IO[start : start + block], importance_I[start : start + block], bits, centred)
+        for start in range(0, len(matrix_IO), block)
+    ]
+    scales_BO, zeros_BO = (np.stack(part) for part in zip(*grids, strict=True))
+    if gram_II is not None and importance_I.any():
+        codes = _compensated(matrix_IO, scales_BO, zeros_BO, bits, gram_II)
+    else:
+        blocks = matrix_IO.reshape(len(grids), block, -1)
+        codes = np.concatenate(
+            [
+                _codes(rows, *grid, bits).astype(np.uint8)
+                for rows, grid in zip(blocks, grids, strict=True)
+            ]
+        )
+    return Rounded(codes, scales_BO, zeros_BO)
+
+
+def _codes(values: np.ndarray, scale: np.ndarray, zero: np.ndarray, bits: int) -> np.ndarray:
+    return np.clip(np.rint(values / scale) + zero, 0, 2**bits - 1)
+
+
+def _grid(
+    rows_IO: np.ndarray, importance_I: np.ndarray, bits: int, centred: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each output's scale and zero: of several ranges, the one with the least weighted error."""
+    rows_IO = np.ascontiguousarray(rows_IO)
+    low, high = np.minimum(rows_IO.min(0), 0), np.maximum(rows_IO.max(0), 0)
+    middle = 2 ** (bits - 1)
+    # There is one more code below the middle than above it; the sign gives it to the largest.
+    largest = np.where(high > -low, high, low)
+    full = largest / -middle if centred else (high - low) / (2**bits - 1)
+    full = np.where(np.abs(full) < _TINY, 1, full).astype(np.float32)
+    zero = np.full_like(full, middle) if centred else np.rint(-low / full)
+    if bits > 4:
+        return full, zero
+    scales = np.array(_CLIPPINGS, np.float32)[:, None] * full
+    errors = [
+        importance_I @ np.square((_codes(rows_IO, scale, zero, bits) - zero) * scale - rows_IO)
+        for scale in scales
+    ]
+    return np.choose(np.argmin(errors, 0), scales), zero
+
+
+def _compensated(
+    matrix_IO: np.ndarray,
+    scales_BO: np.ndarray,
+    zeros_BO: np.ndarray,
+    bits: int,
+    gram_II: np.ndarray,
+) -> np.ndarray:
+    """With gram = M @ M.T and M upper triangular, the output's error is |M.T @ errors|.
+
+    Its entry k depends on rows 0 to k alone, so row k is rounded towards cancelling it. The most
+    active inputs go first, while many rows are left to make up for them.
+    """
+    size, block = len(matrix_IO), len(matrix_IO) // len(scales_BO)
+    order = np.argsort(-np.diag(gram_II), kind="stable")
+    backwards = gram_II[np.ix_(order[::-1], order[::-1])].astype(np.float64)
+    backwards[np.diag_indices(size)] += DAMPING * np.diag(gram_II).mean()
+    upper = np.linalg.cholesky(backwards)[::-1, ::-1]
+    carried = np.ascontiguousarray((upper / np.diag(upper)).T, np.float32)
+
+    exact = np.ascontiguousarray(matrix_IO[order])
+    errors, codes = np.empty_like(exact), np.empty(exact.shape, np.uint8)
+    for start in range(0, size, _ROWS_AT_ONCE):
+        end = min(start + _ROWS_AT_ONCE, size)
+        targets = exact[start:end] + carried[start:end, :start] @ errors[:start]
+        for k in range(start, end):
+            scale, zero = scales_BO[order[k] // block], zeros_BO[order[k] // block]
+            target = targets[k - start] + carried[k, start:k] @ errors[start:k]
+            codes[order[k]] = row = _codes(target, scale, zero, bits)
+            errors[k] = exact[k] - (row - zero) * scale
+    return codes
