@@ -70,7 +70,12 @@ def text_inputs(
     subject: Subject, vocabulary: Vocabulary, mask: np.ndarray, names: Collection[str]
 ) -> Tensors:
     """The inputs of a model that reads text in one call; `names` are its graph's."""
-    ids = vocabulary.fill(mask)
+    return inputs_around(subject, vocabulary.fill(mask), mask, names)
+
+
+def inputs_around(
+    subject: Subject, ids: np.ndarray, mask: np.ndarray, names: Collection[str]
+) -> Tensors:
     inputs = {"input_ids": ids}
     if "attention_mask" in names or accepts(subject.model, "attention_mask"):
         inputs["attention_mask"] = mask

@@ -1,0 +1,52 @@
+from dataclasses import replace
+
+import pytest
+
+from tests.zoo import ZOO, build_model, build_preprocessor
+from workers.contract.errors import ErrorCode, KilnError
+from workers.samples import built_in, from_request
+from workers.tasks.accuracy.examples import split_samples
+from workers.tasks.subject import Subject
+
+
+@pytest.fixture(scope="module")
+def bert():
+    return Subject(build_model("bert"), ZOO["bert"].task, build_preprocessor("bert"))
+
+
+@pytest.mark.parametrize(
+    ("texts", "judged"),
+    [
+        (None, None),
+        (["one", "two", "one"], 2),
+        ([f"text {number % 100}" for number in range(300)], 60),
+        ([text for (text,) in built_in("text").texts[:20]], 20),
+    ],
+    ids=["built in", "a few", "many, with repeats", "some of the built-in ones"],
+)
+def test_calibration_never_sees_a_judged_sample(bert, texts, judged):
+    examples = split_samples(bert, texts and from_request(texts))
+
+    assert examples.calibration
+    assert not set(examples.calibration) & set(examples.judged)
+    assert len(examples.judged) == judged if judged else len(examples.judged) > 200
+    assert ("Your own data judges better" in " ".join(examples.notes)) == (texts is None)
+
+
+def test_a_reranker_gets_pairs():
+    model = build_model("bert", task="text-classification", num_labels=1)
+    examples = split_samples(
+        Subject(model, "text-classification", build_preprocessor("bert")), None
+    )
+    assert all(example.types[0] == 0 for example in examples.judged)
+    assert all(example.types[-1] == 1 for example in examples.judged)
+
+
+def test_samples_that_the_model_cannot_read_are_refused(bert):
+    for subject, samples, cause in [
+        (bert, built_in("audio"), "audio clips, and this model reads texts"),
+        (replace(bert, tokenizer=None), from_request(["hello"]), "no tokenizer"),
+    ]:
+        with pytest.raises(KilnError, match=cause) as caught:
+            split_samples(subject, samples)
+        assert caught.value.code == ErrorCode.INVALID_SAMPLES

@@ -1,0 +1,65 @@
+import numpy as np
+import pytest
+
+from tests.zoo import build_model
+from workers.contract.errors import ErrorCode, KilnError
+from workers.tasks.accuracy.bounds import bounds_for
+from workers.tasks.accuracy.metrics import Judge
+from workers.tasks.subject import Subject
+
+
+def subject(name, task, **overrides):
+    return Subject(build_model(name, task=task, **overrides), task)
+
+
+def scores(of, found, expected, generated=False):
+    sides = ([np.float32(answer) for answer in side] for side in (found, expected))
+    measured = Judge(of).scores(*sides, generated)
+    return {metric: values.tolist() for metric, values in measured.items()}
+
+
+def test_a_samples_cosine_is_the_mean_over_its_vectors():
+    found = scores(subject("bert", "feature-extraction"), [[[2, 0], [1, 1]]], [[[1, 0], [1, -1]]])
+    assert found == {"mean_cosine": [0.5], "min_cosine": [0.5]}
+
+
+def test_labels_agree_and_probabilities_shift():
+    classifier = subject("bert", "text-classification")
+    found = scores(classifier, np.log([[[0.4, 0.6]], [[0.8, 0.2]]]), np.log([[[0.7, 0.3]]] * 2))
+    assert found == {"label_agreement": [0, 1], "probability_shift": pytest.approx([0.3, 0.1])}
+
+
+def test_a_lone_score_counts_also_where_its_sigmoid_is_flat():
+    reranker = subject("bert", "text-classification", num_labels=1)
+    found = scores(reranker, [[[15]], [[1]]], [[[20]], [[-20]]])
+    assert found["label_agreement"] == [1, 0]
+    assert found["probability_shift"][0] == pytest.approx(5 / 40)
+
+
+def test_generated_text_agrees_up_to_its_first_other_token():
+    same, other = np.log([0.75, 0.25]), np.log([0.25, 0.75])
+    found = scores(
+        subject("gpt2", "text-generation"), [[same, other, same, same + 3]], [[same] * 4], True
+    )
+    assert found == {
+        "top_token_agreement": [1, 0, 1, 1],
+        "kl_divergence": pytest.approx([0, np.log(3) / 2, 0, 0], abs=1e-6),
+        "text_agreement": [0.25],
+    }
+
+
+@pytest.mark.parametrize("task", ["feature-extraction", "text-classification", "fill-mask"])
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_an_answer_that_is_not_finite_gives_no_figure(task, bad):
+    found = scores(subject("bert", task), [[[bad, 0]]], [[[1, 0]]])
+    assert not np.isfinite(list(found.values())).any()
+
+
+def test_a_request_changes_only_the_bounds_that_it_names():
+    embedder = subject("bert", "feature-extraction")
+    bounds = bounds_for(embedder, "int8", {"min_cosine": 0.5})
+    assert bounds == {"mean_cosine": 0.995, "min_cosine": 0.5}
+
+    with pytest.raises(KilnError, match="mean_cosine, min_cosine") as caught:
+        bounds_for(embedder, "int8", {"kl_divergence": 1})
+    assert caught.value.code == ErrorCode.INVALID_VALUE

@@ -1,0 +1,197 @@
+"""Samples as the model reads them, split into those that calibrate and those that judge."""
+
+import random
+from collections.abc import Iterable
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from itertools import cycle
+
+import numpy as np
+
+from workers.contract.errors import ErrorCode, KilnError
+from workers.contract.samples import SampleKind
+from workers.samples import Samples, built_in
+from workers.tasks.accuracy.bounds import answer_of
+from workers.tasks.form import Form, accepts, form_of, part_config
+from workers.tasks.masks import mask_of
+from workers.tasks.subject import Subject
+from workers.tasks.text_samples import Part, token_ids, vocabulary_of
+
+MAX_TOKENS = 256  # of one text
+# Past these, calibration learns no more, and a metric's noise is well below its bound's margin.
+CALIBRATION_TOKENS, CALIBRATION_FILES = 8192, 16
+JUDGED_TEXTS, JUDGED_FILES, JUDGED_GENERATIONS = 1024, 128, 128
+CALIBRATION_SHARE = 0.4
+# With fewer of the user's samples, all of them judge, and the built-in ones calibrate.
+MIN_TO_SPLIT = 50
+# The reference's logits stay in memory: 1.2 GB.
+MAX_LOGITS = 3e8
+NEW_TOKENS = 24
+_WORDS: dict[SampleKind, str] = {
+    "text": "texts",
+    "pairs": "pairs of texts",
+    "images": "images",
+    "audio": "audio clips",
+}
+
+
+@dataclass(frozen=True)
+class Example:
+    """Two are equal if the model cannot tell them apart."""
+
+    ids: tuple[int, ...] = ()
+    types: tuple[int, ...] = ()
+    data: bytes = field(default=b"", repr=False)
+    name: str = field(default="", compare=False)
+
+
+@dataclass(frozen=True)
+class Examples:
+    calibration: list[Example]
+    judged: list[Example]
+    medium: SampleKind | None  # of `Example.data`
+    from_request: bool
+    notes: list[str]
+
+
+def split_samples(subject: Subject, samples: Samples | None) -> Examples:
+    form, (text, medium) = form_of(subject), _kinds_read(subject)
+    if samples is not None and ("text" if samples.texts else samples.kind) not in (
+        text and "text",
+        medium,
+    ):
+        wanted = " or ".join(_WORDS[kind] for kind in (text, medium) if kind)
+        raise KilnError(
+            ErrorCode.INVALID_SAMPLES,
+            f"The samples are {_WORDS[samples.kind]}, and this model reads {wanted}. "
+            "Give those, or leave the samples out.",
+        )
+    reader: Part = "decoder" if form.decoder == "causal" else "encoder"
+    has_tokenizer = bool(token_ids(subject, reader))
+    if samples is not None and samples.texts and not has_tokenizer:
+        raise KilnError(
+            ErrorCode.INVALID_SAMPLES,
+            "The model has no tokenizer that turns plain text into ids in its vocabulary, so it "
+            "cannot read the samples. Save one with the model, or leave the samples out.",
+        )
+
+    def read(given: Samples) -> list[Example]:
+        if given.files:
+            return [Example(data=data, name=name) for name, data in given.files]
+        if has_tokenizer:
+            return _tokenized(subject, form, reader, given)
+        return _generated(subject, form, reader, given)
+
+    def whole(given: Samples) -> list[Example]:
+        """A model that reads texts and images gets the other kind from the built-in set."""
+        examples = list(dict.fromkeys(read(given)))
+        random.Random(0).shuffle(examples)
+        if not (text and medium):
+            return examples
+        others = cycle(read(built_in(text if given.files else medium)))
+        pairs = (
+            zip(examples, others, strict=False)
+            if given.files
+            else zip(others, examples, strict=False)
+        )
+        return [replace(file, ids=words.ids, types=words.types) for file, words in pairs]
+
+    shipped = whole(built_in(medium or text or "text"))
+    own = shipped if samples is None else whole(samples)
+    if not own:
+        raise KilnError(ErrorCode.INVALID_SAMPLES, "The samples hold no token. Give real texts.")
+    share = 0 if samples is not None and len(own) < MIN_TO_SPLIT else CALIBRATION_SHARE
+    calibration = _for_calibration(own[: int(len(own) * share)], form)
+    rest = own[len(calibration) :]
+    judged = _for_judging(rest, subject, form)
+    if samples is not None:
+        taken = set(own)
+        calibration = _for_calibration(
+            [*calibration, *(e for e in shipped if e not in taken)], form
+        )
+
+    notes = []
+    if samples is None:
+        made_of = "samples" if has_tokenizer or not text else "token ids, for want of a tokenizer"
+        notes.append(
+            f"Accuracy was judged on {len(judged)} built-in {made_of}. Your own data judges "
+            "better: give it as samples."
+        )
+    elif len(judged) < len(rest) or len(own) < len(samples):
+        notes.append(
+            f"Of the {len(samples)} samples, {len(own)} are distinct, and {len(judged)} of those "
+            "were judged; the others calibrated, or were past what the check holds."
+        )
+    elif len(judged) < MIN_TO_SPLIT:
+        notes.append(f"Accuracy was judged on only {len(judged)} samples. More would judge better.")
+    return Examples(calibration, judged, medium, samples is not None, notes)
+
+
+def _kinds_read(subject: Subject) -> tuple[SampleKind | None, SampleKind | None]:
+    """The built-in kind of text, and of file, that the model reads."""
+    model, config = subject.model, subject.config
+    source = form_of(subject).source
+    if source != "text" and any(accepts(model, n) for n in ("input_values", "input_features")):
+        return None, "audio"
+    labels = {str(label).lower() for label in config.id2label.values()}
+    compares = subject.task == "text-classification" and (
+        len(labels) == 1 or "entailment" in labels
+    )
+    text: SampleKind = "pairs" if compares or subject.task == "question-answering" else "text"
+    if source != "text" and accepts(model, "pixel_values"):
+        return text if accepts(model, "input_ids") else None, "images"
+    return text, None
+
+
+def _longest(form: Form, subject: Subject) -> int:
+    limit = form.max_length or getattr(part_config(subject.config, "encoder"), "n_positions", None)
+    return min(MAX_TOKENS, limit or MAX_TOKENS)
+
+
+def _tokenized(subject: Subject, form: Form, reader: Part, samples: Samples) -> list[Example]:
+    assert subject.tokenizer is not None
+    # A call changes a fast tokenizer's truncation, which the usage check compares.
+    tokenizer = deepcopy(subject.tokenizer)
+    columns = [list(column) for column in zip(*samples.texts, strict=True)]
+    encoded = tokenizer(*columns, truncation=True, max_length=_longest(form, subject))
+    types = encoded.get("token_type_ids") or [()] * len(samples)
+    if (getattr(subject.config, "type_vocab_size", None) or 0) < 2:
+        types = [()] * len(samples)
+    size = part_config(subject.config, reader).vocab_size
+    rows = zip(encoded["input_ids"], types, strict=True)
+    # A tokenizer may hold added tokens for which the model has no embedding.
+    return [Example(tuple(ids), tuple(kinds)) for ids, kinds in rows if ids and max(ids) < size]
+
+
+def _generated(subject: Subject, form: Form, reader: Part, samples: Samples) -> list[Example]:
+    """Ids in rows about as long as the texts."""
+    words = [sum(len(text.split()) for text in sample) for sample in samples.texts]
+    mask = mask_of(np.clip(words, 4, _longest(form, subject)).tolist())
+    ids = vocabulary_of(subject, reader).fill(mask)
+    return [Example(tuple(row[real == 1].tolist())) for row, real in zip(ids, mask, strict=True)]
+
+
+def _for_calibration(examples: list[Example], form: Form) -> list[Example]:
+    if any(example.data for example in examples):
+        return examples[:CALIBRATION_FILES]
+    chosen = _within(examples, CALIBRATION_TOKENS)
+    return chosen[:JUDGED_GENERATIONS] if form.decoder == "cross" else chosen
+
+
+def _for_judging(examples: list[Example], subject: Subject, form: Form) -> list[Example]:
+    examples = examples[: JUDGED_FILES if examples[0].data else JUDGED_TEXTS]
+    if answer_of(subject) not in ("tokens", "text"):
+        return examples
+    positions = int(MAX_LOGITS / part_config(subject.config, "decoder").vocab_size)
+    if form.decoder == "cross":
+        return examples[: min(JUDGED_GENERATIONS, positions // NEW_TOKENS)]
+    return _within(examples, positions if form.decoder else 4 * positions)
+
+
+def _within(examples: Iterable[Example], tokens: int) -> list[Example]:
+    chosen = []
+    for example in examples:
+        if (tokens := tokens - len(example.ids)) < 0:
+            break
+        chosen.append(example)
+    return chosen
