@@ -33,7 +33,10 @@ def refusal(model, tmp_path, **request):
 def optimized(model, tmp_path, **request):
     """The artifact and its report, from every stage but the benchmark, which takes seconds."""
     output = tmp_path / "artifact"
-    with mock.patch.object(run, "keep_fast_passes", lambda sound, *_, **__: Timed(sound, None)):
+    with (
+        mock.patch.object(run, "keep_fast_passes", lambda sound, *_, **__: Timed(sound, None)),
+        mock.patch.object(run, "time_builds"),
+    ):
         report = run.run_pipeline(
             OptimizeRequest(model_id=str(model), **request),
             output,

@@ -47,6 +47,10 @@ def count_operators(model: ir.Model) -> dict[str, int]:
     return dict(Counter(node.op_type for body in bodies for node in body.all_nodes()).most_common())
 
 
+def opsets_of(model: ir.Model) -> dict[str, int]:
+    return {domain or "ai.onnx": version for domain, version in model.opset_imports.items()}
+
+
 def run_passes(
     model: ir.Model, names: Sequence[PassName], options: PassOptions, file: str
 ) -> GraphReport:
@@ -68,7 +72,7 @@ def run_passes(
         nodes_after=sum(after.values()),
         operators_before=before,
         operators_after=after,
-        opsets={domain or "ai.onnx": version for domain, version in model.opset_imports.items()},
+        opsets=opsets_of(model),
         passes=reports,
         attention=attention,
         expands=_account_for_expands(expands, _expands(model), decisions),

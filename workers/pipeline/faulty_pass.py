@@ -30,7 +30,7 @@ def keep_sound_passes(names: Sequence[PassName], attempt: Attempt[T]) -> Sound[T
     last call is the one returned, so every call may write to the same place.
     """
     everything = tuple(names)
-    first = _try(attempt, everything) if everything else "no pass was asked for"
+    first = try_passes(attempt, everything) if everything else "no pass was asked for"
     if not isinstance(first, str):
         return Sound(*first, everything, [])
     result, parity = attempt(())
@@ -42,7 +42,7 @@ def keep_sound_passes(names: Sequence[PassName], attempt: Attempt[T]) -> Sound[T
     stale = False
     for name in everything:
         trial = (*kept, name)
-        outcome = first if trial == everything else _try(attempt, trial)
+        outcome = first if trial == everything else try_passes(attempt, trial)
         if isinstance(outcome, str):
             dropped.append(DroppedPass(name=name, reason=outcome))
             stale = stale or trial != everything
@@ -53,7 +53,7 @@ def keep_sound_passes(names: Sequence[PassName], attempt: Attempt[T]) -> Sound[T
     return Sound(result, parity, kept, dropped)
 
 
-def _try(attempt: Attempt[T], names: tuple[PassName, ...]) -> tuple[T, Parity] | str:
+def try_passes(attempt: Attempt[T], names: tuple[PassName, ...]) -> tuple[T, Parity] | str:
     """The result, or why there is none."""
     try:
         result, parity = attempt(names)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from workers.contract.graphs import GraphReport, PassName
 from workers.contract.measurements import Benchmark, Interval
 from workers.contract.report import DroppedPass
-from workers.pipeline.faulty_pass import Attempt, Sound, _try
+from workers.pipeline.faulty_pass import Attempt, Sound, try_passes
 
 # Below these speed-ups, with the whole interval, a result counts as slower and not as noise.
 LEAST_OVERALL, LEAST_FOR_ONE = 0.97, 0.90
@@ -44,7 +44,7 @@ def keep_fast_passes(
     def without(dropped: Sequence[PassName]) -> Timed | None:
         nonlocal built
         built = tuple(name for name in sound.passes if name not in dropped)
-        outcome = _try(attempt, built)
+        outcome = try_passes(attempt, built)
         if isinstance(outcome, str) or not _is_cured(faster := measure(), slow):
             return None
         costly = [DroppedPass(name=name, reason=reason) for name in dropped]

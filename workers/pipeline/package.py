@@ -7,7 +7,7 @@ from pathlib import Path
 from transformers import PreTrainedModel
 
 from workers.contract.report import FileEntry, Report
-from workers.pipeline.artifact.model_card import model_card
+from workers.pipeline.artifact.model_card import write_card
 from workers.pipeline.artifact.model_files import save_configs
 from workers.pipeline.provenance import file_entry
 from workers.pipeline.resolve import Checkpoint
@@ -27,7 +27,7 @@ def add_model_files(checkpoint: Checkpoint, model: PreTrainedModel, folder: Path
 
 def add_card(report: Report, folder: Path) -> list[FileEntry]:
     """Write the model card, the last file but the report, and list them all."""
-    (folder / "README.md").write_text(model_card(report), encoding="utf-8")
+    write_card(report, folder)
     return [file_entry(path, folder) for path in sorted(folder.rglob("*")) if path.is_file()]
 
 

@@ -10,18 +10,23 @@ from pathlib import Path
 
 from workers.contract.errors import ErrorCode
 from workers.contract.graphs import GraphReport, PassName, Provider
-from workers.contract.measurements import Parity
+from workers.contract.measurements import Benchmark, Parity
 from workers.contract.progress import Emit, Log
 from workers.contract.report import CheckFailed, DroppedPass, Report
 from workers.contract.request import OptimizeRequest
 from workers.pipeline import package, provenance
 from workers.pipeline.benchmark import benchmark
 from workers.pipeline.export import export_model
+from workers.pipeline.fallbacks import cpu_fallbacks
 from workers.pipeline.faulty_pass import Sound, keep_sound_passes
 from workers.pipeline.host_lock import heavy_work
 from workers.pipeline.machine import describe_machine, limit_torch_threads, memory_limit
 from workers.pipeline.never_slower import keep_fast_passes
 from workers.pipeline.optimize import optimize_graphs
+from workers.pipeline.precision.account import describe, speed_notes
+from workers.pipeline.precision.builds import Build
+from workers.pipeline.precision.choice import choose, time_builds
+from workers.pipeline.precision.plan import PrecisionPlan
 from workers.pipeline.quiet import quiet
 from workers.pipeline.resolve import resolve
 from workers.pipeline.sessions import require_provider
@@ -40,10 +45,12 @@ def run_pipeline(
     limit_torch_threads()
     scratch.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=scratch) as work, quiet():
-        return _run(request, output, Path(work), emit)
+        return _run(request, samples, output, Path(work), emit)
 
 
-def _run(request: OptimizeRequest, output: Path, work: Path, emit: Emit) -> Report:
+def _run(
+    request: OptimizeRequest, samples: Path | None, output: Path, work: Path, emit: Emit
+) -> Report:
     provider, passes = request.provider, request.passes.names()
     plain, artifact = work / "plain", work / "artifact"
     stages = Stages(emit)
@@ -56,6 +63,7 @@ def _run(request: OptimizeRequest, output: Path, work: Path, emit: Emit) -> Repo
         with heavy_work(emit):
             subject = replace(checkpoint.load(), last_logits=request.logits == "last")
         workloads = plan_workloads(subject, request.workloads, memory_limit())
+        plan = PrecisionPlan.of(request, subject, samples)
 
     with stages.run("export"), heavy_work(emit):
         exported = export_model(
@@ -100,6 +108,19 @@ def _run(request: OptimizeRequest, output: Path, work: Path, emit: Emit) -> Repo
             notes=list(dict.fromkeys([*notes, *checkpoint.notes, *caveats, *verifier.notes])),
         )
 
+    def lowered(sound: Sound[list[GraphReport]]) -> list[Build]:
+        if plan is None:
+            return [Build("fp32", artifact)]
+        with heavy_work(emit):
+            builds = plan.build(plain, artifact, verifier.verify_runs, emit)
+        if error := (chosen := choose(builds)).error:
+            report = describe(report_on(sound, *plan.examples.notes), builds, chosen)
+            raise CheckFailed(error.code, error.message, report)
+        return builds
+
+    def measure(folder: Path) -> Benchmark:
+        return benchmark(subject, plain, folder, workloads, provider, emit)
+
     with stages.run("verify"):
         sound = keep_sound_passes(passes, attempt)
         if not sound.parity.passed:
@@ -110,20 +131,27 @@ def _run(request: OptimizeRequest, output: Path, work: Path, emit: Emit) -> Repo
                 "check that the task suits the model.",
                 report_on(sound),
             )
+        builds = lowered(sound)
 
     with stages.run("benchmark"):
-        measure = partial(benchmark, subject, plain, artifact, workloads, provider, emit)
-        timed = keep_fast_passes(sound, attempt, measure, named=request.passes.only is not None)
-        report = report_on(timed.sound, *timed.notes)
-        report.benchmark = timed.benchmark
+        # The passes are judged in fp32, where a slow precision cannot be laid at their door.
+        named = request.passes.only is not None
+        timed = keep_fast_passes(sound, attempt, partial(measure, artifact), named=named)
+        if timed.sound.passes != sound.passes:
+            builds = lowered(timed.sound)
+        time_builds(builds, timed.benchmark, measure)
+        chosen = choose(builds)
+        notes = (*(plan.examples.notes if plan else ()), *speed_notes(chosen, timed.notes))
+        report = describe(report_on(timed.sound, *notes), builds, chosen)
 
     with stages.run("package"), heavy_work(emit):
         shutil.rmtree(plain)
+        report.fallbacks = cpu_fallbacks(chosen.folder, provider)
         report.requires = provenance.requirements(report.graphs, provider)
         report.usage = usage_snippet(subject, provider)
-        report.files = package.add_card(report, artifact)
+        report.files = package.add_card(report, chosen.folder)
         report.stage_seconds = stages.so_far()
-        package.deliver(report, artifact, output)
+        package.deliver(report, chosen.folder, output)
     return report
 
 

@@ -1,0 +1,70 @@
+"""A request's precision, with the samples and bounds that judge it."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from workers import samples as sample_files
+from workers.contract.accuracy import Bounds, Precision, RequestedPrecision
+from workers.contract.errors import ErrorCode, KilnError
+from workers.contract.graphs import Provider
+from workers.contract.measurements import Parity
+from workers.contract.progress import Emit
+from workers.contract.request import OptimizeRequest
+from workers.pipeline.precision.builds import Build, build_candidates
+from workers.pipeline.precision.check import AccuracyCheck
+from workers.tasks.accuracy.bounds import bounds_for
+from workers.tasks.accuracy.examples import Examples, split_samples
+from workers.tasks.form import form_of
+from workers.tasks.subject import Subject
+
+# The service has held the request to its own limits, which this process does not know.
+_NO_LIMITS = sample_files.SampleLimits(count=sys.maxsize, characters=sys.maxsize, bytes=sys.maxsize)
+
+
+@dataclass(frozen=True)
+class PrecisionPlan:
+    request: OptimizeRequest
+    subject: Subject
+    examples: Examples
+    bounds: Bounds
+
+    @classmethod
+    def of(
+        cls, request: OptimizeRequest, subject: Subject, upload: Path | None
+    ) -> "PrecisionPlan | None":
+        """None if there is nothing to judge. Unsuitable samples or bounds are refused here."""
+        if request.precision == "fp32" and not (upload or request.samples or request.accuracy):
+            return None
+        samples = None
+        if upload is not None:
+            samples = sample_files.load(upload)
+        elif isinstance(request.samples, str):
+            raise KilnError(ErrorCode.SAMPLES_NOT_FOUND, "The upload is missing. Send it again.")
+        elif request.samples is not None:
+            samples = sample_files.from_request(request.samples, _NO_LIMITS)
+        bounds = bounds_for(subject, request.precision, request.accuracy)
+        return cls(request, subject, split_samples(subject, samples), bounds)
+
+    def build(
+        self, plain: Path, fp32: Path, verify_runs: Callable[[Path], Parity], emit: Emit
+    ) -> list[Build]:
+        wanted, provider = self.request.precision, self.request.provider
+        precisions = precisions_for(wanted, provider, form_of(self.subject).decoder is not None)
+        # The fp32 artifact has passed parity, and is quicker; but it cannot be its own reference.
+        reference = plain if "fp32" in precisions else fp32
+        check = AccuracyCheck(self.subject, self.examples, self.bounds, reference, provider)
+        return build_candidates(precisions, fp32, check, verify_runs, emit)
+
+
+def precisions_for(
+    wanted: RequestedPrecision, provider: Provider, decodes: bool
+) -> list[Precision]:
+    """For `auto`, the highest first. Blocks of weights speed up only a decoder's steps."""
+    if wanted != "auto":
+        return [wanted]
+    if provider == "cuda":
+        return ["fp32", "fp16", "int8", "int4"] if decodes else ["fp32", "fp16"]
+    # A CPU computes fp16 in fp32.
+    return ["fp32", "int8", "int4"] if decodes else ["fp32", "int8"]
