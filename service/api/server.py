@@ -1,5 +1,6 @@
 """Serve the API, with its workers beside it, until a signal says to stop."""
 
+import gc
 import logging
 import signal
 import socket
@@ -37,6 +38,7 @@ def serve(settings: Settings, listener: socket.socket, workers: int) -> None:
                 url,
                 home,
             )
+            gc.freeze()  # A full collection over every loaded module would stall all requests.
             server.run([listener])
 
 

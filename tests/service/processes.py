@@ -162,24 +162,28 @@ def serving(folder, *arguments, key=None, **variables):
 
 
 @contextmanager
-def working(backend, machine="worker", **variables):
-    """A worker with the scripted pipeline, once it is ready."""
+def working(backend, machine="worker", wait=True, **variables):
+    """A worker with the scripted pipeline."""
     log = backend.home.with_name(f"{machine}-{time.monotonic_ns()}.log")
     with running("worker", log=log, **backend.machine(machine) | SCRIPTED | variables) as up:
-
-        def ready():
-            assert up.poll() is None, log.read_text()
-            return re.search(r"Worker (\w+) is ready", log.read_text())
-
-        yield Worker(up, eventually(ready)[1], backend.machine(machine)["ONNXKILN_HOME"], log)
+        worker = Worker(up, backend.machine(machine)["ONNXKILN_HOME"], log)
+        if wait:
+            eventually(lambda: worker.id)
+        yield worker
 
 
 @dataclass(frozen=True)
 class Worker:
     process: subprocess.Popen
-    id: str
     home: Path
     log: Path
+
+    @property
+    def id(self):
+        """None until it is ready."""
+        found = re.search(r"Worker (\w+) is ready", self.log.read_text())
+        assert found or self.process.poll() is None, self.log.read_text()
+        return found and found[1]
 
     def says(self, words):
         eventually(lambda: words in self.log.read_text())

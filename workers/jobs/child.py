@@ -1,5 +1,6 @@
 """Run one order in a child process group, so that whatever happens to it ends only that order."""
 
+import logging
 import os
 import select
 import signal
@@ -28,6 +29,8 @@ _LOG_TAIL_BYTES = 8192
 _PROBE = (sys.executable, "-P", "-m", "workers.pipeline.abilities")
 # Loading CUDA's libraries from a cold disk is slow, but a driver may also hang.
 _PROBE_SECONDS = 120
+
+log = logging.getLogger(__name__)
 
 
 class Killed(Failed):
@@ -93,10 +96,13 @@ def find_abilities() -> Abilities:
         output, errors = probe.stdout, probe.stderr
     except subprocess.TimeoutExpired as late:
         output, errors = late.stdout or b"", b"it did not answer in time"
+    cause = hide_secrets(errors.decode(errors="replace")).strip().rpartition("\n")[2]
     for line in reversed(output.splitlines()):
         with suppress(ValueError):  # Libraries print too.
-            return Abilities.model_validate_json(line)
-    cause = hide_secrets(errors.decode(errors="replace")).strip().rpartition("\n")[2]
+            found = Abilities.model_validate_json(line)
+            if "onnxruntime-gpu" in found.versions and "cuda" not in found.providers:
+                log.warning("This worker takes no CUDA jobs: %s", cause or "the probe crashed.")
+            return found
     raise KilnError(
         ErrorCode.CRASHED,
         f"The pipeline's libraries cannot be loaded ({cause}). Install onnxkiln again.",
@@ -105,9 +111,9 @@ def find_abilities() -> Abilities:
 
 def log_tail(scratch: Path) -> str:
     """The end of what the child's libraries printed, with the traceback if it failed."""
-    with (scratch / _LOG_NAME).open("rb") as log:
-        log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
-        return hide_secrets(log.read().decode(errors="replace")).strip()
+    with (scratch / _LOG_NAME).open("rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
+        return hide_secrets(file.read().decode(errors="replace")).strip()
 
 
 @contextmanager

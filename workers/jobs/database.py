@@ -53,6 +53,27 @@ def describe(engine: sa.Engine) -> str:
     return bare.render_as_string()
 
 
+def cause_of(error: Exception) -> str:
+    """The driver's words, without the statement and its values, which SQLAlchemy appends."""
+    return str(getattr(error, "orig", error)).strip().partition("\n")[0]
+
+
+@contextmanager
+def naming_refusals(engine: sa.Engine) -> Iterator[None]:
+    """At start-up: turn what the database raises into words for the operator."""
+    try:
+        yield
+    except sa.exc.DBAPIError as error:
+        advice = (
+            f"Restore it from a backup, or {_elsewhere(engine)}."
+            if _is_sqlite(engine)
+            else "Check that the server runs, that the database exists, and that the user in "
+            "ONNXKILN_DATABASE_URL owns it."
+        )
+        message = f"The database {describe(engine)} cannot be used ({cause_of(error)}). {advice}"
+        raise KilnError(ErrorCode.DATABASE_UNUSABLE, message) from None
+
+
 @contextmanager
 def writing(engine: sa.Engine) -> Iterator[sa.Connection]:
     """A transaction in which rows read `FOR UPDATE` stay as they were read."""
@@ -93,28 +114,26 @@ def _is_sqlite(database: sa.Engine | sa.Connection) -> bool:
     return database.dialect.name == "sqlite"
 
 
+def _elsewhere(engine: sa.Engine) -> str:
+    if _is_sqlite(engine):
+        return "set ONNXKILN_HOME to another folder"
+    return "set ONNXKILN_DATABASE_URL to another database"
+
+
 def _open_sqlite(file: Path) -> sa.Engine:
     url = sa.URL.create("sqlite", database=str(file))
     engine = sa.create_engine(url, connect_args={"timeout": _BUSY_SECONDS}, max_overflow=-1)
-    elsewhere = "set ONNXKILN_HOME to another folder"
 
     @sa.event.listens_for(engine, "connect")
     def enforce_foreign_keys(connection: Any, _: Any) -> None:
         connection.execute("PRAGMA foreign_keys = ON")
 
-    try:
-        # Changing the journal mode does not wait for other processes, so they take turns here.
-        with file.with_suffix(".lock").open("a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            with engine.connect() as connection:
-                connection.exec_driver_sql("PRAGMA journal_mode = WAL")  # Readers never wait.
-            _migrate(engine, elsewhere)
-    except sa.exc.DBAPIError as error:
-        raise KilnError(
-            ErrorCode.DATABASE_UNUSABLE,
-            f"The database {file} cannot be used ({error.orig}). "
-            f"Restore it from a backup, or {elsewhere}.",
-        ) from error
+    # Changing the journal mode does not wait for other processes, so they take turns here.
+    with naming_refusals(engine), file.with_suffix(".lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        with engine.connect() as connection:
+            connection.exec_driver_sql("PRAGMA journal_mode = WAL")  # Readers never wait.
+        _migrate(engine)
     return engine
 
 
@@ -132,15 +151,8 @@ def _open_postgresql(text: str) -> sa.Engine:
         if context.is_disconnect and not context.is_pre_ping:
             raise sa.exc.OperationalError(None, None, error, connection_invalidated=True)
 
-    try:
-        _migrate(engine, "set ONNXKILN_DATABASE_URL to another database")
-    except sa.exc.DBAPIError as error:
-        cause = str(error.orig).strip().partition("\n")[0]
-        raise KilnError(
-            ErrorCode.DATABASE_UNUSABLE,
-            f"The database {describe(engine)} cannot be used ({cause}). Check that the server "
-            "runs, that the database exists, and that the user in ONNXKILN_DATABASE_URL owns it.",
-        ) from None
+    with naming_refusals(engine):
+        _migrate(engine)
     return engine
 
 
@@ -162,7 +174,7 @@ def _read_url(text: str) -> sa.URL:
     return url.set(drivername="postgresql+psycopg", query=query)
 
 
-def _migrate(engine: sa.Engine, elsewhere: str) -> None:
+def _migrate(engine: sa.Engine) -> None:
     config = Config()
     scripts = Path(__file__).with_name("migrations")
     config.set_main_option("script_location", str(scripts).replace("%", "%%"))
@@ -176,7 +188,7 @@ def _migrate(engine: sa.Engine, elsewhere: str) -> None:
             raise KilnError(
                 ErrorCode.DATABASE_UNUSABLE,
                 f"The database {describe(engine)} was written by a newer onnxkiln (schema version "
-                f"{found}). Upgrade onnxkiln, or {elsewhere}.",
+                f"{found}). Upgrade onnxkiln, or {_elsewhere(engine)}.",
             )
         config.attributes["connection"] = connection
         command.upgrade(config, "head")

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from workers.jobs.database import OUTAGE
+from workers.jobs.database import OUTAGE, cause_of
 from workers.jobs.storage import StorageError
 
 PAUSE_SECONDS = 1
@@ -30,8 +30,6 @@ def patiently(step: Callable[[], T], go_on: Callable[[], bool]) -> T:
 
 
 def in_short(error: Exception) -> str:
-    """Without the statement and its values, which SQLAlchemy appends."""
     if isinstance(error, StorageError):
         return f"the storage failed ({error.cause})."
-    cause = str(getattr(error, "orig", error)).strip().partition("\n")[0]
-    return f"the database failed ({cause})."
+    return f"the database failed ({cause_of(error)})."

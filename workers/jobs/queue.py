@@ -4,7 +4,9 @@ A workflow here is one delivery of a job's id to a worker; what became of the jo
 tables. A delivery that ends with the job unfinished is followed by another, in the same place.
 """
 
+import logging
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,7 +14,7 @@ from dataclasses import dataclass
 import sqlalchemy as sa
 from dbos import DBOS, DBOSClient, DBOSPortableJSONSerializer, EnqueueOptions
 
-from workers.jobs.database import STALL_SECONDS
+from workers.jobs.database import STALL_SECONDS, naming_refusals
 from workers.jobs.tables import jobs
 
 _APPLICATION = "onnxkiln"
@@ -24,6 +26,7 @@ _VERSION = "1"
 _POLL_SECONDS = 0.5
 _DRAIN_SECONDS = 20
 _CONNECTIONS = 4
+_REPEAT_SECONDS = 60
 _ENDED = ["SUCCESS", "ERROR", "CANCELLED", "MAX_RECOVERY_ATTEMPTS_EXCEEDED"]
 _ENDED_PER_READ = 200
 
@@ -43,12 +46,30 @@ class Delivery:
         return cls(job_id, int(count))
 
 
+class _Repeats(logging.Filter):
+    """While the database is away, DBOS says so several times a second, with tracebacks."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._quiet_until: dict[tuple[str, int], float] = {}
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        call = (record.pathname, record.lineno)
+        if record.levelno != logging.WARNING:
+            return True
+        if time.monotonic() < self._quiet_until.get(call, 0):
+            return False
+        self._quiet_until[call] = time.monotonic() + _REPEAT_SECONDS
+        return True
+
+
 class Queue:
     def __init__(self, engine: sa.Engine) -> None:
         self._receiving: set[str] = set()
         self._suspects: set[str] = set()
         self._url = engine.url.render_as_string(hide_password=False)
-        DBOS.migrate(self._url)  # The client does not, and the API may start before any worker.
+        with naming_refusals(engine):
+            DBOS.migrate(self._url)  # The client does not, and the API may start before any worker.
         self._client = DBOSClient(
             system_database_url=self._url,
             serializer=DBOSPortableJSONSerializer(),
@@ -133,6 +154,7 @@ class Queue:
                 "sys_db_idle_transaction_timeout_sec": STALL_SECONDS,
             }
         )
+        logging.getLogger("dbos").addFilter(_Repeats())
         queues = [_QUEUES[provider] for provider in providers]
         DBOS.listen_queues(queues)
         busy = threading.Lock()

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 
 from workers.contract.errors import ErrorCode, KilnError
 from workers.jobs.database import insert_new, writing
-from workers.jobs.storage import Storage, StorageError
+from workers.jobs.storage import Bucket, Storage, StorageError
 from workers.jobs.tables import storage_marks
 
 MARK_PREFIX = "onnxkiln-mark-"
@@ -34,12 +34,14 @@ def require_usable(storage: Storage, engine: sa.Engine, shared: bool) -> None:
             storage.remove(name)
         found = storage.entry(first.name)
     except StorageError as error:
-        raise KilnError(
-            ErrorCode.STORAGE_UNUSABLE,
-            f"The storage {storage.place} cannot be used ({error.cause}). Check that the bucket "
-            "exists, and that AWS_ENDPOINT_URL, AWS_REGION, AWS_ACCESS_KEY_ID and "
-            "AWS_SECRET_ACCESS_KEY are right.",
-        ) from None
+        advice = (
+            "Check that the bucket exists, and that AWS_ENDPOINT_URL, AWS_REGION, "
+            "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY are right."
+            if isinstance(storage, Bucket)
+            else "Check ONNXKILN_HOME."
+        )
+        message = f"The storage {storage.place} cannot be used ({error.cause}). {advice}"
+        raise KilnError(ErrorCode.STORAGE_UNUSABLE, message) from None
     if found is None:
         raise KilnError(
             ErrorCode.STORAGE_UNUSABLE,

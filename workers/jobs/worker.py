@@ -23,10 +23,12 @@ from workers.jobs.patience import in_short
 from workers.jobs.reconcile import WORKER_PREFIX, deliver_again, follow_up_deliveries, reconcile
 from workers.jobs.retention import enforce_retention
 from workers.jobs.runner import run_job
+from workers.jobs.tallies import fold_tallies
 
 # After an outage of the database every worker looks silent. Each gets this long to beat again.
 _GRACE_SECONDS = 10
 _CHORE_SECONDS = 60
+_EXIT_SECONDS = 3
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +36,10 @@ log = logging.getLogger(__name__)
 def run_worker(
     settings: Settings, stopping: threading.Event, ready: Callable[[], None] = lambda: None
 ) -> None:
-    """Work until `stopping` is set, as SIGTERM and Ctrl-C do. A running job is handed back."""
+    """Work until `stopping` is set, as SIGTERM and Ctrl-C do. A running job is handed back.
+
+    It must be the last thing that its process does.
+    """
     for number in (signal.SIGTERM, signal.SIGINT):
         # On a thread: the handler may interrupt this one while it holds the event's lock.
         signal.signal(number, lambda *_: threading.Thread(target=stopping.set).start())
@@ -55,6 +60,14 @@ def run_worker(
             with _outlasting("Handing back"):
                 follow_up_deliveries(home)
     log.info("Worker %s has stopped.", worker_id)
+    _leave_regardless()
+
+
+def _leave_regardless() -> None:
+    """Python waits for the queue's threads, and they wait for ever for a database that is away."""
+    timer = threading.Timer(_EXIT_SECONDS, os._exit, [0])
+    timer.daemon = True
+    timer.start()
 
 
 class _Pulse:
@@ -109,6 +122,8 @@ def _keep_house(home: Home, worker_id: str, pulse: _Pulse, stopping: threading.E
                 home.queue.end_stranded(worker_id)
             with _outlasting("Retention"):
                 enforce_retention(home.engine, home.settings)
+            with _outlasting("Folding the metrics"):
+                fold_tallies(home.engine)
             with _outlasting("Pruning the model cache"):
                 prune_model_cache(home.settings)
         with _outlasting("Housekeeping"):

@@ -4,6 +4,8 @@ loads onnxruntime itself.
 Each line says more than the one before: a driver that crashes or hangs leaves a worker for CPUs.
 """
 
+import sys
+
 from workers.contract.abilities import Abilities
 from workers.contract.errors import KilnError
 from workers.contract.graphs import Provider
@@ -20,8 +22,8 @@ def main() -> None:
 
     try:
         require_provider("cuda")
-    except KilnError:
-        return
+    except KilnError as error:
+        sys.exit(error.message)
     _tell("cpu", "cuda")
 
 

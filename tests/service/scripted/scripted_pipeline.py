@@ -11,13 +11,12 @@ import tempfile
 import time
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import get_args
 
 from scripted_figures import attention, benchmark
 
 from workers.contract.errors import ErrorCode, KilnError
 from workers.contract.measurements import Parity, ParityCase
-from workers.contract.progress import Log, Stage, StageFinished, StageStarted
+from workers.contract.progress import STAGES, Log, StageFinished, StageStarted
 from workers.contract.report import (
     CheckFailed,
     FileEntry,
@@ -76,7 +75,7 @@ def run_pipeline(request, output, scratch, emit, samples=None):
     if name.endswith("holds-at-the-end"):
         hold(emit)
     elif name.startswith("holds-in-"):
-        for stage in get_args(Stage):
+        for stage in STAGES:
             emit(StageStarted(stage=stage))
             if name in (f"holds-in-{stage}", "holds-in-each"):
                 hold(emit)
