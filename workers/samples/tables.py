@@ -48,15 +48,25 @@ def read_table(text: str, source: str) -> Iterator[Row]:
                 f"{place} has more cells than the header's {len(header.names)}. "
                 f"Put quotes around a text that holds {header.separator!r}."
             )
-        if cells != header.names:  # Joined files repeat it.
-            yield place, [cells[column] if column < len(cells) else "" for column in columns]
+        if cells == header.names:  # Joined files repeat it.
+            continue
+        texts = [cells[column] if column < len(cells) else "" for column in columns]
+        name = header.names[columns[0]]
+        if texts == [name] and name.lower() != "text":
+            raise invalid(
+                f"{place} repeats {shown(name)}, so that seems to be a label and no header. "
+                f"Add a header that has the text column. {ADVICE}"
+            )
+        yield place, texts
 
 
-def is_table(text: str) -> bool:
+def is_table(text: str, may_be_one_column: bool) -> bool:
     """For a file whose name does not say: a header, and as many cells in the rows below."""
     header = find_header(text)
-    if header is None or header.separator == _ONE_COLUMN:
+    if header is None:
         return False
+    if header.separator == _ONE_COLUMN:
+        return may_be_one_column and header.line == 1 and header.names[0].lower() == "text"
     with suppress(KilnError):
         rows = islice(_body(text, header, ""), 100)
         return {len(cells) for _, cells in rows} == {len(header.names)}

@@ -61,6 +61,6 @@ def _rows(text: str, suffix: str, source: str) -> Iterator[Row]:
     if suffix in (".jsonl", ".ndjson", ".json") or is_records(text):
         return read_records(text, source, one_per_line=suffix in (".jsonl", ".ndjson"))
     # Excel gives its tab-separated files the suffix .txt.
-    if suffix in (".csv", ".tsv", ".tab") or is_table(text):
+    if suffix in (".csv", ".tsv", ".tab") or is_table(text, may_be_one_column=suffix != ".txt"):
         return read_table(text, source)
     return ((f"Line {n} of {source}", [line]) for n, line in enumerate(lines_of(text), 1))
