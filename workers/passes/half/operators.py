@@ -1,6 +1,6 @@
 """What the conversion knows of operators: which take fp16, and what each does to magnitudes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import onnx
 import onnx_ir as ir
@@ -67,5 +67,5 @@ def half_inputs(facts: Facts, node: ir.Node) -> list[int]:
     return [index for index in found if _may_be_half(schema.inputs, index)]
 
 
-def _may_be_half(parameters: list[onnx.defs.OpSchema.FormalParameter], index: int) -> bool:
+def _may_be_half(parameters: Sequence[onnx.defs.OpSchema.FormalParameter], index: int) -> bool:
     return "tensor(float16)" in parameters[min(index, len(parameters) - 1)].types

@@ -70,7 +70,7 @@ def _joined_to_fp32(
 
     The first would round the constant. The second would store the weight twice.
     """
-    found = set()
+    found: set[ir.Node] = set()
     for node in order:
         for value in sources(facts, node) if node not in half else ():
             if is_weight(value):
