@@ -43,6 +43,7 @@ def _keep_one(stopping: threading.Event, started: threading.Event) -> None:
         with subprocess.Popen(
             _COMMAND, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
         ) as worker:
+            assert worker.stdout is not None
             while worker.poll() is None and not stopping.wait(_POLL_SECONDS):
                 if not started.is_set() and select.select([worker.stdout], [], [], 0)[0]:
                     started.set()

@@ -1,15 +1,14 @@
 """Retries and their order, on a clock that the test moves. Nothing is sent."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
 
 from workers.contract.request import OptimizeRequest
-from workers.contract.settings import Settings
 from workers.jobs import outbox
 from workers.jobs.commit_status import CommitStatus
-from workers.jobs.home import open_home
 from workers.jobs.outbox import BACK_OFF_SECONDS, Outcome, claim_due, next_attempt, settle
 from workers.jobs.store import Submission
 from workers.jobs.tables import now
@@ -18,15 +17,9 @@ REFUSED = Outcome(500, "The receiver answered 500.")
 
 
 @pytest.fixture
-def home(tmp_path):
-    with open_home(Settings(home=tmp_path)) as home:
-        yield home
-
-
-@pytest.fixture
 def skip(monkeypatch):
     time = [now()]
-    monkeypatch.setattr(outbox, "now", lambda: time[-1])
+    monkeypatch.setattr(outbox, "clock", lambda _: time[-1])
     return lambda seconds: time.append(time[-1] + timedelta(seconds=seconds))
 
 
@@ -61,6 +54,15 @@ def test_a_message_whose_sender_died_is_claimed_again(home, job, skip):
     assert claim_due(home.engine, 9) == []
     skip(outbox.CLAIM_SECONDS + 1)
     assert claim_due(home.engine, 9) == [message]
+
+
+def test_senders_that_claim_together_get_each_message_once(home):
+    status = CommitStatus("a/b", "c" * 40, "onnxkiln", None)
+    home.jobs.submit_all([Submission(OptimizeRequest(model_id="a/b"), None, status)] * 12)
+    with ThreadPoolExecutor(6) as senders:
+        claims = senders.map(claim_due, [home.engine] * 6, [2] * 6)
+        ids = [message.id for claim in claims for message in claim]
+    assert len(ids) == len(set(ids)) == 12
 
 
 def test_a_pending_status_never_follows_the_final_one(home, job, skip):
