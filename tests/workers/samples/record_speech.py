@@ -10,7 +10,7 @@ import soxr
 
 FOLDER = Path(__file__).parents[3] / "workers/samples/data/speech"
 RATE = 16_000
-VOICES = ("en-us", "en-gb+f3", "en-us+m3", "en-us+f2", "en-gb-x-rp", "en-us+f4", "en-gb+m2")
+VOICES = ("en-us", "en-us+f3", "en-us+m2", "en-us+f2", "en-us+m7", "en-us+f5")
 SENTENCES = """\
 The train to the coast leaves at half past nine from platform four.
 Please turn off the kitchen lights.
@@ -41,13 +41,13 @@ Good morning, everyone, and welcome to the first lesson of the year.
 
 def record(index, sentence):
     random = np.random.default_rng(index)
-    voice, speed, pitch = VOICES[index % len(VOICES)], *random.integers((140, 35), (175, 65))
+    voice, speed, pitch = VOICES[index % len(VOICES)], *random.integers((125, 40), (150, 60))
     command = ["espeak-ng", "--stdout", "-v", voice, "-s", str(speed), "-p", str(pitch), sentence]
     sound, rate = soundfile.read(io.BytesIO(subprocess.check_output(command)))
     sound = np.pad(soxr.resample(sound, rate, RATE), (RATE // 5, 0))
     # No microphone records perfect silence, or always at one level.
     sound = random.uniform(0.3, 0.9) * sound + random.normal(0, 0.001, len(sound))
-    soundfile.write(FOLDER / f"{index:02}.ogg", sound, RATE, "OPUS", compression_level=0.92)
+    soundfile.write(FOLDER / f"{index:02}.ogg", sound, RATE, "OPUS", compression_level=0.91)
 
 
 if __name__ == "__main__":
