@@ -1,10 +1,11 @@
-"""The words and figures with which the model card and the dashboard tell of accuracy."""
+"""The words and figures with which the model card and the dashboard tell of a result."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import get_args
 
 from workers.contract.accuracy import Accuracy, Layer, Metric, MetricResult, Precision
+from workers.contract.measurements import Interval
 from workers.contract.report import Candidate
 
 METRIC_LABELS: dict[Metric, str] = {
@@ -41,6 +42,11 @@ def basis(accuracy: Accuracy) -> str:
     if others := accuracy.calibration_samples:
         return f"{text}, held apart from the {others:,} that calibration saw."
     return f"{text}."
+
+
+def gain(speedup: Interval) -> str:
+    noise = ", within the noise" if speedup.low <= 1 <= speedup.high else ""
+    return f"{speedup.value:.2f}x ({speedup.low:.2f} to {speedup.high:.2f}{noise})"
 
 
 def outcome(candidate: Candidate) -> str:

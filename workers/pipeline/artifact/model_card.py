@@ -7,6 +7,7 @@ from pathlib import Path
 import yaml
 
 from workers.charts.candidates import plot_candidates
+from workers.charts.captions import gain
 from workers.contract.measurements import Benchmark
 from workers.contract.report import Report
 from workers.pipeline.artifact.markdown import plain, table
@@ -94,7 +95,7 @@ def _speed(report: Report, benchmark: Benchmark) -> list[str]:
             r.workload.name,
             f"{r.baseline.p50_ms.value:.2f}",
             f"{r.optimized.p50_ms.value:.2f}",
-            f"{r.speedup.value:.2f}x ({r.speedup.low:.2f} to {r.speedup.high:.2f})",
+            gain(r.speedup),
         )
         for r in benchmark.workloads
     ]

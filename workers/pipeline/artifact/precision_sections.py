@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from workers.charts.candidates import plot_candidates
-from workers.charts.captions import METRIC_LABELS, allowed, basis, measured, outcome, shares
+from workers.charts.captions import METRIC_LABELS, allowed, basis, gain, measured, outcome, shares
 from workers.contract.accuracy import Accuracy, Layer
 from workers.contract.report import Candidate, Report
 from workers.pipeline.artifact.markdown import table
@@ -22,11 +22,10 @@ def precision_sections(report: Report) -> list[str]:
 
 
 def _accuracy(accuracy: Accuracy) -> list[str]:
-    caution = " Your own data judges better: check it on that before you rely on it."
     rows = [(METRIC_LABELS[r.metric], measured(r), allowed(r)) for r in accuracy.metrics]
     return [
         *("", "## Accuracy", ""),
-        basis(accuracy) + (caution if accuracy.source == "built-in" else ""),
+        basis(accuracy),
         *table(("Metric", "Measured", "Bound"), rows),
     ]
 
@@ -47,7 +46,7 @@ def _candidates(candidates: Sequence[Candidate]) -> list[str]:
     rows = [
         (
             one.precision,
-            f"{one.speedup.value:.2f}x" if one.speedup else "",
+            gain(one.speedup) if one.speedup else "",
             ", ".join(
                 f"{METRIC_LABELS[result.metric]} {measured(result)}"
                 for result in (one.accuracy.metrics if one.accuracy else ())

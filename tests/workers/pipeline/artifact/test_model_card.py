@@ -5,7 +5,7 @@ import pytest
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
-from tests.lowered import lowered
+from tests.lowered import candidate, lowered, result
 from workers.contract.measurements import Parity
 from workers.contract.report import Machine, Report, Requirements, Source
 from workers.pipeline.artifact.model_card import model_card, write_card
@@ -58,16 +58,22 @@ def test_a_lower_precision_is_stated_with_its_figures_its_layers_and_the_plot(tm
     for words in (
         "in int8",
         "passed in fp32, before the precision was lowered",
-        "on 48 built-in samples, held apart from the 32 that calibration saw. Your own data",
+        "on 48 built-in samples, held apart from the 32 that calibration saw.",
         "| Mean cosine | 0.9981 | at least 0.995 |",
         "| int8 | 2 | 90.0% |",
         "| words | words | fp32 | Sensitive: words |",
-        "| int4 | 3.10x | Mean cosine 0.9712 | Failed. It missed a bound. |",
+        "| int4 | 3.10x (2.94 to 3.26) | Mean cosine 0.9712 | Failed. It missed a bound. |",
         "runs these nodes: 1 Einsum",
     ):
         assert words in written.text
     [picture] = re.findall(r"!\[.*\]\((.*)\)", written.text)
     assert "int8, delivered" in (tmp_path / picture).read_text()
+
+
+def test_a_gain_whose_interval_holds_one_is_called_noise():
+    report = a_report()
+    report.candidates = [candidate("fp32", 1.02, result(1.0), delivered=True)]
+    assert "1.02x (0.97 to 1.07, within the noise)" in model_card(report)
 
 
 def test_a_plain_fp32_card_has_no_plot_and_no_accuracy(tmp_path):
