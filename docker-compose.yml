@@ -2,7 +2,8 @@
 name: onnxkiln
 
 x-storage-keys: &storage-keys
-  AWS_ACCESS_KEY_ID: onnxkiln
+  # No common word: logs and errors hide it wherever it appears.
+  AWS_ACCESS_KEY_ID: KILNCOMPOSECLIENT
   AWS_SECRET_ACCESS_KEY: ${STORAGE_SECRET:?write it into .env, as docs/containers.md shows}
 
 x-shared-data: &shared-data

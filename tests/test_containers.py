@@ -163,5 +163,7 @@ def test_the_services_run_a_job_with_their_own_commands_and_variables(real_serve
         assert client.get("/jobs", headers={"Authorization": ""}).status_code == 401
         assert httpx.get(here("http://storage:8333/onnxkiln"), trust_env=False).status_code == 403
 
+        assert "s3://onnxkiln" in service.log.read_text(), "a public name is hidden as a secret"
+
         storage.kill()
         eventually(lambda: not is_healthy(tmp_path / "api", api_port))
