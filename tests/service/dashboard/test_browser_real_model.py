@@ -21,10 +21,15 @@ def test_a_model_becomes_a_download_a_graph_and_a_snippet_that_runs(page, tmp_pa
         page.goto(str(service.http.base_url))
         page.get_by_text("Options", exact=True).click()
         page.get_by_label("Workloads").fill("pair: 9, 4")
+        page.get_by_label("Precision").select_option("auto")
+        samples = tmp_path / "samples.txt"
+        samples.write_text("".join(f"The kiln was lit {n} times.\n" for n in range(24)))
+        page.get_by_label("Or upload files").set_input_files(samples)
         page.get_by_label("Optimize a model").fill(str(model))
         page.keyboard.press("Enter")
         expect(page.locator("#status")).to_have_text("Succeeded", timeout=2000 * PATIENCE_SECONDS)
-        expect(page.locator("#sentence")).to_contain_text("matches PyTorch")
+        expect(page.locator("#accuracy")).to_contain_text("supplied samples")
+        expect(page.locator("#candidates svg .delivered")).to_have_count(1)
         expect(page.locator("#stages .done")).to_have_count(6)
         expect(page.locator("#latency .latency")).to_contain_text("pair")
 
@@ -32,6 +37,7 @@ def test_a_model_becomes_a_download_a_graph_and_a_snippet_that_runs(page, tmp_pa
             page.get_by_role("link", name="Download", exact=True).click()
         with zipfile.ZipFile(download.value.path()) as archive:
             report = json.loads(archive.read("report.json"))
+            assert b"delivered" in archive.read("candidates.svg")
             for file in report["files"]:
                 assert hashlib.sha256(archive.read(file["path"])).hexdigest() == file["sha256"]
         blocks = len(report["graphs"][0]["attention"])
