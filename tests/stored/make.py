@@ -17,7 +17,12 @@ from tests.service.processes import serving
 from tests.zoo import save_model
 
 MODEL = "example/tiny-bert"
-REQUEST = {"workloads": [{"name": "pair", "lengths": [9, 4]}], "gates": {"min_fused_share": 1}}
+REQUEST = {
+    "precision": "int8",
+    "samples": [f"the number {number} is in a short text" for number in range(64)],
+    "workloads": [{"name": "pair", "lengths": [9, 4]}],
+    "gates": {"min_fused_share": 1},
+}
 
 
 def main():
@@ -34,7 +39,7 @@ def main():
             for job_id in ids:
                 list(service.events(job_id))
         with serving(folder, "--workers=0", **variables) as service:
-            ids.append(service.submit(MODEL))
+            ids.append(service.submit(MODEL, samples=REQUEST["samples"]))
             answers = [_answers(service, job_id) for job_id in ids]
         statuses = [answer["job"]["status"] for answer in answers]
         assert statuses == ["succeeded", "failed", "queued"], answers

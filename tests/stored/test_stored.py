@@ -10,7 +10,11 @@ import onnxruntime
 import pytest
 
 from tests.service.processes import HOME_NAME, SCRIPTED, serving
+from tests.workers.jobs.runs import built
 from workers.contract.report import Report
+from workers.contract.settings import Settings
+from workers.jobs.home import open_home
+from workers.jobs.retention import enforce_retention
 
 FOLDERS = sorted(Path(__file__).parent.glob("schema-*.zip"))
 
@@ -27,15 +31,19 @@ def assert_holds(now, then, where="answer"):
         assert now == then, where
 
 
+def unpack(stored, home):
+    with zipfile.ZipFile(stored) as packed:
+        packed.extractall(home)
+        return json.loads(packed.read("answers.json"))
+
+
 def test_the_folder_of_the_first_release_is_kept():
     assert FOLDERS[0].name == "schema-2.zip"
 
 
 @pytest.mark.parametrize("stored", FOLDERS, ids=lambda path: path.stem)
 def test_a_stored_data_folder_answers_as_it_did_and_its_queued_job_runs(stored, tmp_path):
-    with zipfile.ZipFile(stored) as packed:
-        packed.extractall(tmp_path / HOME_NAME)
-        succeeded, failed, queued = json.loads(packed.read("answers.json"))
+    succeeded, failed, queued = unpack(stored, tmp_path / HOME_NAME)
     with serving(tmp_path, **SCRIPTED) as service:
         ran = service.ended(queued["job"]["id"])
         assert (ran["status"], ran["attempts"]) == ("succeeded", 1)
@@ -53,10 +61,22 @@ def test_a_stored_data_folder_answers_as_it_did_and_its_queued_job_runs(stored, 
         assert service.http.get(links["report"]).json() == succeeded["report"]
         artifact = service.http.get(links["artifact"]).content
         assert hashlib.sha256(artifact).hexdigest() == succeeded["artifact_sha256"]
+        before = set(service.stored("artifacts"))
         assert service.http.delete(links["self"]).status_code == 204
-        assert len(service.stored("artifacts")) == 1
+        assert len(before - set(service.stored("artifacts"))) == 1
 
     with zipfile.ZipFile(io.BytesIO(artifact)) as files:
         report = Report.model_validate_json(files.read("report.json"))
         assert_holds(report.model_dump(mode="json"), succeeded["report"])
         assert onnxruntime.InferenceSession(files.read("model.onnx")).get_outputs()
+
+
+@pytest.mark.parametrize("stored", FOLDERS, ids=lambda path: path.stem)
+def test_a_stored_artifact_counts_towards_a_size_limit_only_if_one_is_set(stored, tmp_path):
+    succeeded, *_ = unpack(stored, tmp_path)
+    size = sum(file["size_bytes"] for file in succeeded["report"]["files"])
+    with open_home(Settings(home=tmp_path)) as home:
+        built(home)
+        for room, kept in [(None, True), (2 * size, True), (size, False)]:
+            enforce_retention(home.engine, Settings(home=tmp_path, artifact_retention_bytes=room))
+            assert bool(home.jobs.get(succeeded["job"]["id"]).links.artifact) == kept
