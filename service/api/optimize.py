@@ -58,6 +58,7 @@ router = APIRouter(tags=["jobs"])
             ErrorCode.LIMIT_EXCEEDED,
             ErrorCode.PROVIDER_UNAVAILABLE,
             ErrorCode.QUEUE_FULL,
+            ErrorCode.DISK_FULL,
         ),
     },
     openapi_extra={"requestBody": OPTIMIZE_BODY},

@@ -10,6 +10,7 @@ from service.api.state import Jobs
 from workers.contract.errors import ErrorCode, KilnError
 from workers.contract.job import Upload
 from workers.contract.settings import Settings
+from workers.jobs.uploads import naming_a_full_disk
 
 # A folder that is sent whole brings hidden files along, which are no samples.
 _FILES_PER_SAMPLE = 2
@@ -84,7 +85,8 @@ async def read_multipart(request: Request) -> tuple[list[tuple[str, str]], list[
         max_part_size=settings.max_request_bytes,
     )
     try:
-        form = await parser.parse()
+        with naming_a_full_disk():  # Large files wait in temporary ones.
+            form = await parser.parse()
     except (MultiPartException, ValueError) as error:
         if str(error).startswith("Too many files"):
             raise KilnError(

@@ -1,8 +1,10 @@
 """Users' samples, kept beside the artifacts under the hash of their content."""
 
+import errno
 import tempfile
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -40,7 +42,7 @@ class Uploads:
             return upload
         # A new key each time: the removal of an expired copy may still be under way.
         key = f"samples-{upload.id[:16]}-{uuid.uuid4().hex[:8]}.zip"
-        with tempfile.TemporaryDirectory(prefix="onnxkiln-upload-") as folder:
+        with naming_a_full_disk(), tempfile.TemporaryDirectory(prefix="onnxkiln-upload-") as folder:
             file = Path(folder, key)
             file.write_bytes(packed)
             self.storage.put(key, file)
@@ -68,6 +70,20 @@ class Uploads:
         if row is None:
             raise _not_found(upload_id)
         return row
+
+
+@contextmanager
+def naming_a_full_disk() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise KilnError(
+            ErrorCode.DISK_FULL,
+            "The service has no disk space for these samples. Delete old jobs or free some "
+            "space, and send them again.",
+        ) from error
 
 
 def use_upload(connection: sa.Connection, upload_id: str) -> None:

@@ -1,5 +1,6 @@
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -93,6 +94,12 @@ def test_an_upload_sent_many_times_is_stored_once_and_again_if_its_file_is_lost(
     with pytest.raises(KilnError, match="POST /samples"):
         home.jobs.uploads.fetch(upload_id, home.scratch / "lost.zip")
     assert len(load(home.jobs.uploads.fetch(send(), home.scratch / "found.zip"))) == 2
+
+
+def test_samples_that_find_the_disk_full_are_refused_as_such(home, monkeypatch):
+    write = Path.write_bytes
+    monkeypatch.setattr(Path, "write_bytes", lambda _, data: write(Path("/dev/full"), data))
+    assert (code_of(submit, home, samples=["one"]), stored(home)) == ("disk_full", [])
 
 
 def test_an_unknown_upload_is_refused_at_once(home):
