@@ -34,6 +34,7 @@ KEY = secrets.token_hex(16)
 REPEATS = 30
 # Two timings of one listing, a minute apart, differ by less than this.
 NOISE = 1.25
+CONTROL = "/healthz"
 LISTINGS = {
     "newest": "",
     "an old page": "cursor=200",
@@ -110,12 +111,15 @@ def _measure(service: Service, home: Home, scale: Scale) -> Iterator[Figure]:
     before = _listings(service)  # Now, while the newest page is of the same kind as it will be.
     yield from _crowd(service, stored, scale)
     fill(home.engine, built["id"], scale.listed)
-    for name, after in _listings(service).items():
+    after = _listings(service)
+    # The machine's speed drifts between the two timings. A route without data shows by how much.
+    drift = after[CONTROL] / before[CONTROL]
+    for name in LISTINGS:
         yield (
             f"listing, {name}, at {scale.stored:,} and {scale.listed:,} jobs",
-            f"{before[name] * 1000:.1f} and {after * 1000:.1f} ms",
-            f"at most {NOISE} times as long",
-            after <= NOISE * before[name],
+            f"{before[name] * 1000:.1f} and {after[name] * 1000:.1f} ms",
+            f"at most {NOISE} times the change in {CONTROL}, which was {drift:.2f}x",
+            after[name] <= NOISE * drift * before[name],
         )
     yield from _download(service, home, built["id"], scale.artifact_bytes)
 
@@ -165,10 +169,11 @@ def _crowd(service: Service, stored: list[str], scale: Scale) -> Iterator[Figure
 
 
 def _listings(service: Service) -> dict[str, float]:
-    seconds: dict[str, list[float]] = {name: [] for name in LISTINGS}
+    paths = {name: f"/jobs?{query}" for name, query in LISTINGS.items()} | {CONTROL: CONTROL}
+    seconds: dict[str, list[float]] = {name: [] for name in paths}
     for _ in range(REPEATS):
-        for name, query in LISTINGS.items():
-            response = service.http.get(f"/jobs?{query}").raise_for_status()
+        for name, path in paths.items():
+            response = service.http.get(path).raise_for_status()
             seconds[name].append(response.elapsed.total_seconds())
     return {name: statistics.median(taken) for name, taken in seconds.items()}
 
