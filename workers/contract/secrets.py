@@ -11,6 +11,8 @@ SECRET_NAME = re.compile(r"(TOKEN|SECRET|PASSWORD|KEY|CREDENTIAL)S?(_|$)")
 _NO_SECRET = re.compile(r"_(PATH|FILE|DIR|URI)$|DISABLE")
 # Hiding a shorter "secret" would garble ordinary words.
 _MIN_SECRET_LENGTH = 8
+# A shorter id of a key is a name that someone chose, such as "onnxkiln"; Amazon's have 20.
+_MIN_ID_LENGTH = 16
 
 
 def hide_values(text: str, environment: Mapping[str, str]) -> str:
@@ -24,6 +26,8 @@ def hide_values(text: str, environment: Mapping[str, str]) -> str:
 
 def _secrets(environment: Mapping[str, str]) -> Iterator[str]:
     for name, value in environment.items():
+        if name.endswith("_ID") and len(value) < _MIN_ID_LENGTH:
+            continue
         if SECRET_NAME.search(name) and not _NO_SECRET.search(name):
             yield value.strip()
             yield from (part.strip() for part in value.split(","))

@@ -67,3 +67,9 @@ def test_a_password_that_the_child_never_had_does_not_garble_its_messages(monkey
     monkeypatch.setenv("HTTPS_PROXY", "http://me:the-proxys-one@127.0.0.1:1")
     said = '{"stage": "optimize", "message": "/run/secrets/hub %s"}'
     assert hide_tokens(said % "the-proxys-one") == said % "[hidden]"
+
+
+@pytest.mark.parametrize(("key_id", "shown"), [("onnxkiln", "onnxkiln"), ("A1" * 10, "[hidden]")])
+def test_a_keys_id_is_hidden_unless_it_is_a_mere_name(monkeypatch, key_id, shown):
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", key_id)
+    assert hide_secrets(key_id) == shown
