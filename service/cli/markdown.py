@@ -13,11 +13,10 @@ from service.cli.summary import (
     fallback_lines,
     layer_lines,
     parity_lines,
-    ratio,
     reuse_lines,
 )
 from service.cli.text import printable, size
-from workers.charts.captions import allowed, basis, measured
+from workers.charts.captions import allowed, basis, gain, measured
 from workers.contract.accuracy import Accuracy
 from workers.contract.errors import ErrorCode, KilnError
 from workers.contract.gates import GateResult
@@ -100,7 +99,7 @@ def _facts(report: Report) -> Iterator[tuple[str, str]]:
     commit = f"commit {source.commit[:8]}, " if source.commit else ""
     yield "Source", f"{commit}{source.task}, {report.precision}"
     if benchmark:
-        yield "Speed-up", f"{ratio(benchmark.speedup)} over the plain export"
+        yield "Speed-up", f"{gain(benchmark.speedup)} over the plain export"
         sizes = (size(side.size_bytes) for side in (benchmark.baseline, benchmark.optimized))
         yield "Size", " to ".join(sizes)
     for label, text in parity_lines(report.parity):
@@ -140,7 +139,7 @@ def _workloads(benchmark: Benchmark) -> str:
         (
             plain(result.workload.name),
             *(f"{side.p50_ms.value:.2f} ms" for side in (result.baseline, result.optimized)),
-            ratio(result.speedup),
+            gain(result.speedup),
         )
         for result in benchmark.workloads
     )

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from service.cli.text import printable, size
-from workers.charts.captions import allowed, basis, measured, outcome, shares
+from workers.charts.captions import allowed, basis, gain, measured, outcome, shares
 from workers.contract.accuracy import MetricResult
 from workers.contract.gates import GateResult
 from workers.contract.graphs import GraphReport
-from workers.contract.measurements import Benchmark, Interval, Parity
+from workers.contract.measurements import Benchmark, Parity
 from workers.contract.report import Candidate, Report, RewriteReport
 
 _MAX_LISTED = 5
@@ -135,7 +135,7 @@ def candidate_cells(candidate: Candidate) -> tuple[str, ...]:
     return (
         candidate.precision,
         outcome(candidate),
-        ratio(candidate.speedup) if candidate.speedup else "",
+        gain(candidate.speedup) if candidate.speedup else "",
         ", ".join(map(figure, telling)),
         size(candidate.size_bytes) if candidate.size_bytes else "",
         candidate.reason or "",
@@ -150,13 +150,8 @@ def fallback_lines(report: Report) -> Iterator[Line]:
 
 def _benchmark(benchmark: Benchmark) -> Iterator[Line]:
     where = f"on {benchmark.provider} with {benchmark.threads} threads"
-    yield "Speed-up", f"{ratio(benchmark.speedup)} over the plain export, {where}"
+    yield "Speed-up", f"{gain(benchmark.speedup)} over the plain export, {where}"
     for result in benchmark.workloads:
         times = f"{result.baseline.p50_ms.value:.2f} -> {result.optimized.p50_ms.value:.2f} ms"
-        yield "", f"{result.workload.name}: {times}, {ratio(result.speedup)}"
+        yield "", f"{result.workload.name}: {times}, {gain(result.speedup)}"
     yield "Size", f"{size(benchmark.baseline.size_bytes)} -> {size(benchmark.optimized.size_bytes)}"
-
-
-def ratio(interval: Interval) -> str:
-    noise = ", within the noise" if interval.low <= 1 <= interval.high else ""
-    return f"{interval.value:.2f}x ({interval.low:.2f} to {interval.high:.2f}{noise})"
