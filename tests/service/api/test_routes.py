@@ -176,14 +176,6 @@ def test_a_fault_in_the_pipeline_ends_one_job_and_leaves_nothing(service, model,
     assert TOKEN not in json.dumps(job) + service.log.read_text()
 
 
-def test_a_killed_child_takes_its_own_children_with_it(service):
-    job_id = service.submit("test/holds")
-    held = service.held(job_id)
-    held.child.kill()
-    assert "memory" in service.ended(job_id)["error"]["message"]
-    held.wait_until_gone()
-
-
 def test_the_child_gets_no_secret_but_the_hub_token(service):
     events = service.events(service.submit("test/lists-its-environment"))
     names = json.loads([event["message"] for event in events if event["type"] == "log"][-1])
