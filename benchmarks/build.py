@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from contextlib import chdir
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -137,7 +138,7 @@ def _preprocessed(order: Order, name: str) -> Path:
     """Without this step, a tied output head hides behind a Transpose and stays in fp32."""
     from onnxruntime.quantization.shape_inference import quant_pre_process
 
-    # Symbolic shape inference gives up on the decoders' masks.
+    # Symbolic shape inference gives up on some of these exports, such as MiniLM's.
     quant_pre_process(order.plain / name, order.scratch / name, skip_symbolic_shape=True)
     return order.scratch / name
 
@@ -213,7 +214,8 @@ def _checkpoint(model: Model) -> str:
 
 def main() -> None:
     number, provider, builder, source, output = sys.argv[1:]
-    with tempfile.TemporaryDirectory(dir=Path(output).parent) as scratch:
+    # Some peers leave files in the current folder.
+    with tempfile.TemporaryDirectory(dir=Path(output).parent) as scratch, chdir(scratch):
         folders = map(Path, (source, output, scratch))
         globals()[builder](Order(ROWS[int(number)], provider, *folders))
     # Not getrusage, whose peak includes the parent's.
