@@ -35,6 +35,10 @@ def allowed(result: MetricResult) -> str:
     return f"at {'least' if result.limit == 'min' else 'most'} {result.bound:.12g}"
 
 
+def against_bound(result: MetricResult) -> str:
+    return f"{result.metric} {measured(result)} ({allowed(result)})"
+
+
 def basis(accuracy: Accuracy) -> str:
     whose = "built-in" if accuracy.source == "built-in" else "supplied"
     noun = "sample" if accuracy.samples == 1 else "samples"

@@ -31,11 +31,6 @@ class MetricResult(BaseModel):
     passed: bool
     count: int = Field(description="The samples, or the tokens, behind the value.")
 
-    def __str__(self) -> str:
-        value = "not finite" if self.value is None else f"{self.value:.4g}"
-        side = "at least" if self.limit == "min" else "at most"
-        return f"{self.metric} {value} ({side} {self.bound:g})"
-
 
 class Accuracy(BaseModel):
     """A comparison with the fp32 export."""

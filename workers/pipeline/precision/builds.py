@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from workers.charts.captions import against_bound
 from workers.contract.accuracy import Accuracy, Layer, Precision
 from workers.contract.errors import ErrorCode, KilnError
 from workers.contract.measurements import Benchmark, Parity
@@ -87,7 +88,9 @@ def _lower(
 def _judge(build: Build) -> None:
     assert build.accuracy is not None
     if not build.accuracy.passed:
-        missed = ", ".join(str(each) for each in build.accuracy.metrics if not each.passed)
+        missed = ", ".join(
+            against_bound(each) for each in build.accuracy.metrics if not each.passed
+        )
         raised = sum(layer.precision != build.precision for layer in build.layers)
         even = f", even with {raised} of its {len(build.layers)} layers at a higher precision"
         raise KilnError(

@@ -7,6 +7,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
+from workers.charts.captions import against_bound
 from workers.contract.accuracy import Accuracy, Layer, Precision
 from workers.contract.progress import Emit, Log
 from workers.passes.quantize.splicing import SWITCH
@@ -52,7 +53,7 @@ class Search:
         layers = self.converter.build(precision, plan, folder)
         accuracy = self.check.judge(folder)
         raised = sum(own != precision for own in plan.values())
-        figures = ", ".join(map(str, accuracy.metrics))
+        figures = ", ".join(map(against_bound, accuracy.metrics))
         self.emit(Log(message=f"{precision}, {raised} of {len(plan)} layers higher: {figures}"))
         return layers, accuracy
 

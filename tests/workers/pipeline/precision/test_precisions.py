@@ -5,6 +5,7 @@ from optimum.onnxruntime import ORTModelForSequenceClassification
 
 from tests.checkpoints import optimized
 from tests.zoo import ZOO, build_model, build_preprocessor, save_model
+from workers.charts.captions import against_bound
 from workers.contract.accuracy import DISTANCES
 from workers.contract.errors import ErrorCode
 from workers.contract.report import CheckFailed, Report
@@ -126,7 +127,7 @@ def test_a_bound_that_cannot_be_met_fails_the_job_with_its_figures(precision, tm
 
     report = caught.value.report
     assert report.error.code == ErrorCode.ACCURACY_FAILED
-    assert str(report.accuracy.metrics[0]) in report.error.message
+    assert against_bound(report.accuracy.metrics[0]) in report.error.message
     assert not report.accuracy.passed
     assert {layer.precision for layer in report.layers} >= {precision, "fp32"}
     assert not (tmp_path / "artifact").exists()
