@@ -2,6 +2,9 @@
 
 import os
 from collections.abc import Mapping
+from pathlib import Path
+
+from huggingface_hub import constants
 
 from workers.contract.secrets import SECRET_NAME, hide_values
 from workers.contract.settings import PIPELINE_VARIABLES
@@ -35,9 +38,17 @@ def child_environment(parent: Mapping[str, str]) -> dict[str, str]:
 
 def hide_tokens(text: str) -> str:
     """For what the pipeline's process says, which can hold only the secrets that it was given."""
-    return hide_values(text, child_environment(os.environ))
+    return hide_values(text, child_environment(os.environ) | _saved_token())
 
 
 def hide_secrets(text: str) -> str:
     """For what any other process says: also the credentials in every URL."""
-    return hide_values(hide_credentials(text), os.environ)
+    return hide_values(hide_credentials(text), os.environ | _saved_token())
+
+
+def _saved_token() -> dict[str, str]:
+    """What `hf auth login` wrote. Read each time, as the Hub's client does."""
+    try:
+        return {"SAVED_HF_TOKEN": Path(constants.HF_TOKEN_PATH).read_text()}
+    except (OSError, ValueError):
+        return {}

@@ -73,3 +73,11 @@ def test_a_password_that_the_child_never_had_does_not_garble_its_messages(monkey
 def test_a_keys_id_is_hidden_unless_it_is_a_mere_name(monkeypatch, key_id, shown):
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", key_id)
     assert hide_secrets(key_id) == shown
+
+
+@pytest.mark.parametrize("hide", [hide_secrets, hide_tokens])
+def test_a_hub_token_that_is_only_in_its_file_is_hidden(tmp_path, monkeypatch, hide):
+    monkeypatch.setattr("huggingface_hub.constants.HF_TOKEN_PATH", str(tmp_path / "token"))
+    assert hide("Bearer hf_savedbylogin.") == "Bearer hf_savedbylogin."
+    (tmp_path / "token").write_text("hf_savedbylogin\n")
+    assert hide("Bearer hf_savedbylogin.") == "Bearer [hidden]."
