@@ -16,7 +16,7 @@ from workers.jobs.tables import jobs, uploads
 # Time for the request that will name an upload to arrive, however full the storage is.
 _UPLOAD_GRACE = timedelta(hours=1)
 _DAY = timedelta(days=1)
-# A worker's heartbeat waits for this pass. What is left goes in the next.
+# Taking over from dead workers waits for this pass. What is left goes in the next.
 _MAX_PER_PASS = 200
 
 log = logging.getLogger(__name__)

@@ -45,8 +45,19 @@ class Uploads:
         with naming_a_full_disk(), tempfile.TemporaryDirectory(prefix="onnxkiln-upload-") as folder:
             file = Path(folder, key)
             file.write_bytes(packed)
-            self.storage.put(key, file)
+            # Under an id that no request can name: if we get no further, retention finds the file.
+            with writing(self.engine) as connection:
+                note = {"id": key, "key": key, "used_at": clock(connection)}
+                connection.execute(sa.insert(uploads).values(upload.model_dump() | note))
+            try:
+                self.storage.put(key, file)
+            except Exception:  # Else each try during an outage would count towards the total size.
+                with writing(self.engine) as connection:
+                    connection.execute(sa.delete(uploads).where(uploads.c.id == key))
+                    discard_artifact(connection, key)
+                raise
         with writing(self.engine) as connection:
+            connection.execute(sa.delete(uploads).where(uploads.c.id == key))
             if known:  # Its file was lost.
                 connection.execute(sa.delete(uploads).where(uploads.c.key == known["key"]))
             values = upload.model_dump() | {"key": key, "used_at": clock(connection)}

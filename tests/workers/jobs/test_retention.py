@@ -5,6 +5,7 @@ import sqlalchemy as sa
 
 from tests.workers.jobs.runs import built, content, hire, submit
 from workers.contract.errors import KilnError
+from workers.jobs.artifacts import ArtifactStorage
 from workers.jobs.database import writing
 from workers.jobs.retention import enforce_retention
 from workers.jobs.tables import jobs, now, uploads
@@ -93,3 +94,19 @@ def test_an_upload_goes_when_it_is_old_and_no_job_needs_it(home, backend):
     enforce(home, artifact_retention_bytes=1)
     assert [home.jobs.uploads.get(one.id) for one in (fresh, needed[1])] == [fresh, needed[1]]
     assert len(backend.stored()) == 3
+
+
+@pytest.mark.parametrize(("end", "days"), [(SystemExit, 1e-12), (OSError, 30)])
+def test_an_upload_that_was_stored_and_never_recorded_goes(home, backend, monkeypatch, end, days):
+    put = ArtifactStorage.put
+
+    def put_and_end(*arguments):
+        put(*arguments)
+        raise end
+
+    monkeypatch.setattr(ArtifactStorage, "put", put_and_end)
+    with pytest.raises(end):
+        upload(home, "text", 0)
+    assert len(backend.stored()) == 1
+    enforce(home, upload_retention_days=days)
+    assert (backend.stored(), backend.sql("SELECT id FROM uploads")) == ([], [])
