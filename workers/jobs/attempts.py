@@ -17,12 +17,12 @@ from workers.contract.progress import Log, Progress, StageFinished, StageStarted
 from workers.contract.report import Report
 from workers.contract.request import OptimizeRequest
 from workers.jobs import results
-from workers.jobs.database import writing
+from workers.jobs.database import clock, writing
 from workers.jobs.heartbeats import list_workers
 from workers.jobs.records import Row, add_event, as_job, change_status, next_in_run, run_rows
 from workers.jobs.reuse import find_result, take_result
 from workers.jobs.sources import Listing, hash_folder, list_folder
-from workers.jobs.tables import jobs, now
+from workers.jobs.tables import jobs
 from workers.jobs.tallies import tally_stage
 
 # A model that takes its worker down must not take them all down, one after the other.
@@ -69,7 +69,7 @@ class Attempt:
         if is_local(self.request.model_id):
             source = hash_folder(self.request.model_id, self.listing)
         with writing(self.engine) as connection:
-            for row in self._served(connection, source):
+            for row in self._served(connection, source, built=True):
                 results.succeed(connection, row, report, artifact_key, source=source)
 
     def fail(self, error: ErrorInfo, report: Report | None = None) -> None:
@@ -89,13 +89,18 @@ class Attempt:
             for row in self._rows(connection):
                 _take_back(connection, row, "The worker was stopped. The job will start again.")
 
-    def _served(self, connection: sa.Connection, source: str | None) -> list[Row]:
+    def _served(
+        self, connection: sa.Connection, source: str | None, built: bool = False
+    ) -> list[Row]:
         """The jobs that this outcome answers. One with another revision may need its own."""
         served = []
         for row in self._rows(connection):
-            named = (row["model_id"], row["request"].get("revision"))
-            same_name = named == (self.request.model_id, self.request.revision)
-            if same_name or (source is not None and source == row["source"]):
+            its, ours = as_job(row).request, self.request
+            same_name = (its.model_id, its.revision) == (ours.model_id, ours.revision)
+            # A name may have meant other files when the attempt began than when this job came.
+            joined_late = row["id"] != self.job_id and row["created_at"] > row["started_at"]
+            same_files = source is not None and source == row["source"]
+            if same_files or (same_name and not (built and joined_late)):
                 served.append(row)
             else:
                 notice = "The shared run may have read other files. The job will start again."
@@ -138,7 +143,7 @@ def begin_attempt(engine: sa.Engine, run_id: str, worker_id: str) -> Attempt | N
                 builder=builder,
                 reused_from=None if row["id"] == first["id"] else first["id"],
                 attempts=row["attempts"] + 1,
-                started_at=now(),
+                started_at=clock(connection),
             )
     listing = list_folder(request.model_id) if is_local(request.model_id) else None
     return Attempt(engine, attempt_id, run_id, first["id"], request, listing)

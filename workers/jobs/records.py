@@ -15,7 +15,7 @@ from workers.contract.job import UNFINISHED, Job, Links, Status, StatusChanged
 from workers.contract.progress import Progress
 from workers.jobs import outbox
 from workers.jobs.artifacts import artifact_key
-from workers.jobs.database import insert_new, take_turns
+from workers.jobs.database import clock, insert_new, take_turns
 from workers.jobs.tables import discarded_artifacts, events, jobs, now
 from workers.jobs.tallies import tally_outcome
 
@@ -94,7 +94,7 @@ def change_status(connection: sa.Connection, row: Row, status: Status, **values:
     """Every change of status comes through here. It ends the job's part in the current attempt."""
     values = {"status": status, "attempt_id": None, "worker_id": None, **values}
     if status not in UNFINISHED:
-        values["finished_at"] = now()
+        values["finished_at"] = clock(connection)
     connection.execute(sa.update(jobs).where(jobs.c.id == row["id"]).values(values))
     if attempt_id := row["attempt_id"]:
         others = (jobs.c.run_id == row["run_id"]) & (jobs.c.attempt_id == attempt_id)

@@ -20,9 +20,9 @@ from workers.contract.request import OptimizeRequest
 from workers.jobs import results
 from workers.jobs.artifacts import ArtifactStorage
 from workers.jobs.baseline import options_of
-from workers.jobs.database import writing
+from workers.jobs.database import clock, writing
 from workers.jobs.records import Row, add_event, append_events, change_status, lock_recipe
-from workers.jobs.tables import events, jobs, now, reports
+from workers.jobs.tables import events, jobs, reports
 
 
 def recipe_of(request: OptimizeRequest) -> str:
@@ -62,22 +62,25 @@ def find_unfinished(connection: sa.Connection, recipe: str, source: str | None) 
 
 
 def forget_lost_results(
-    engine: sa.Engine,
-    storage: ArtifactStorage,
-    recipe: str,
-    source: str | None,
-    builders: Collection[str],
+    engine: sa.Engine, storage: ArtifactStorage, recipe: str, source: str | None
 ) -> None:
-    """A result whose file someone removed from storage is not offered again."""
-    while True:
-        with engine.connect() as connection:
-            result = find_result(connection, recipe, source, builders)
-        if result is None or storage.find(result["artifact_key"]) is not None:
-            return
-        with writing(engine) as connection:
-            lock_recipe(connection, recipe)
-            lost = jobs.c.artifact_key == result["artifact_key"]
-            connection.execute(sa.update(jobs).where(lost).values(builder=None))
+    """A result whose file someone removed from storage is not offered again.
+
+    Of every builder: one that is not alive now may be the one that takes the job.
+    """
+    identical = (jobs.c.recipe == recipe) & (jobs.c.source == source)
+    with engine.connect() as connection:
+        builders = connection.scalars(sa.select(jobs.c.builder).where(identical).distinct()).all()
+    for builder in filter(None, builders):
+        while True:
+            with engine.connect() as connection:
+                result = find_result(connection, recipe, source, [builder])
+            if result is None or storage.find(result["artifact_key"]) is not None:
+                break
+            with writing(engine) as connection:
+                lock_recipe(connection, recipe)
+                lost = jobs.c.artifact_key == result["artifact_key"]
+                connection.execute(sa.update(jobs).where(lost).values(builder=None))
 
 
 def take_result(connection: sa.Connection, row: Row, result: Row) -> None:
@@ -92,7 +95,7 @@ def take_result(connection: sa.Connection, row: Row, result: Row) -> None:
         reused_from=origin,
         builder=result["builder"],
         stage=result["stage"],
-        started_at=now(),
+        started_at=clock(connection),
     )
 
 

@@ -17,7 +17,7 @@ from workers.contract.settings import Settings
 from workers.jobs import reuse
 from workers.jobs.addresses import admit_callback
 from workers.jobs.commit_status import CommitStatus
-from workers.jobs.database import take_turns, writing
+from workers.jobs.database import clock, take_turns, writing
 from workers.jobs.heartbeats import list_workers, require_worker_for
 from workers.jobs.limits import check_limits
 from workers.jobs.listing import placed
@@ -100,8 +100,7 @@ class Intake:
             builders = {one.kind(provider) for one in workers if provider in one.providers}
             if not request.force:
                 with suppress(StorageError):  # It is away, which does not lose what it holds.
-                    storage = self.uploads.storage
-                    reuse.forget_lost_results(self.engine, storage, recipe, source, builders)
+                    reuse.forget_lost_results(self.engine, self.uploads.storage, recipe, source)
             identities.append(_Identity(recipe, source, builders))
         return identities
 
@@ -178,7 +177,7 @@ def _insert(
             status="queued",
             attempts=0,
             has_report=False,
-            created_at=now(),
+            created_at=clock(connection),
         )
     )
 

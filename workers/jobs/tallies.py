@@ -40,7 +40,7 @@ def tally_outcome(connection: sa.Connection, job: Job) -> None:
     )
     if job.started_at:
         waited = (job.started_at - job.created_at).total_seconds()
-        _add_time(connection, "wait", "", max(waited, 0))  # Two machines' clocks may differ.
+        _add_time(connection, "wait", "", max(waited, 0))  # A clock may be set back.
 
 
 def unfinished_jobs(engine: sa.Engine) -> Counter[str]:

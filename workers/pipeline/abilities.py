@@ -13,7 +13,13 @@ from workers.pipeline.machine import describe_machine
 from workers.pipeline.provenance import EXPORT_LIBRARIES, GRAPH_LIBRARIES, library_versions
 
 # Another release of any of these may build another artifact, or measure other figures.
-_LIBRARIES = (*GRAPH_LIBRARIES, *EXPORT_LIBRARIES, "tokenizers", "numpy")
+_LIBRARIES = (
+    *GRAPH_LIBRARIES,
+    *EXPORT_LIBRARIES,
+    "numpy",
+    # These turn samples into the inputs that calibrate a model and measure its accuracy.
+    *("tokenizers", "sentencepiece", "pillow", "torchvision", "soundfile", "soxr"),
+)
 
 
 def main() -> None:

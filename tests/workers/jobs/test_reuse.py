@@ -1,5 +1,6 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime, timedelta
 
 import pytest
 
@@ -22,6 +23,7 @@ from workers.contract.progress import Log, StageFinished, StageStarted
 from workers.contract.request import OptimizeRequest
 from workers.jobs.attempts import MAX_ATTEMPTS, Superseded, write_off_attempts
 from workers.jobs.heartbeats import sign_off
+from workers.jobs.home import open_home
 from workers.jobs.reuse import recipe_of
 
 ERROR = ErrorInfo(code=ErrorCode.PARITY_FAILED, message="It disagrees.")
@@ -119,6 +121,34 @@ def test_a_failure_and_a_result_whose_file_is_gone_are_not_reused(home, backend)
     assert (again.reused_from, again.attempts) == (None, 1)
 
 
+def test_a_worker_that_comes_later_does_not_reuse_a_result_whose_file_is_gone(home, backend):
+    built(home)
+    home.artifacts.remove(*backend.stored())
+    sign_off(home.engine, "worker")
+    job = submit(home)
+    hire(home)
+    assert begin(home, job) is not None
+
+
+@pytest.mark.wide
+def test_a_forced_result_replaces_one_from_a_machine_whose_clock_is_ahead(
+    shared_backend, monkeypatch
+):
+    class Ahead(datetime):
+        @classmethod
+        def now(cls, tz=None):
+            return datetime.now(tz) + timedelta(hours=3)
+
+    with open_home(shared_backend.settings()) as home:
+        hire(home)
+        with monkeypatch.context() as patch:
+            patch.setattr("workers.jobs.tables.datetime", Ahead)
+            first = built(home)
+        forced = built(home, force=True)
+        assert submit(home).reused_from == forced.id
+        assert first.created_at < first.started_at < first.finished_at < forced.created_at
+
+
 def test_an_artifact_goes_with_the_last_job_that_has_it(home, backend):
     first, second = built(home), submit(home)
     artifact = content(home, first)
@@ -179,6 +209,30 @@ def test_a_folder_is_reused_by_its_content_unless_that_changed_during_the_run(ho
         assert jobs[text].reused_from is None
     (folder / "weights").write_text("one")
     assert submit(home, str(folder)).reused_from == jobs["one"].id
+
+
+def test_a_job_that_joins_late_never_gets_what_its_folder_held_before_it_came(home, tmp_path):
+    weights = tmp_path / "model" / "weights"
+    weights.parent.mkdir()
+    weights.write_text("one")
+    first = submit(home, str(weights.parent))
+    weights.write_text("another")
+    attempt = begin(home, first)
+    weights.write_text("one")
+    late = submit(home, str(weights.parent))
+    assert late.reused_from == first.id
+    finish(home, attempt, commit=None)
+    assert status(home, first, late) == ["succeeded", "queued"]
+    again = begin(home, first)
+    finish(home, again, commit=None)
+    assert content(home, late) == again.id.encode()
+
+
+def test_a_job_whose_path_reads_back_differently_still_ends(home, tmp_path):
+    (tmp_path / "model ").mkdir()
+    job = submit(home, f"{tmp_path}/model /")
+    begin(home, job).fail(ERROR)
+    assert status(home, job) == ["failed"]
 
 
 def test_jobs_that_share_a_run_each_hear_all_of_it(home):
