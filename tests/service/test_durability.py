@@ -136,6 +136,29 @@ def test_a_stalled_worker_that_wakes_publishes_nothing_and_works_on(tmp_path, ba
 
 
 @pytest.mark.wide
+def test_a_stalled_worker_that_wakes_leaves_the_job_to_the_one_that_runs_it(tmp_path, backend):
+    with (
+        serving(tmp_path, "--workers=0", **backend.variables) as service,
+        working(backend, "stalls") as first,
+    ):
+        job_id = service.submit("test/holds")
+        stalled = service.held(job_id)
+        with backend.jobs_locked():  # On SQLite, a stall within a write would stop all others.
+            stalled.parent.suspend()
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(working(backend, "takes-over"))
+                held = service.held(job_id, nth=2)
+            finally:
+                stalled.parent.resume()
+            stalled.wait_until_gone()
+            first.says("its work is dropped")
+            assert service.ended(service.submit("test/works"))["status"] == "succeeded"
+            held.release()
+            assert assert_published_once(service, job_id)["attempts"] == 2
+
+
+@pytest.mark.wide
 def test_two_workers_run_two_jobs_at_once(tmp_path):
     with serving(tmp_path, "--workers=2", **SCRIPTED) as service:
         jobs = [service.submit("test/holds") for _ in range(2)]

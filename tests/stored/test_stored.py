@@ -3,7 +3,9 @@
 import hashlib
 import io
 import json
+import sqlite3
 import zipfile
+from contextlib import closing
 from pathlib import Path
 
 import onnxruntime
@@ -80,3 +82,23 @@ def test_a_stored_artifact_counts_towards_a_size_limit_only_if_one_is_set(stored
         for room, kept in [(None, True), (2 * size, True), (size, False)]:
             enforce_retention(home.engine, Settings(home=tmp_path, artifact_retention_bytes=room))
             assert bool(home.jobs.get(succeeded["job"]["id"]).links.artifact) == kept
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("stored", FOLDERS, ids=lambda path: path.stem)
+def test_a_job_that_was_running_when_its_release_was_killed_starts_over(stored, tmp_path):
+    home = tmp_path / HOME_NAME
+    job_id = unpack(stored, home)[-1]["job"]["id"]
+    with closing(sqlite3.connect(home / "onnxkiln.sqlite")) as database:
+        database.executescript(f"""
+            UPDATE jobs SET status = 'running', attempts = 1, attempt_id = id || '-0',
+                worker_id = 'old', started_at = created_at WHERE id = '{job_id}';
+            UPDATE workflow_status SET status = 'PENDING', executor_id = 'old'
+                WHERE workflow_uuid = '{job_id}:1';
+            INSERT INTO workers (id, heartbeat_at) VALUES ('old', datetime());
+        """)
+    for folder in ("workers/onnxkiln-worker-old", f"scratch/onnxkiln-job-{job_id}-0"):
+        (home / folder).mkdir(parents=True)
+    with serving(tmp_path, **SCRIPTED) as service:
+        ran = service.ended(job_id)
+        assert (ran["status"], ran["attempts"], service.stored("scratch")) == ("succeeded", 2, [])
