@@ -7,7 +7,7 @@ from workers.contract.errors import ErrorCode, KilnError
 from workers.contract.measurements import Interval
 from workers.pipeline.precision.account import speed_notes
 from workers.pipeline.precision.builds import Build
-from workers.pipeline.precision.choice import choose
+from workers.pipeline.precision.choice import choose, time_builds
 
 
 def build(precision, speedup, worst=None, passes=True):
@@ -32,6 +32,20 @@ def build(precision, speedup, worst=None, passes=True):
 )
 def test_auto_chooses(others, chosen):
     assert choose([build("fp32", 1.2), *others]).precision == chosen
+
+
+def test_a_candidate_that_missed_its_bounds_cannot_fail_the_job_in_the_benchmark():
+    missed = Build(
+        "int4", Path(), SimpleNamespace(passed=False), error=build("int4", 1, 1, False).error
+    )
+
+    def measure(_):
+        raise RuntimeError("it does not run at this shape")
+
+    time_builds([missed], None, measure)
+    assert missed.benchmark is None
+    with pytest.raises(RuntimeError):
+        time_builds([Build("int8", Path())], None, measure)
 
 
 def test_the_report_says_when_a_named_precision_is_slower_or_no_faster():
