@@ -1,0 +1,46 @@
+"""What the job itself builds for CUDA in int8 and int4, calibrated on the CPU."""
+
+import shutil
+
+import onnx_ir as ir
+import pytest
+
+from tests.cuda.rules import broken_rules
+from workers.contract.graphs import PASS_NAMES
+from workers.passes.run import count_operators
+from workers.pipeline.checks import exported_model
+from workers.pipeline.checks.exported_model import graph_files
+from workers.pipeline.optimize import optimize_graphs
+from workers.pipeline.precision.check import AccuracyCheck
+from workers.pipeline.precision.conversions import Converter
+from workers.pipeline.sessions import open_session
+from workers.samples import from_request
+from workers.tasks.accuracy.bounds import bounds_for
+from workers.tasks.accuracy.examples import split_samples
+
+
+@pytest.mark.parametrize("name", ["bert", "llama", pytest.param("bart", marks=pytest.mark.wide)])
+def test_calibrated_graphs_keep_to_the_rules(plain_export, tmp_path, monkeypatch, name):
+    monkeypatch.setattr(
+        exported_model, "open_session", lambda path, _, **how: open_session(path, "cpu", **how)
+    )
+    subject, plain = plain_export(name)
+    full = shutil.copytree(plain, tmp_path / "fp32")
+    optimize_graphs(graph_files(plain), full, PASS_NAMES, subject.config, "cuda")
+    examples = split_samples(subject, from_request(["The kiln is hot.", "A blue jug."]))
+    check = AccuracyCheck(subject, examples, bounds_for(subject, "int8", None), full, "cuda")
+    converter = Converter(full, check)
+
+    for precision in ("int8", "int4"):
+        (folder := tmp_path / precision).mkdir()
+        converter.build(precision, dict.fromkeys(converter.sizes, precision), folder)
+        for path in graph_files(folder):
+            model = ir.load(path)
+            assert "MatMulNBits" in count_operators(model)
+            for node in model.graph.all_nodes():
+                if node.op_type in ("MatMulNBits", "GatherBlockQuantized"):
+                    node.outputs[0].dtype = node.inputs[2].dtype  # that of the scales
+            # The others are checked in fp32, where their shapes can be inferred.
+            older = {n for n in model.graph.all_nodes() if not (n.name or "").startswith("kiln_q")}
+            assert all(node.op_type != "MatMulNBits" for node in older)
+            assert broken_rules(model, but=older) == []
