@@ -10,6 +10,7 @@ from workers.contract.errors import ErrorCode, KilnError
 from workers.samples.media import decode_clip, decode_image
 from workers.samples.value import NamedFile
 from workers.tasks.agreement import Tensors
+from workers.tasks.form import part_config
 from workers.tasks.masks import mask_of
 from workers.tasks.subject import Subject
 
@@ -51,7 +52,8 @@ def prepared_images(subject: Subject, files: Sequence[NamedFile]) -> Tensors:
 
 
 def _image_shape(subject: Subject) -> tuple[int, int, int]:
-    config = getattr(subject.config, "vision_config", subject.config)
+    whole = subject.config
+    config = getattr(whole, "vision_config", None) or part_config(whole, "encoder")
     side = getattr(config, "image_size", None) or DEFAULT_IMAGE_SIZE
     height, width = side[-2:] if isinstance(side, list | tuple) else (side, side)
     return getattr(config, "num_channels", 3), height, width
@@ -62,7 +64,8 @@ def _gives_one_size(processor: Any) -> bool:
     crops = getattr(processor, "do_center_crop", False)
     size = getattr(processor, "size", None) or {}
     square = "height" in size or hasattr(processor, "crop_pct")
-    return bool(crops or (getattr(processor, "do_resize", False) and square))
+    resizes = getattr(processor, "do_resize", False)
+    return bool(crops or (resizes and square and not getattr(processor, "keep_aspect_ratio", 0)))
 
 
 def _processed(processor: Any, pictures: Sequence[np.ndarray]) -> Tensors:
@@ -118,7 +121,9 @@ def _batch_of(
             return_attention_mask=True,
             return_tensors="np",
         )
-        values, mask = prepared[main], prepared["attention_mask"]
+        values = prepared[main]
+        # A spectrogram of one fixed size comes without a mask.
+        mask = prepared.get("attention_mask", np.ones(values.shape[:2]))
     elif main == "input_values":
         values = np.zeros(mask.shape)
         values[mask == 1] = 5 * np.concatenate(clips)

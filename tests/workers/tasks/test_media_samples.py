@@ -79,3 +79,11 @@ def test_the_mask_covers_each_clip_and_a_long_one_is_cut():
     clips = [CLIPS[0], ("c.wav", audio_file(tone(8000, MAX_CLIP_SECONDS + 1), 8000))]
     mask = prepared_audio(subject_of("wav2vec2"), clips, ["attention_mask"])["attention_mask"]
     assert mask.sum(axis=1).tolist() == [14_400, MAX_CLIP_SECONDS * 16_000]
+
+
+def test_a_processor_that_keeps_proportions_still_gives_one_batch():
+    processor = transformers.DPTImageProcessor(
+        size={"height": 32, "width": 32}, keep_aspect_ratio=True
+    )
+    subject = Subject(build_model("vit"), "depth-estimation", processor=processor)
+    assert prepared_images(subject, IMAGES)["pixel_values"].shape == (len(IMAGES), 3, 32, 32)

@@ -38,11 +38,11 @@ class AccuracyCheck:
     ) -> None:
         self._subject, self._examples, self._bounds = subject, examples, bounds
         self._reference, self.provider = reference, provider
-        self._judge = Judge(subject)
         model = ExportedModel(reference, provider)
         self._batcher = Batcher(Sampler(subject, model.input_names), examples.medium)
         self.decoder = self._batcher.sampler.form.decoder
         self._runs = [self._answered(model, trials) for trials in self._ways_to_run()]
+        self._judge = Judge.of(subject, [each for _, batch in self._runs[0] for each in batch])
 
     def judge(self, folder: Path) -> Accuracy:
         """Each metric is the worst over the ways in which the samples are run."""
@@ -119,13 +119,16 @@ def _batches(examples: Sequence[Example], size: int) -> Iterator[Sequence[Exampl
 
 
 def _rows(trial: Trial) -> Iterator[Case]:
-    """Each row of a generated batch by itself, up to its end."""
+    """Each row of a generated batch by itself, without padding and up to its end."""
     case, decoding = trial.case, trial.case.decoding
     if not trial.is_generated or decoding is None or trial.scored is None:
         yield case
         return
     for row, length in enumerate(trial.scored.sum(1).tolist()):
         inputs = {name: value[row : row + 1] for name, value in case.inputs.items()}
+        if "input_ids" in inputs and "attention_mask" in inputs:
+            real = inputs["attention_mask"][0] == 1
+            inputs = {name: v[:, real] if v.ndim == 2 else v for name, v in inputs.items()}
         ids, mask = decoding.ids[row : row + 1, :length], decoding.mask[row : row + 1, :length]
         ends = (length - 1, length) if length > 1 else (1,)
         yield replace(

@@ -1,7 +1,8 @@
 """A request's precision, with the samples and bounds that judge it."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,10 +13,14 @@ from workers.contract.graphs import Provider
 from workers.contract.measurements import Parity
 from workers.contract.progress import Emit
 from workers.contract.request import OptimizeRequest
+from workers.pipeline.causes import one_line
 from workers.pipeline.precision.builds import Build, build_candidates
 from workers.pipeline.precision.check import AccuracyCheck
 from workers.tasks.accuracy.bounds import bounds_for
 from workers.tasks.accuracy.examples import Examples, split_samples
+from workers.tasks.accuracy.trials import Batcher, cannot_judge
+from workers.tasks.cases import Sampler
+from workers.tasks.dummy_samples import onnx_config_of
 from workers.tasks.form import form_of
 from workers.tasks.subject import Subject
 
@@ -45,7 +50,10 @@ class PrecisionPlan:
         elif request.samples is not None:
             samples = sample_files.from_request(request.samples, _NO_LIMITS)
         bounds = bounds_for(subject, request.precision, request.accuracy)
-        return cls(request, subject, split_samples(subject, samples), bounds)
+        with _reading_samples():
+            examples = split_samples(subject, samples)
+            _require_inputs(subject, examples)
+        return cls(request, subject, examples, bounds)
 
     def build(
         self, plain: Path, fp32: Path, verify_runs: Callable[[Path], Parity], emit: Emit
@@ -54,8 +62,31 @@ class PrecisionPlan:
         precisions = precisions_for(wanted, provider, form_of(self.subject).decoder is not None)
         # The fp32 artifact has passed parity, and is quicker; but it cannot be its own reference.
         reference = plain if "fp32" in precisions else fp32
-        check = AccuracyCheck(self.subject, self.examples, self.bounds, reference, provider)
+        with _reading_samples():
+            check = AccuracyCheck(self.subject, self.examples, self.bounds, reference, provider)
         return build_candidates(precisions, fp32, check, verify_runs, emit)
+
+
+@contextmanager
+def _reading_samples() -> Iterator[None]:
+    try:
+        yield
+    except (KilnError, OSError, MemoryError):
+        raise
+    except Exception as error:
+        raise cannot_judge(f"cannot give its samples to this model ({one_line(error)})") from error
+
+
+def _require_inputs(subject: Subject, examples: Examples) -> None:
+    """Refuse now, and not after the export, a model with an input that no sample fills."""
+    form, names = form_of(subject), {}
+    if form.source == "dummy":
+        with suppress(Exception):  # The export will fail too, and says why.
+            config = onnx_config_of(subject)
+            names = (config.with_behavior("encoder") if form.decoder else config).inputs
+    if len(names.get("input_ids", ())) > 2:
+        raise cannot_judge("has no samples with several texts to choose from")
+    Batcher(Sampler(subject, names), examples.medium).inputs(examples.judged[:1])
 
 
 def precisions_for(

@@ -22,6 +22,7 @@ _LABELLING_TASKS = {
     "automatic-speech-recognition",  # without a decoder: a label for each frame
     "image-classification",
     "question-answering",
+    "semantic-segmentation",
     "text-classification",
     "token-classification",
 }

@@ -1,7 +1,7 @@
 """Samples as the model reads them, split into those that calibrate and those that judge."""
 
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from itertools import cycle
@@ -24,8 +24,9 @@ JUDGED_TEXTS, JUDGED_FILES, JUDGED_GENERATIONS = 1024, 128, 128
 CALIBRATION_SHARE = 0.4
 # With fewer of the user's samples, all of them judge, and the built-in ones calibrate.
 MIN_TO_SPLIT = 50
-# The reference's logits stay in memory: 1.2 GB.
-MAX_LOGITS = 3e8
+# The reference's logits, or its vectors for each token, stay in memory: 1.2 GB.
+MAX_VALUES = 3e8
+MASK_EVERY = 5  # of a fill-mask model's tokens; it is scored on these alone
 NEW_TOKENS = 24
 _WORDS: dict[SampleKind, str] = {
     "text": "texts",
@@ -67,7 +68,7 @@ def split_samples(subject: Subject, samples: Samples | None) -> Examples:
             "Give those, or leave the samples out.",
         )
     reader: Part = "decoder" if form.decoder == "causal" else "encoder"
-    has_tokenizer = bool(token_ids(subject, reader))
+    has_tokenizer = bool(text and token_ids(subject, reader))
     if samples is not None and samples.texts and not has_tokenizer:
         raise KilnError(
             ErrorCode.INVALID_SAMPLES,
@@ -75,40 +76,36 @@ def split_samples(subject: Subject, samples: Samples | None) -> Examples:
             "cannot read the samples. Save one with the model, or leave the samples out.",
         )
 
-    def read(given: Samples) -> list[Example]:
+    if samples is not None and samples.texts and answer_of(subject) == "vectors":
+        # An embedder reads each text of a pair by itself.
+        samples = Samples("text", tuple((each,) for sample in samples.texts for each in sample))
+
+    def distinct(given: Samples) -> list[Example]:
         if given.files:
-            return [Example(data=data, name=name) for name, data in given.files]
-        if has_tokenizer:
-            return _tokenized(subject, form, reader, given)
-        return _generated(subject, form, reader, given)
-
-    def whole(given: Samples) -> list[Example]:
-        """A model that reads texts and images gets the other kind from the built-in set."""
-        examples = list(dict.fromkeys(read(given)))
+            examples = [Example(data=data, name=name) for name, data in given.files]
+        else:
+            examples = (_tokenized if has_tokenizer else _generated)(subject, form, reader, given)
+        examples = list(dict.fromkeys(examples))
         random.Random(0).shuffle(examples)
-        if not (text and medium):
-            return examples
-        others = cycle(read(built_in(text if given.files else medium)))
-        pairs = (
-            zip(examples, others, strict=False)
-            if given.files
-            else zip(others, examples, strict=False)
-        )
-        return [replace(file, ids=words.ids, types=words.types) for file, words in pairs]
+        return examples
 
-    shipped = whole(built_in(medium or text or "text"))
-    own = shipped if samples is None else whole(samples)
+    # The kind that is counted. A model that reads two gets the other from the built-in set.
+    kind = (text if samples is not None and samples.texts else medium) or text or "text"
+    shipped = distinct(built_in(kind))
+    own = shipped if samples is None else distinct(samples)
     if not own:
-        raise KilnError(ErrorCode.INVALID_SAMPLES, "The samples hold no token. Give real texts.")
-    share = 0 if samples is not None and len(own) < MIN_TO_SPLIT else CALIBRATION_SHARE
-    calibration = _for_calibration(own[: int(len(own) * share)], form)
-    rest = own[len(calibration) :]
-    judged = _for_judging(rest, subject, form)
-    if samples is not None:
-        taken = set(own)
-        calibration = _for_calibration(
-            [*calibration, *(e for e in shipped if e not in taken)], form
+        raise KilnError(
+            ErrorCode.INVALID_SAMPLES,
+            "No sample gives tokens that the model has embeddings for. Give other texts.",
         )
+    taken = set(own)
+    spare = [example for example in shipped if example not in taken]
+    calibration, rest = _split(own, form) if len(own) >= MIN_TO_SPLIT or not spare else ([], own)
+    calibration += spare
+    if text and medium:
+        others = _split(distinct(built_in(text if kind == medium else medium)), form)
+        calibration, rest = map(_joined, (calibration, rest), others)
+    calibration, judged = _for_calibration(calibration, form), _for_judging(rest, subject, form)
 
     notes = []
     if samples is None:
@@ -117,14 +114,33 @@ def split_samples(subject: Subject, samples: Samples | None) -> Examples:
             f"Accuracy was judged on {len(judged)} built-in {made_of}. Your own data judges "
             "better: give it as samples."
         )
-    elif len(judged) < len(rest) or len(own) < len(samples):
-        notes.append(
-            f"Of the {len(samples)} samples, {len(own)} are distinct, and {len(judged)} of those "
-            "were judged; the others calibrated, or were past what the check holds."
-        )
-    elif len(judged) < MIN_TO_SPLIT:
-        notes.append(f"Accuracy was judged on only {len(judged)} samples. More would judge better.")
+    else:
+        notes += _notes(len(samples), len(own), len(rest), len(judged))
     return Examples(calibration, judged, medium, samples is not None, notes)
+
+
+def _split(examples: list[Example], form: Form) -> tuple[list[Example], list[Example]]:
+    calibration = _for_calibration(examples[: int(len(examples) * CALIBRATION_SHARE)], form)
+    return calibration, examples[len(calibration) :]
+
+
+def _joined(examples: list[Example], others: list[Example]) -> list[Example]:
+    """Each text with a file, or each file with a text."""
+    pairs = (sorted(pair, key=lambda e: bool(e.ids)) for pair in zip(examples, cycle(others)))
+    return [replace(file, ids=words.ids, types=words.types) for file, words in pairs]
+
+
+def _notes(given: int, usable: int, held_out: int, judged: int) -> Iterator[str]:
+    fates = {
+        "repeated another or gave no tokens that the model knows": given - usable,
+        "calibrated": usable - held_out,
+        "were past what the check holds": held_out - judged,
+    }
+    if others := [f"{count} {fate}" for fate, count in fates.items() if count]:
+        yield f"Of the {given} samples, {judged} were judged; {'; '.join(others)}."
+    if judged == held_out < MIN_TO_SPLIT:
+        samples = "1 sample" if judged == 1 else f"{judged} samples"
+        yield f"Accuracy was judged on only {samples}. More would judge better."
 
 
 def _kinds_read(subject: Subject) -> tuple[SampleKind | None, SampleKind | None]:
@@ -180,12 +196,16 @@ def _for_calibration(examples: list[Example], form: Form) -> list[Example]:
 
 def _for_judging(examples: list[Example], subject: Subject, form: Form) -> list[Example]:
     examples = examples[: JUDGED_FILES if examples[0].data else JUDGED_TEXTS]
-    if answer_of(subject) not in ("tokens", "text"):
+    answer, config = answer_of(subject), part_config(subject.config, "decoder")
+    # A model that does not generate answers twice: alone, and in a batch.
+    if answer == "vectors" and subject.sentence_head is None:
+        return _within(examples, int(MAX_VALUES / 2 / getattr(config, "hidden_size", 1)))
+    if answer in ("vectors", "labels"):
         return examples
-    positions = int(MAX_LOGITS / part_config(subject.config, "decoder").vocab_size)
+    positions = int(MAX_VALUES / config.vocab_size)
     if form.decoder == "cross":
         return examples[: min(JUDGED_GENERATIONS, positions // NEW_TOKENS)]
-    return _within(examples, positions if form.decoder else 4 * positions)
+    return _within(examples, positions if form.decoder else positions * MASK_EVERY // 2)
 
 
 def _within(examples: Iterable[Example], tokens: int) -> list[Example]:

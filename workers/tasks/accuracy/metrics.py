@@ -17,6 +17,8 @@ Answer = np.ndarray
 # For each metric, its value for every sample or token.
 Scores = dict[Metric, np.ndarray]
 _TINY = 1e-30
+# Neighbouring pixels say little more, and every sample's scores stay in memory.
+_PIXELS_A_SIDE = 32
 
 
 def answers(subject: Subject, trial: Trial, calls: Iterable[Tensors]) -> list[Answer]:
@@ -38,34 +40,58 @@ def answers(subject: Subject, trial: Trial, calls: Iterable[Tensors]) -> list[An
         spans = np.stack([outputs["start_logits"], outputs["end_logits"]], 1)
         return [row[:, real] for row, real in zip(spans, scored, strict=True)]
     if answer_of(subject) == "vectors":
-        return _vectors(outputs, scored)
+        return _vectors(subject, outputs, scored)
+    if subject.task == "semantic-segmentation":
+        stride = -(-max(outputs["logits"].shape[2:]) // _PIXELS_A_SIDE)
+        return [each[:, ::stride, ::stride].reshape(len(each), -1).T for each in outputs["logits"]]
     if subject.task in POOLED_TASKS:
         return list(outputs["logits"][:, None])
     return _at_positions(outputs["logits"], scored)
 
 
-def _vectors(outputs: Tensors, scored: np.ndarray | None) -> list[Answer]:
+def _vectors(subject: Subject, outputs: Tensors, scored: np.ndarray | None) -> list[Answer]:
     if "sentence_embedding" in outputs:
         return list(outputs["sentence_embedding"][:, None])
-    if "last_hidden_state" in outputs and outputs["last_hidden_state"].ndim == 3:
-        return _at_positions(outputs["last_hidden_state"], scored)
-    embeddings = [value for name, value in outputs.items() if name.endswith("_embeds")]
-    floats = embeddings or [value for value in outputs.values() if value.dtype.kind == "f"]
+    floats = {name: value for name, value in outputs.items() if value.dtype.kind == "f"}
+    embeddings = [value for name, value in floats.items() if name.endswith("_embeds")]
+    if subject.task not in ("feature-extraction", "zero-shot-image-classification"):
+        # Scores, boxes and depths lie around an offset, which would keep any cosine near 1.
+        flat = [_centred(value.reshape(len(value), -1)) for value in floats.values()]
+    elif not embeddings and np.ndim(floats.get("last_hidden_state", 0)) == 3:
+        return _at_positions(floats["last_hidden_state"], scored)
+    else:
+        flat = [value.reshape(len(value), -1) for value in embeddings or floats.values()]
     # A row for each output; zeros at a row's end do not change its cosine.
-    flat = [value.reshape(len(value), -1) for value in floats]
     width = max(value.shape[1] for value in flat)
     return list(np.stack([np.pad(v, [(0, 0), (0, width - v.shape[1])]) for v in flat], 1))
+
+
+def _centred(rows: np.ndarray) -> np.ndarray:
+    """Of one or two values, no more than a sign would be left."""
+    return rows - rows.mean(1, keepdims=True) if rows.shape[1] > 2 else rows
 
 
 def _at_positions(values: np.ndarray, scored: np.ndarray | None) -> list[Answer]:
     if scored is None:
         return list(values)
+    if (frames := values.shape[1]) != scored.shape[1]:  # as a clip's samples become fewer frames
+        scored = np.arange(frames) < np.maximum(np.floor(frames * scored.mean(1, keepdims=True)), 1)
     return [row[real] for row, real in zip(values, scored, strict=True)]
 
 
 @dataclass(frozen=True)
 class Judge:
     subject: Subject
+    # What a change of a single score is a share of.
+    score_range: float = 1.0
+
+    @classmethod
+    def of(cls, subject: Subject, expected: Sequence[Answer]) -> "Judge":
+        """`expected` are the answers to all samples: one batch has too narrow a range."""
+        if answer_of(subject) != "labels":
+            return cls(subject)
+        lowest, highest = min(each.min() for each in expected), max(each.max() for each in expected)
+        return cls(subject, max(float(highest - lowest), 1.0))
 
     def scores(
         self, found: Sequence[Answer], expected: Sequence[Answer], generated: bool
@@ -103,12 +129,14 @@ class Judge:
 
     def _labels(self, pairs: list[tuple[Answer, Answer]]) -> Scores:
         config, is_pooled = self.subject.config, self.subject.task in POOLED_TASKS
-        is_score = is_pooled and (config.num_labels == 1 or config.problem_type == "regression")
+        # A softmax over one label is always 1.
+        is_lone = self.subject.task != "question-answering" and pairs[0][1].shape[-1] == 1
+        is_score = is_lone or (is_pooled and config.problem_type == "regression")
         if is_score or (is_pooled and config.problem_type == "multi_label_classification"):
             ours, theirs = (np.concatenate(side) for side in zip(*pairs, strict=True))
             shifts = np.abs(np.tanh(ours / 2) - np.tanh(theirs / 2)) / 2  # of the sigmoids
             if is_score:  # Far from zero a sigmoid is flat, and would hide any change.
-                shifts = np.maximum(shifts, np.abs(ours - theirs) / max(np.ptp(theirs), 1))
+                shifts = np.maximum(shifts, np.abs(ours - theirs) / self.score_range)
             same = ((ours > 0) == (theirs > 0)).all(-1)
             agree = np.where(np.isfinite(ours).all(-1), same, np.nan)
             return {"label_agreement": agree, "probability_shift": shifts.max(-1)}

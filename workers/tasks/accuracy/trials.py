@@ -10,7 +10,7 @@ from transformers import LogitsProcessorList
 
 from workers.contract.errors import ErrorCode, KilnError
 from workers.contract.samples import SampleKind
-from workers.tasks.accuracy.examples import NEW_TOKENS, Example
+from workers.tasks.accuracy.examples import MASK_EVERY, NEW_TOKENS, Example
 from workers.tasks.agreement import Tensors
 from workers.tasks.case import Case, Decoding
 from workers.tasks.cases import ENCODER_FILE, Sampler
@@ -20,7 +20,6 @@ from workers.tasks.reference import as_torch
 from workers.tasks.text_samples import inputs_around
 from workers.tasks.usage import PLAIN_SEARCH
 
-MASK_EVERY = 5  # of a fill-mask model's tokens; it is scored on these alone
 PROMPT_TOKENS = 24
 # What the decoder's calls are given, apart from the cache.
 _DECODER_INPUTS = {
@@ -29,10 +28,18 @@ _DECODER_INPUTS = {
 }
 
 
+def cannot_judge(cause: str) -> KilnError:
+    return KilnError(
+        ErrorCode.UNSUPPORTED_TASK,
+        f"The accuracy check {cause}, so it could not vouch for the result. Ask for fp32, without "
+        "samples or accuracy bounds.",
+    )
+
+
 @dataclass(frozen=True)
 class Trial:
     case: Case
-    # (rows, positions); None where the outputs have no axis of tokens, or all of it counts.
+    # (rows, positions of the input); None where all of every output counts.
     scored: np.ndarray | None
     # Whether the scored tokens are the fp32 model's own continuation.
     is_generated: bool = False
@@ -60,8 +67,7 @@ class Batcher:
         if form.decoder == "causal":
             ids, mask = self._padded(examples, "left")
             return Trial(Case("samples", decoding=Decoding(ids, mask, (ids.shape[1],))), mask == 1)
-        inputs = self._inputs(examples)
-        scored = inputs.get("attention_mask") if self.medium is None else None
+        inputs, scored = self.inputs(examples)
         if self.sampler.subject.task == "fill-mask":
             scored = self._hide_tokens(inputs, examples)
         return Trial(Case("samples", inputs), None if scored is None else scored == 1)
@@ -77,7 +83,7 @@ class Batcher:
             ids, mask = self._padded(prompts, "left")
             inputs, given = {}, {"input_ids": ids, "attention_mask": mask}
         else:
-            inputs = given = self._inputs(examples)
+            inputs = given = self.inputs(examples)[0]
             mask = np.ones((len(examples), 1), np.int64)
         first = mask.shape[1]
         ids, ended = self._generate(given, min(NEW_TOKENS, room // 2), first)
@@ -106,16 +112,22 @@ class Batcher:
         is_end[:, :first] = False
         return ids, is_end.cumsum(1) > 0
 
-    def _inputs(self, examples: Sequence[Example]) -> Tensors:
+    def inputs(self, examples: Sequence[Example]) -> tuple[Tensors, np.ndarray | None]:
+        """For the whole model or its encoder; and their mask, even if the graph takes none."""
         subject, names = self.sampler.subject, self.sampler.names
         files = [(example.name, example.data) for example in examples]
         inputs: Tensors = {}
+        real = None
         if self.medium == "images":
             inputs = prepared_images(subject, files)
+            if "pixel_mask" in names:
+                inputs["pixel_mask"] = np.ones_like(inputs["pixel_values"][:, 0], np.int64)
         elif self.medium == "audio":
-            inputs = prepared_audio(subject, files, names)
+            inputs = prepared_audio(subject, files, {"attention_mask"})
+            real = (inputs.get if "attention_mask" in names else inputs.pop)("attention_mask")
         if examples[0].ids:
             ids, mask = self._padded(examples, "right")
+            real = None if self.medium else mask
             inputs |= inputs_around(subject, ids, mask, names)
             if "token_type_ids" in inputs:
                 inputs["token_type_ids"] = np.zeros_like(ids)
@@ -126,12 +138,8 @@ class Batcher:
             wanted -= _DECODER_INPUTS
             inputs.pop("position_ids", None)
         if missing := sorted(wanted - set(inputs)):
-            raise KilnError(
-                ErrorCode.UNSUPPORTED_TASK,
-                f"The accuracy check has no samples for this model's input {missing[0]}, so it "
-                "could not vouch for the result. Ask for fp32, without samples.",
-            )
-        return inputs
+            raise cannot_judge(f"has no samples for this model's input {missing[0]}")
+        return inputs, real
 
     def _padded(self, examples: Sequence[Example], side: Padding) -> tuple[np.ndarray, np.ndarray]:
         sampler = self.sampler
@@ -144,7 +152,9 @@ class Batcher:
     def _hide_tokens(self, inputs: Tensors, examples: Sequence[Example]) -> np.ndarray:
         lengths = np.array([len(example.ids) for example in examples])[:, None]
         places = np.arange(inputs["input_ids"].shape[1])
-        hidden = (places % MASK_EVERY == np.minimum(lengths - 1, 1)) & (places < lengths)
+        # The first and the last token are usually special, and nobody asks for those.
+        inner = places < np.maximum(lengths - 1, 2)
+        hidden = (places % MASK_EVERY == np.minimum(lengths - 1, 1)) & inner
         token = getattr(self.sampler.subject.tokenizer, "mask_token_id", None)
         if token is not None and token < self.sampler.subject.config.vocab_size:
             inputs["input_ids"][hidden] = token

@@ -58,9 +58,8 @@ def assert_all_lowered(report, precision):
             pytest.param(name, precision, marks=pytest.mark.wide)
             for name, precision in [
                 *(("gpt2", "int8"), ("qwen3", "fp16"), ("t5", "int4"), ("albert", "int8")),
-                *(("wav2vec2", "int8"), ("roberta", "int4"), ("mixtral", "int8")),
+                *(("wav2vec2", "int8"), ("roberta", "int4")),
             ]
-            if name in ZOO
         ),
     ],
 )

@@ -50,3 +50,24 @@ def test_samples_that_the_model_cannot_read_are_refused(bert):
         with pytest.raises(KilnError, match=cause) as caught:
             split_samples(subject, samples)
         assert caught.value.code == ErrorCode.INVALID_SAMPLES
+
+
+def test_an_embedder_reads_each_text_of_a_pair_by_itself(bert):
+    as_pairs = split_samples(bert, from_request([["a cup", "a mug"], ["a cup", "a jug"]]))
+    as_texts = split_samples(bert, from_request(["a cup", "a mug", "a jug"]))
+    assert set(as_pairs.judged) == set(as_texts.judged)
+
+
+def test_the_notes_account_for_every_sample(bert):
+    texts = [f"text {number % 60}" for number in range(70)]
+    first, second = split_samples(bert, from_request(texts)).notes
+    assert first.startswith("Of the 70 samples, 36 were judged; 10 repeated another")
+    assert first.endswith("; 24 calibrated.")
+    assert "only 36 samples" in second
+
+
+def test_a_copy_of_the_built_in_clips_leaves_some_to_calibrate():
+    speech = Subject(build_model("wav2vec2"), ZOO["wav2vec2"].task)
+    examples = split_samples(speech, built_in("audio"))
+    assert examples.calibration
+    assert not set(examples.calibration) & set(examples.judged)

@@ -4,7 +4,9 @@ import pytest
 from tests.zoo import build_model
 from workers.contract.errors import ErrorCode, KilnError
 from workers.tasks.accuracy.bounds import bounds_for
-from workers.tasks.accuracy.metrics import Judge
+from workers.tasks.accuracy.metrics import Judge, answers
+from workers.tasks.accuracy.trials import Trial
+from workers.tasks.case import Case
 from workers.tasks.subject import Subject
 
 
@@ -14,7 +16,8 @@ def subject(name, task, **overrides):
 
 def scores(of, found, expected, generated=False):
     sides = ([np.float32(answer) for answer in side] for side in (found, expected))
-    measured = Judge(of).scores(*sides, generated)
+    ours, theirs = sides
+    measured = Judge.of(of, theirs).scores(ours, theirs, generated)
     return {metric: values.tolist() for metric, values in measured.items()}
 
 
@@ -34,6 +37,22 @@ def test_a_lone_score_counts_also_where_its_sigmoid_is_flat():
     found = scores(reranker, [[[15]], [[1]]], [[[20]], [[-20]]])
     assert found["label_agreement"] == [1, 0]
     assert found["probability_shift"][0] == pytest.approx(5 / 40)
+
+
+def test_a_lone_score_for_each_token_can_disagree():
+    tagger = subject("bert", "token-classification", num_labels=1)
+    assert scores(tagger, [[[1], [2]]], [[[-1], [2]]])["label_agreement"] == [0, 1]
+
+
+def test_an_offset_does_not_hide_wrong_scores_and_every_output_counts():
+    detector = Subject(build_model("vit"), "object-detection")
+
+    def read(logits):
+        outputs = {"logits": np.float32([logits]) - 100, "image_embeds": np.float32([[1, 2, 4]])}
+        return answers(detector, Trial(Case("image"), None), [outputs])
+
+    found = scores(detector, read([1, 0, -1]), read([-1, 0, 1]))
+    assert found["mean_cosine"] == pytest.approx([0], abs=1e-6)
 
 
 def test_generated_text_agrees_up_to_its_first_other_token():
