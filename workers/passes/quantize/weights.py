@@ -53,7 +53,8 @@ def find_weights(model: ir.Model, provider: Provider = "cpu") -> list[Weight]:
         if tensor is None or tensor.dtype != ir.DataType.FLOAT or len(tensor.shape) < 2:
             continue
         uses = sorted(_uses(value), key=lambda use: order[use[0]])
-        if any(nodes.kind(node) in _WEIGHTED for node, _, _ in uses):
+        is_vector = tensor.size == max(tensor.shape.numpy())  # as rotary frequencies are
+        if not is_vector and any(nodes.kind(node) in _WEIGHTED for node, _, _ in uses):
             found.append(
                 (order[uses[0][0]], _weight(value, tuple(tensor.shape.numpy()), uses, provider))
             )

@@ -93,11 +93,12 @@ def _judge(build: Build) -> None:
         )
         raised = sum(layer.precision != build.precision for layer in build.layers)
         even = f", even with {raised} of its {len(build.layers)} layers at a higher precision"
+        way_out = "fewer passes" if build.precision == "fp32" else "a higher precision"
         raise KilnError(
             ErrorCode.ACCURACY_FAILED,
             f"In {build.precision} the model misses its accuracy bounds on "
-            f"{build.accuracy.samples} samples{even if raised else ''}: {missed}. Ask for a higher "
-            "precision, or set bounds that you can accept.",
+            f"{build.accuracy.samples} samples{even if raised else ''}: {missed}. Ask for "
+            f"{way_out}, or set bounds that you can accept.",
         )
     if build.runs is not None and not build.runs.passed:
         raise KilnError(
