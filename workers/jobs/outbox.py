@@ -75,7 +75,7 @@ def claim_due(engine: sa.Engine, limit: int) -> list[Message]:
     with writing(engine) as connection:
         time = clock(connection)
         query = _due(time).limit(limit).with_for_update(skip_locked=True)
-        due = [Message(*row) for row in connection.execute(query)]
+        due = [Message(**row) for row in connection.execute(query).mappings()]
         claim = sa.update(outbox).where(outbox.c.id.in_([message.id for message in due]))
         connection.execute(claim.values(claimed_until=time + timedelta(seconds=CLAIM_SECONDS)))
     return due
