@@ -12,6 +12,9 @@ class PassOptions:
     # Hints, used only for a block whose shapes leave its head count open.
     num_heads: int | None = None
     hidden_size: int | None = None
+    # Whether the graph is known to be a model of one stack. On a CPU, the standard Attention makes
+    # a padded encoder up to a tenth faster than MultiHeadAttention does, at the price of opset 23.
+    is_one_stack: bool = False
 
 
 @dataclass

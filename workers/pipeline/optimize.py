@@ -1,6 +1,7 @@
 """The optimize stage: run the passes over each exported graph, and save the result."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from transformers import PretrainedConfig
@@ -50,6 +51,7 @@ def _optimize(
 
 def pass_options(config: PretrainedConfig, file: str, provider: Provider) -> PassOptions:
     """The config's head count and width for the stack in `file`, where it has one of each."""
+    options = PassOptions(provider, is_one_stack=not config.is_encoder_decoder)
     stack = "decoder" if file.startswith("decoder") else "encoder"
     if isinstance(inner := getattr(config, stack, None), PretrainedConfig):
         config = inner
@@ -57,6 +59,6 @@ def pass_options(config: PretrainedConfig, file: str, provider: Provider) -> Pas
     heads = heads or getattr(config, "num_attention_heads", None)
     width = getattr(config, "hidden_size", None)
     if not isinstance(heads, int) or not isinstance(width, int):
-        return PassOptions(provider)
+        return options
     head_size = getattr(config, "head_dim", None) or getattr(config, "d_kv", None)
-    return PassOptions(provider, heads, heads * head_size if head_size else width)
+    return replace(options, num_heads=heads, hidden_size=heads * head_size if head_size else width)

@@ -48,7 +48,7 @@ def _sweep(
     entries = {}
     with editing(facts) as builders:
         for builder in builders:
-            lowering = Lowering(builder, options.provider, cache(partial(understand, facts)))
+            lowering = Lowering(builder, options, cache(partial(understand, facts)))
             # Decided up front: once a block is fused, its product no longer shows.
             for softmax in [node for node in builder.find("Softmax") if is_attention(facts, node)]:
                 entry = AttentionBlock(

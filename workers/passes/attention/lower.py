@@ -1,9 +1,9 @@
 """Replace a recognised block by the operator that suits it.
 
 MultiHeadAttention takes what it can. The standard Attention takes the rest: grouped keys, soft
-caps, guarded per-head biases, and what `cuda` asks for. GroupQueryAttention is not used: it fails
-on several new tokens over a cache in a batch, and with a growing cache it is the slowest of the
-three on a CPU.
+caps, guarded per-head biases, and what `cuda` or the options ask for. GroupQueryAttention is not
+used: it fails on several new tokens over a cache in a batch, and with a growing cache it is the
+slowest of the three on a CPU.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from workers.contract.graphs import AttentionBlock, Provider
+from workers.contract.graphs import AttentionBlock
 from workers.passes.analysis import layout, nodes
 from workers.passes.analysis.layout import Layout, View
 from workers.passes.attention import cuda, masking
@@ -21,15 +21,17 @@ from workers.passes.attention.mask import Mask
 from workers.passes.attention.masking import Masking
 from workers.passes.editing import opset
 from workers.passes.editing.builder import Builder
+from workers.passes.options import PassOptions
 
 
 class Lowering:
     """Lowers the blocks of one graph, in order."""
 
     def __init__(
-        self, builder: Builder, provider: Provider, understand: Callable[..., Mask | None]
+        self, builder: Builder, options: PassOptions, understand: Callable[..., Mask | None]
     ) -> None:
-        self._builder, self._provider, self._understand = builder, provider, understand
+        self._builder, self._provider, self._understand = builder, options.provider, understand
+        self._prefers_standard = options.is_one_stack and options.provider == "cpu"
         self._position = {node: index for index, node in enumerate(builder.graph)}
 
     def lower(self, block: Block, entry: AttentionBlock, loose_batch: bool) -> AttentionBlock:
@@ -88,6 +90,8 @@ class Lowering:
         if bias is None:
             return standard, Masking()
         mask = self._understand(bias, layout.sizes(block.scores))
+        if self._prefers_standard and mask and mask.padding and not mask.causal:
+            standard |= not opset.obstacle(builder.facts)
         # On CUDA a key mask sends MultiHeadAttention to its unfused kernel.
         takes_padding = not standard and self._provider == "cpu"
         if mask and (flags := masking.without_bias(builder, block, mask, takes_padding)):
