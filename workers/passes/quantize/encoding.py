@@ -36,12 +36,12 @@ class Encoded:
 
 def encode(weight: Weight, format: Format, seen: Activations, siblings: list[Weight]) -> Encoded:
     """`siblings` read the same activations, and so get the same divisors."""
-    matrix, gram, divisors = weight.matrix_IO, seen.gram_II, None
-    if weight.lookups:
-        gram = None  # An embedding is read as it stands: it wants the nearest codes.
-    elif (divisors := smoothing(seen, [each.matrix_IO for each in siblings])) is not None:
+    matrix, gram = weight.matrix_IO, seen.gram_II
+    if (divisors := smoothing(seen, [each.matrix_IO for each in siblings])) is not None:
         assert gram is not None
         matrix, gram = matrix * divisors[:, None], gram / np.outer(divisors, divisors)
+    if weight.lookups:
+        gram = None  # An embedding is read as it stands: it wants the nearest codes.
     if format.in_blocks:
         bits, block = format.bits, _block_size(weight, format.bits)
     else:

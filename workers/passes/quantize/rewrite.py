@@ -63,14 +63,18 @@ def _readers(model: ir.Model, weights: Iterable[Weight]) -> list[tuple[ir.Node, 
 
 
 def _product(splicer: Splicer, node: ir.Node, weight: Weight, encoded: Encoded) -> ir.Value:
-    x = nodes.operands(node)[0]
-    if (divisors := encoded.divisors_I) is not None:
-        factors = splicer.constant(divisors.tobytes(), lambda: 1 / divisors)
-        x = splicer.shared((x, factors), partial(splicer.op, "Mul", x, factors))
+    x = _divided(splicer, nodes.operands(node)[0], encoded)
     multiply = _times_blocks if encoded.format.in_blocks else _times_integers
     result = multiply(splicer, x, weight, encoded)
     bias = nodes.operand(node, 2)
     return result if bias is None else splicer.op("Add", result, bias)
+
+
+def _divided(splicer: Splicer, x: ir.Value, encoded: Encoded) -> ir.Value:
+    if (divisors := encoded.divisors_I) is None:
+        return x
+    factors = splicer.constant(divisors.tobytes(), lambda: 1 / divisors)
+    return splicer.shared((x, factors), partial(splicer.op, "Mul", x, factors))
 
 
 def _times_blocks(splicer: Splicer, x: ir.Value, weight: Weight, encoded: Encoded) -> ir.Value:
@@ -115,7 +119,11 @@ def _times_integers(splicer: Splicer, x: ir.Value, weight: Weight, encoded: Enco
 
 
 def _lookup(splicer: Splicer, node: ir.Node, weight: Weight, encoded: Encoded) -> ir.Value:
-    table, ids = _table(splicer, weight, encoded), nodes.operands(node)[1]
+    return _divided(splicer, _rows(splicer, nodes.operands(node)[1], weight, encoded), encoded)
+
+
+def _rows(splicer: Splicer, ids: ir.Value, weight: Weight, encoded: Encoded) -> ir.Value:
+    table = _table(splicer, weight, encoded)
     last = splicer.small([-1], np.int64)
     if not encoded.format.in_blocks:
         rows = splicer.op("Cast", splicer.op("Gather", table, ids), to=int(ir.DataType.FLOAT))

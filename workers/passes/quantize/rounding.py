@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-# Added to the Gram matrix's diagonal, as a share of its mean. It keeps the compensation from
-# fitting the few thousand tokens that it saw.
-DAMPING = 0.05
+# Added to the Gram matrix's diagonal. A share of its median keeps the compensation from fitting the
+# few thousand tokens that it saw; a share of each entry covers the rounding of its fp32 sums.
+DAMPING, _ROUNDING = 0.05, 1e-4
 # Narrower ranges to try, as shares of the full one: clipping a rare large weight makes finer steps.
 _CLIPPINGS = (1.0, 0.95, 0.9, 0.85, 0.8, 0.7)
 _ROWS_AT_ONCE = 128
@@ -51,10 +51,11 @@ class Activations:
         if not self._pending:
             return
         rows, self._pending = np.concatenate(self._pending), []
-        # Each token is scaled by itself at run time, so only its channels' proportions count. It
-        # also keeps the one token with huge values, which many models have, from drowning the rest.
-        rows /= np.sqrt(np.square(rows).mean(1, keepdims=True)) + _TINY
-        gram, peak = rows.T @ rows, np.abs(rows).max(0)
+        # Each token is scaled by itself at run time, so only its channels' proportions set a range.
+        # The Gram matrix keeps their sizes: many models give their first token huge values, and
+        # the weights that meet those must be the most exact.
+        sizes = np.sqrt(np.square(rows).mean(1, keepdims=True)) + _TINY
+        gram, peak = rows.T @ rows, np.abs(rows / sizes).max(0)
         if self._gram_II is not None and self._peak_I is not None:
             gram, peak = gram + self._gram_II, np.maximum(peak, self._peak_I)
         self._gram_II, self._peak_I = gram, peak
@@ -85,8 +86,12 @@ def smoothing(seen: Activations, matrices_IO: list[np.ndarray]) -> np.ndarray | 
 
 
 def _floored(sizes: np.ndarray) -> np.ndarray:
-    """Relative to the mean. A channel that was quiet in the samples may not be so in use."""
-    return np.maximum(sizes / (sizes.mean() + _TINY), 0.25)
+    """Relative to the usual. A channel that was quiet in the samples may not be so in use."""
+    return np.maximum(sizes / _usual(sizes), 0.25)
+
+
+def _usual(sizes: np.ndarray) -> float:
+    return float(np.median(sizes[sizes > 0])) if sizes.any() else 1.0
 
 
 def round_matrix(
@@ -157,7 +162,8 @@ def _compensated(
     size, block = len(matrix_IO), len(matrix_IO) // len(scales_BO)
     order = np.argsort(-np.diag(gram_II), kind="stable")
     backwards = gram_II[np.ix_(order[::-1], order[::-1])].astype(np.float64)
-    backwards[np.diag_indices(size)] += DAMPING * np.diag(gram_II).mean()
+    diagonal = np.diag(backwards)
+    backwards[np.diag_indices(size)] += DAMPING * _usual(diagonal) + _ROUNDING * diagonal
     upper = np.linalg.cholesky(backwards)[::-1, ::-1]
     carried = np.ascontiguousarray((upper / np.diag(upper)).T, np.float32)
 

@@ -33,7 +33,7 @@ DEFAULTS: dict[Metric, tuple[float, float, float]] = {
     "min_cosine": (0.995, 0.98, 0.93),
     "label_agreement": (0.99, 0.99, 0.95),
     "probability_shift": (0.005, 0.02, 0.06),
-    "top_token_agreement": (0.98, 0.94, 0.82),
+    "top_token_agreement": (0.98, 0.94, 0.85),
     "kl_divergence": (0.002, 0.015, 0.15),
     "text_agreement": (0.7, 0.35, 0.1),
 }

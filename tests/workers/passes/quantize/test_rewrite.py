@@ -81,7 +81,7 @@ def test_a_product_stays_near_its_fp32_result(format, text, opset, weights, x):
 @pytest.mark.parametrize("width", [64, 48, 40])
 def test_a_tied_table_is_stored_once(format, width):
     model = graph(TIED, W=normal(80, width))
-    result = quantized(model, format)
+    result = quantized(model, format, normal(50, width) * np.linspace(0.5, 2, width, dtype="f"))
 
     assert error(model, result, {"ids": ints([0, 79, 5], [7, 7, 40])}) < 1.3 * FORMATS[format]
     assert len(large_tensors(result, 40 * width)) == 1

@@ -41,6 +41,18 @@ def test_compensation_halves_the_error_on_tokens_that_it_never_saw():
     assert compensated < plain / 2
 
 
+def test_one_token_with_huge_values_gets_the_most_exact_weights():
+    matrix, rows = normal(128, 48), correlated(3000, seed=1)
+    rows[0, [3, 70]] = 30_000, -20_000
+
+    plain, compensated = (
+        np.linalg.norm(rows[0] @ (round_matrix(matrix, 4, 32, False, each).restored() - matrix))
+        for each in (None, seen(rows).gram_II)
+    )
+
+    assert compensated < plain / 1.5
+
+
 def test_zeros_padding_and_silent_inputs_stay_finite():
     matrix, rows = normal(40, 20), normal(5, 40)
     matrix[:, 3], rows[:, 7], rows[2] = 0, 0, 0
