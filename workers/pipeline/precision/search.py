@@ -40,11 +40,11 @@ class Search:
             harms = self._harms(plan, folder)
             queue = list(self._most_harmful_first(harms, plan, precision))
             while queue and not accuracy.passed:
-                target = sum(harms[key] for key in queue) * _share_to_leave(accuracy)
+                target = sum(harms.values()) * _share_to_leave(accuracy)
                 while queue:
                     key = queue.pop(0)
-                    plan[key] = _HIGHER[plan[key]]
-                    if 0 < sum(harms[key] for key in queue) <= target:
+                    plan[key], harms[key] = _HIGHER[plan[key]], 0.0
+                    if 0 < sum(harms.values()) <= target:
                         break
                 layers, accuracy = self._try(precision, plan, folder)
         return layers, accuracy
