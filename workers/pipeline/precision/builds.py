@@ -18,6 +18,10 @@ from workers.pipeline.precision.search import Search
 # The least share of the multiplied weights that stays at a candidate's precision. Under `auto`, one
 # that is mostly at the next precision is only that candidate again.
 _LEAST_KEPT, _LEAST_KEPT_BY_AUTO = 0.1, 0.5
+_BUILT_IN_DOUBT = (
+    " The built-in samples may be unlike what the model knows, and its answers to them near ties: "
+    "try your own first."
+)
 
 
 @dataclass
@@ -94,11 +98,12 @@ def _judge(build: Build) -> None:
         raised = sum(layer.precision != build.precision for layer in build.layers)
         even = f", even with {raised} of its {len(build.layers)} layers at a higher precision"
         way_out = "fewer passes" if build.precision == "fp32" else "a higher precision"
+        doubt = _BUILT_IN_DOUBT if build.accuracy.source == "built-in" else ""
         raise KilnError(
             ErrorCode.ACCURACY_FAILED,
             f"In {build.precision} the model misses its accuracy bounds on "
             f"{build.accuracy.samples} samples{even if raised else ''}: {missed}. Ask for "
-            f"{way_out}, or set bounds that you can accept.",
+            f"{way_out}, or set bounds that you can accept.{doubt}",
         )
     if build.runs is not None and not build.runs.passed:
         raise KilnError(

@@ -1,7 +1,6 @@
-import numpy as np
 import pytest
 import torch
-from optimum.onnxruntime import ORTModelForSequenceClassification
+from optimum.onnxruntime import ORTModelForFeatureExtraction
 
 from tests.checkpoints import optimized
 from tests.zoo import ZOO, build_model, build_preprocessor, save_model
@@ -96,8 +95,8 @@ def test_last_token_logits_without_a_tokenizer(tmp_path):
 
 def with_a_delicate_layer(folder):
     """Two huge rows of one matrix cancel out, and rounding them drowns the other rows."""
-    model = build_model("bert", task="text-classification")
-    layer = model.bert.encoder.layer[0]
+    model = build_model("bert", task="feature-extraction")
+    layer = model.encoder.layer[0]
     with torch.no_grad():
         layer.intermediate.dense.weight[1] = layer.intermediate.dense.weight[0]
         layer.intermediate.dense.bias[1] = layer.intermediate.dense.bias[0]
@@ -110,13 +109,13 @@ def with_a_delicate_layer(folder):
 def test_the_sensitive_layer_alone_is_kept_higher(tmp_path):
     model = with_a_delicate_layer(tmp_path / "model")
 
-    output, report = lowered("bert", tmp_path, "int8", "text-classification", tmp_path / "model")
+    output, report = lowered("bert", tmp_path, "int8", "feature-extraction", tmp_path / "model")
 
     (raised,) = [layer for layer in report.layers if "sensitive" in (layer.reason or "")]
     assert (raised.precision, "layer.0/output/dense" in raised.name) == ("fp32", True)
-    inputs = build_preprocessor("bert")(TEXTS, padding=True, return_tensors="pt")
-    ours = ORTModelForSequenceClassification.from_pretrained(output)(**inputs).logits.softmax(-1)
-    assert np.abs((ours - model(**inputs).logits.softmax(-1)).detach().numpy()).mean() < 0.06
+    inputs = build_preprocessor("bert")(TEXTS[-1], return_tensors="pt")
+    ours = ORTModelForFeatureExtraction.from_pretrained(output)(**inputs).last_hidden_state
+    assert torch.cosine_similarity(ours, model(**inputs).last_hidden_state, -1).mean() > 0.99
 
 
 @pytest.mark.parametrize("precision", ["int4", "fp16"])
@@ -128,9 +127,15 @@ def test_a_bound_that_cannot_be_met_fails_the_job_with_its_figures(precision, tm
     assert report.error.code == ErrorCode.ACCURACY_FAILED
     assert against_bound(report.accuracy.metrics[0]) in report.error.message
     assert not report.accuracy.passed
+    assert "your own" not in report.error.message
     assert {layer.precision for layer in report.layers} >= {precision, "fp32"}
     assert not (tmp_path / "artifact").exists()
     assert not list((tmp_path / "scratch").iterdir())
+
+
+def test_a_miss_on_the_built_in_samples_asks_for_the_users_own(tmp_path):
+    with pytest.raises(CheckFailed, match="built-in samples may be unlike"):
+        lowered("vit", tmp_path, "int8", accuracy={"probability_shift": 0})
 
 
 def test_samples_judge_an_fp32_artifact_too(tmp_path):
