@@ -52,9 +52,9 @@ def test_a_posted_model_ends_in_a_zip_that_matches_its_report(service, model, tm
 @pytest.mark.skipif(
     "CUDAExecutionProvider" in onnxruntime.get_available_providers(), reason="CUDA is installed"
 )
-def test_cuda_without_cuda_fails_the_job(service, model):
-    job = service.ended(service.submit(str(model), provider="cuda"))
-    assert (job["error"]["code"], job["links"]["artifact"]) == ("provider_unavailable", None)
+def test_cuda_without_cuda_is_refused_at_once(service, model):
+    response = service.http.post("/optimize", json={"model_id": str(model), "provider": "cuda"})
+    assert (response.status_code, response.json()["code"]) == (422, "provider_unavailable")
 
 
 @pytest.mark.wide
