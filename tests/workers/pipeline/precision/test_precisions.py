@@ -109,13 +109,14 @@ def with_a_delicate_layer(folder):
 def test_the_sensitive_layer_alone_is_kept_higher(tmp_path):
     model = with_a_delicate_layer(tmp_path / "model")
 
-    output, report = lowered("bert", tmp_path, "int8", "feature-extraction", tmp_path / "model")
+    bounds = {"mean_cosine": 0.998}
+    output, report = optimized(tmp_path / "model", tmp_path, precision="int8", accuracy=bounds)
 
     (raised,) = [layer for layer in report.layers if "sensitive" in (layer.reason or "")]
     assert (raised.precision, "layer.0/output/dense" in raised.name) == ("fp32", True)
     inputs = build_preprocessor("bert")(TEXTS[-1], return_tensors="pt")
     ours = ORTModelForFeatureExtraction.from_pretrained(output)(**inputs).last_hidden_state
-    assert torch.cosine_similarity(ours, model(**inputs).last_hidden_state, -1).mean() > 0.99
+    assert torch.cosine_similarity(ours, model(**inputs).last_hidden_state, -1).mean() > 0.997
 
 
 @pytest.mark.parametrize("precision", ["int4", "fp16"])
