@@ -1,9 +1,11 @@
 """What this process may use of its machine: the container's limits, not the host's size."""
 
 import ctypes
+import gc
 import math
 import os
 import platform
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -102,6 +104,13 @@ def gpu_name() -> str | None:
         or driver.cuDeviceGetName(name, len(name), device)
     )
     return None if failed else name.value.decode()
+
+
+def release_free_memory() -> None:
+    """glibc keeps what an export has freed, and cannot reuse its pieces for a whole graph."""
+    gc.collect()
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def limit_torch_threads() -> None:

@@ -12,6 +12,7 @@ from workers.passes.run import count_operators, run_passes
 from workers.passes.tokens.last import keep_last_token
 from workers.pipeline.first_cache import accept_the_loaders_cache
 from workers.pipeline.graph_files import load_graph, save_graph
+from workers.pipeline.machine import release_free_memory
 
 
 def optimize_graphs(
@@ -45,6 +46,7 @@ def _optimize(
     if accept_the_loaders_cache(model, config):
         report.operators_after = count_operators(model)
         report.nodes_after = sum(report.operators_after.values())
+    release_free_memory()  # Saving holds the weights three times over, and is the job's peak.
     save_graph(model, target)
     return report
 
