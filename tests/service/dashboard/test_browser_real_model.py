@@ -52,10 +52,10 @@ def test_a_model_becomes_a_download_a_graph_and_a_snippet_that_runs(page, tmp_pa
         page.get_by_role("link", name="View graph").click()
         netron = page.frame_locator("iframe")
         expect(netron.locator("body.default")).to_be_attached()  # It has been laid out.
-        fused = netron.locator("#canvas .node-item").filter(has_text=re.compile("^Attention$"))
+        fused = netron.locator("#canvas .node-item").filter(has_text=re.compile("^Attention"))
         expect(fused).to_have_count(blocks)
         fused.first.click()
-        expect(netron.locator("#sidebar")).to_contain_text("com.microsoft")
+        expect(netron.locator("#sidebar")).to_contain_text("q_num_heads")
         netron.locator("#sidebar-closebutton").click()
         assert page.context.cookies() == []
         page.close()

@@ -138,6 +138,7 @@ def test_the_snippet_keeps_to_the_containers_cores(plain_export, monkeypatch):
 
 @pytest.mark.parametrize("decoder", ["gpt2", pytest.param("trocr", marks=pytest.mark.wide)])
 def test_a_captioning_model_generates_pytorchs_tokens(decoder, tmp_path):
+    torch.manual_seed(0)  # Some random decoders say the same whatever their attention does.
     if decoder == "gpt2":
         writer = build_model("gpt2", add_cross_attention=True, is_decoder=True)
     else:
