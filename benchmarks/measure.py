@@ -80,8 +80,8 @@ def _take_turns(loaded: Loaded, feed: Path) -> dict[Contender, np.ndarray]:
     times: dict[Contender, list] = {contender: [] for contender in loaded}
     for number in range(ROUNDS):
         for contender in list(times)[:: 1 if number % 2 else -1]:
-            # The first run wakes the threads and refills the caches, where runs are short.
-            times[contender].append(_ask(loaded[contender], feed, runs + (runs > 1))[-runs:])
+            # The first run wakes the threads and refills the caches.
+            times[contender].append(_ask(loaded[contender], feed, runs + 1)[-runs:])
     return {contender: np.array(seconds) for contender, seconds in times.items()}
 
 
