@@ -55,7 +55,7 @@ def test_a_model_becomes_a_download_a_graph_and_a_snippet_that_runs(page, tmp_pa
         fused = netron.locator("#canvas .node-item").filter(has_text=re.compile("^Attention"))
         expect(fused).to_have_count(blocks)
         fused.first.click()
-        expect(netron.locator("#sidebar")).to_contain_text("q_num_heads")
+        expect(netron.locator("#sidebar")).to_contain_text("ai.onnx v23")
         netron.locator("#sidebar-closebutton").click()
         assert page.context.cookies() == []
         page.close()
