@@ -1,6 +1,7 @@
 import numpy as np
 import onnx
 import onnx_ir as ir
+import onnxruntime
 import pytest
 
 from tests.workers.passes.graphs import ints, nodes_of, normal, parse, run, session
@@ -107,7 +108,14 @@ def test_a_row_does_not_depend_on_its_neighbours():
 
     np.testing.assert_array_equal(together[:1], alone)
     assert not together[2].any()
-    assert run(loaded, {"x": x[:, :0]})[0].shape == (3, 0, 48)
+
+
+@pytest.mark.xfail(
+    onnxruntime.__version__.startswith("1.30."), reason="It raises an error there.", strict=True
+)
+def test_a_product_takes_no_tokens_at_all():
+    loaded = session(quantized(graph(PRODUCT, W=normal(64, 48)), PER_TOKEN))
+    assert run(loaded, {"x": normal(3, 0, 64)})[0].shape == (3, 0, 48)
 
 
 def test_no_two_products_can_overflow_16_bits():
