@@ -131,11 +131,11 @@ class UsageCheck:
                 "snippet restores it, and so did the comparison with PyTorch."
             )
         for name, beams in SEARCHES.items():
-            settings = {"num_beams": beams} | search_settings(sampler)
+            settings = {"num_beams": beams} | _settings(sampler)
             if beams not in self._searches:
                 search = Search()
                 try:
-                    search.tokens = generate_tokens(original, inputs, settings, search.record)
+                    search.tokens = _generate(original, inputs, settings, search.record)
                 except MemoryError:
                     raise
                 except Exception as error:
@@ -165,7 +165,7 @@ def same_tokens(
     When the tokens differ, it generates again and is steered: at each step its scores are compared
     with the reference's, then replaced by them. If every step agrees, only a tie split the two.
     """
-    if torch.equal(generate_tokens(model, inputs, settings), reference.tokens):
+    if torch.equal(_generate(model, inputs, settings), reference.tokens):
         return Finding(0.0)
     findings: list[Finding] = []
 
@@ -176,7 +176,7 @@ def same_tokens(
         findings.append(compare(scores.cpu().numpy(), expect(theirs.numpy())))
         return theirs.to(scores.device, copy=True) if theirs.shape == scores.shape else scores
 
-    steered = generate_tokens(model, inputs, settings, steer)
+    steered = _generate(model, inputs, settings, steer)
     worst = max((np.inf if f.error is None else f.error for f in findings), default=np.inf)
     if worst <= bound and torch.equal(steered, reference.tokens):
         return Finding(worst, "A near-tie changed a token; the scores agree at every step.")
@@ -185,7 +185,7 @@ def same_tokens(
 
 def _generates(model: Any, inputs: Tensors, settings: dict[str, Any], reference: Search) -> Finding:
     search = Search()
-    tokens = generate_tokens(model, inputs, settings, search.record)
+    tokens = _generate(model, inputs, settings, search.record)
     assert reference.tokens is not None
     # Minus infinity is how `generate` forbids a token.
     if any(scores.isnan().any() or scores.isposinf().any() for scores in search.scores):
@@ -196,7 +196,7 @@ def _generates(model: Any, inputs: Tensors, settings: dict[str, Any], reference:
     return UNJUDGED
 
 
-def generate_tokens(
+def _generate(
     model: Any, inputs: Tensors, settings: dict[str, Any], on_scores: Callable | None = None
 ) -> torch.Tensor:
     tensors = {name: value.to(model.device) for name, value in as_torch(inputs).items()}
@@ -220,7 +220,7 @@ def _prompts(sampler: Sampler) -> Tensors:
     return {"input_ids": sampler.decoder_vocabulary.fill(mask), "attention_mask": mask}
 
 
-def search_settings(sampler: Sampler) -> dict[str, Any]:
+def _settings(sampler: Sampler) -> dict[str, Any]:
     """Everything else comes from each side's own generation config, which is thereby checked."""
     settings = PLAIN_SEARCH | {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS}
     if sampler.subject.model.generation_config.pad_token_id is None:
