@@ -49,7 +49,7 @@ $(OLD_RUNTIME): | install
 	$(BIN)/pip install --quiet --no-deps --target $@ 'onnxruntime==1.30.*'
 
 docs: install ## Write the generated files: the JSON schemas and the table of architectures
-	$(BIN)/python -m workers.contract.schemas schemas
+	$(BIN)/python -m onnxkiln_workers.contract.schemas schemas
 	$(BIN)/python -m tests.workers.passes.matrix docs/architectures.md
 
 bench: install ## Time real models beside the peers; rewrites docs/speed.md

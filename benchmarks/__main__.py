@@ -14,10 +14,10 @@ from benchmarks.contenders import OURS, PLAIN, entrants
 from benchmarks.measure import measure
 from benchmarks.table import CPU, CUDA, JOB_MODELS, Row, matching, rows_for
 from benchmarks.workshop import Failure, Workshop
-from workers.contract.errors import KilnError
-from workers.pipeline.machine import describe_machine
-from workers.pipeline.provenance import EXPORT_LIBRARIES, library_versions
-from workers.pipeline.sessions import require_provider
+from onnxkiln_workers.contract.errors import KilnError
+from onnxkiln_workers.pipeline.machine import describe_machine
+from onnxkiln_workers.pipeline.provenance import EXPORT_LIBRARIES, library_versions
+from onnxkiln_workers.pipeline.sessions import require_provider
 
 STEPS = ("build", "time", "cost")
 

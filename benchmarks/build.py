@@ -66,12 +66,12 @@ def ours(order: Order) -> None:
 
 def _ours_unchecked(order: Order) -> None:
     """The job's stages but for verify and benchmark, whose cost is not the export's to compare."""
-    from workers.contract.graphs import PASS_NAMES
-    from workers.contract.request import OptimizeRequest
-    from workers.pipeline import package, provenance
-    from workers.pipeline.export import export_model
-    from workers.pipeline.optimize import optimize_graphs
-    from workers.pipeline.resolve import resolve
+    from onnxkiln_workers.contract.graphs import PASS_NAMES
+    from onnxkiln_workers.contract.request import OptimizeRequest
+    from onnxkiln_workers.pipeline import package, provenance
+    from onnxkiln_workers.pipeline.export import export_model
+    from onnxkiln_workers.pipeline.optimize import optimize_graphs
+    from onnxkiln_workers.pipeline.resolve import resolve
 
     model, output = order.model, order.output
     request = OptimizeRequest(model_id=model.hub_id, task=model.task)
@@ -195,7 +195,7 @@ def _olive_calibration(checkpoint: str) -> dict:
     from olive.data.registry import Registry
     from transformers import AutoTokenizer
 
-    from workers.samples import built_in
+    from onnxkiln_workers.samples import built_in
 
     @Registry.register_dataset()
     def built_in_texts() -> list:

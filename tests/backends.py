@@ -9,10 +9,10 @@ from urllib.parse import quote
 
 import sqlalchemy as sa
 
+from onnxkiln_workers.contract.settings import Settings
+from onnxkiln_workers.jobs.database import open_database
+from onnxkiln_workers.jobs.storage_mark import MARK_PREFIX
 from tests.servers import BUCKET, USER, Servers
-from workers.contract.settings import Settings
-from workers.jobs.database import open_database
-from workers.jobs.storage_mark import MARK_PREFIX
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ from unittest import mock
 
 import pytest
 
-from workers.contract.errors import KilnError
-from workers.contract.request import OptimizeRequest
-from workers.pipeline import run
-from workers.pipeline.never_slower import Timed
-from workers.pipeline.resolve import resolve
+from onnxkiln_workers.contract.errors import KilnError
+from onnxkiln_workers.contract.request import OptimizeRequest
+from onnxkiln_workers.pipeline import run
+from onnxkiln_workers.pipeline.never_slower import Timed
+from onnxkiln_workers.pipeline.resolve import resolve
 
 
 def edit_json(path, drop=(), **changes):

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-import workers  # noqa: F401  (switches telemetry off before any test imports onnxruntime)
+import onnxkiln_workers  # noqa: F401  (switches telemetry off before onnxruntime is imported)
 from tests.cuda.marker import pytest_addoption, pytest_runtest_setup  # noqa: F401
 from tests.mock_hub import serve_hub
 from tests.service.processes import HOME_NAME
@@ -59,9 +59,9 @@ def plain_export(tmp_path_factory):
     made = {}
 
     def export(name, task=None, *, preprocessor=True, **overrides):
+        from onnxkiln_workers.pipeline.export import export_model
+        from onnxkiln_workers.tasks.subject import Subject
         from tests.zoo import ZOO, build_model, build_preprocessor
-        from workers.pipeline.export import export_model
-        from workers.tasks.subject import Subject
 
         key = repr((name, task, preprocessor, overrides))
         if key not in made:

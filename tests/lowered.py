@@ -1,7 +1,7 @@
 """The parts that a report has for a lower precision."""
 
-from workers.contract.accuracy import DISTANCES, Accuracy, Layer, MetricResult
-from workers.contract.report import Candidate, Fallback
+from onnxkiln_workers.contract.accuracy import DISTANCES, Accuracy, Layer, MetricResult
+from onnxkiln_workers.contract.report import Candidate, Fallback
 
 
 def result(value, metric="mean_cosine", bound=0.995):

@@ -16,9 +16,9 @@ from pathlib import Path
 import httpx
 import pytest
 
+from onnxkiln_workers.contract.settings import Settings, variable
 from tests.servers import free_ports, program
 from tests.service.processes import SCRIPTED, Service, environment, eventually, running
-from workers.contract.settings import Settings, variable
 
 ROOT = Path(__file__).parents[1]
 # With characters that would break a URL.

@@ -22,12 +22,12 @@ import pytest
 from benchmarks.load.crowd import Crowd
 from benchmarks.load.download import download_with_a_break, write_large_file
 from benchmarks.load.history import fill
+from onnxkiln_workers.jobs.home import Home, open_home
 from tests.backends import Backend, on_servers
 from tests.mock_hub import Repo, serve_hub
 from tests.servers import servers
 from tests.service.processes import HOME_NAME, Service, eventually, serving
 from tests.zoo import save_model
-from workers.jobs.home import Home, open_home
 
 MODEL = "example/tiny-bert"
 KEY = secrets.token_hex(16)

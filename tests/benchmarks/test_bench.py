@@ -8,7 +8,7 @@ import pytest
 from benchmarks import accuracy, page
 from benchmarks.contenders import entrants
 from benchmarks.table import DISTILBERT, MINILM, SMOLLM, matching, rows_for
-from workers.samples import built_in
+from onnxkiln_workers.samples import built_in
 
 ROWS = rows_for("cpu")
 

@@ -6,11 +6,11 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from onnxkiln_workers.passes.analysis import nodes
+from onnxkiln_workers.passes.analysis.facts import Facts
+from onnxkiln_workers.pipeline.fallbacks import holds_sizes
 from tests.cuda.kernels import types_on_cuda
 from tests.workers.passes.graphs import run, session
-from workers.passes.analysis import nodes
-from workers.passes.analysis.facts import Facts
-from workers.pipeline.fallbacks import holds_sizes
 
 # For the operators that ONNX has no schema for: the type parameter of each input.
 PARAMETERS = {

@@ -6,19 +6,19 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
+from onnxkiln_workers.contract.graphs import PASS_NAMES
+from onnxkiln_workers.passes.half import to_half
+from onnxkiln_workers.passes.options import PassOptions
+from onnxkiln_workers.passes.quantize.encoding import Format, encode
+from onnxkiln_workers.passes.quantize.rewrite import quantize
+from onnxkiln_workers.passes.quantize.rounding import Activations
+from onnxkiln_workers.passes.quantize.weights import find_weights
+from onnxkiln_workers.passes.run import count_operators, run_passes
+from onnxkiln_workers.pipeline.checks.exported_model import ExportedModel, graph_files
+from onnxkiln_workers.pipeline.optimize import optimize_graphs
+from onnxkiln_workers.pipeline.verify import Verifier
+from onnxkiln_workers.tasks.cases import Sampler, parity_cases
 from tests.cuda.rules import broken_rules
-from workers.contract.graphs import PASS_NAMES
-from workers.passes.half import to_half
-from workers.passes.options import PassOptions
-from workers.passes.quantize.encoding import Format, encode
-from workers.passes.quantize.rewrite import quantize
-from workers.passes.quantize.rounding import Activations
-from workers.passes.quantize.weights import find_weights
-from workers.passes.run import count_operators, run_passes
-from workers.pipeline.checks.exported_model import ExportedModel, graph_files
-from workers.pipeline.optimize import optimize_graphs
-from workers.pipeline.verify import Verifier
-from workers.tasks.cases import Sampler, parity_cases
 
 QUICK = ["bert", "llama", "flan-t5"]
 WIDE = [

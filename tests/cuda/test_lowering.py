@@ -7,14 +7,14 @@ import onnx_ir as ir
 import pytest
 import torch
 
+from onnxkiln_workers.passes.editing import opset
+from onnxkiln_workers.passes.half.operators import NO_HALF_ON_CUDA
 from tests.cuda import kernels
 from tests.cuda.rules import broken_rules, unsafe_biases
 from tests.workers.passes import blocks as b
 from tests.workers.passes.graphs import apply, normal, rewrite, trace
 from tests.workers.passes.half.conversion import halved
 from tests.workers.passes.test_attention_masks import MASKS
-from workers.passes.editing import opset
-from workers.passes.half.operators import NO_HALF_ON_CUDA
 
 STANDARD = sorted({schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain})
 

@@ -4,19 +4,19 @@ import numpy as np
 import onnx
 import pytest
 
+from onnxkiln_workers.contract.request import OptimizeRequest
+from onnxkiln_workers.pipeline.binding import run_once
+from onnxkiln_workers.pipeline.fallbacks import cpu_fallbacks
+from onnxkiln_workers.pipeline.run import run_pipeline
+from onnxkiln_workers.pipeline.sessions import open_session
+from onnxkiln_workers.tasks.accuracy.bounds import bounds_for
+from onnxkiln_workers.tasks.subject import Subject
 from tests.cuda.test_lowering import cached, masked
 from tests.workers.passes import blocks as b
 from tests.workers.passes.graphs import apply, parse, run, session
 from tests.workers.passes.half.conversion import assert_close, halved
 from tests.workers.pipeline.precision.test_precisions import SOUND
 from tests.zoo import ZOO, build_model, save_model
-from workers.contract.request import OptimizeRequest
-from workers.pipeline.binding import run_once
-from workers.pipeline.fallbacks import cpu_fallbacks
-from workers.pipeline.run import run_pipeline
-from workers.pipeline.sessions import open_session
-from workers.tasks.accuracy.bounds import bounds_for
-from workers.tasks.subject import Subject
 
 pytestmark = pytest.mark.cuda
 

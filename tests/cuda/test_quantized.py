@@ -5,18 +5,18 @@ import shutil
 import onnx_ir as ir
 import pytest
 
+from onnxkiln_workers.contract.graphs import PASS_NAMES
+from onnxkiln_workers.passes.run import count_operators
+from onnxkiln_workers.pipeline.checks import exported_model
+from onnxkiln_workers.pipeline.checks.exported_model import graph_files
+from onnxkiln_workers.pipeline.optimize import optimize_graphs
+from onnxkiln_workers.pipeline.precision.check import AccuracyCheck
+from onnxkiln_workers.pipeline.precision.conversions import Converter
+from onnxkiln_workers.pipeline.sessions import open_session
+from onnxkiln_workers.samples import from_request
+from onnxkiln_workers.tasks.accuracy.bounds import bounds_for
+from onnxkiln_workers.tasks.accuracy.examples import split_samples
 from tests.cuda.rules import broken_rules
-from workers.contract.graphs import PASS_NAMES
-from workers.passes.run import count_operators
-from workers.pipeline.checks import exported_model
-from workers.pipeline.checks.exported_model import graph_files
-from workers.pipeline.optimize import optimize_graphs
-from workers.pipeline.precision.check import AccuracyCheck
-from workers.pipeline.precision.conversions import Converter
-from workers.pipeline.sessions import open_session
-from workers.samples import from_request
-from workers.tasks.accuracy.bounds import bounds_for
-from workers.tasks.accuracy.examples import split_samples
 
 
 @pytest.mark.parametrize("name", ["bert", "llama", pytest.param("bart", marks=pytest.mark.wide)])

@@ -17,7 +17,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-ONNXKILN = (sys.executable, "-P", "-m", "service.cli")
+ONNXKILN = (sys.executable, "-P", "-m", "onnxkiln.cli")
 SCRIPTED = {"PYTHONPATH": str(Path(__file__).with_name("scripted"))}
 # A URL or a shell would trip over it.
 HOME_NAME = "data home?"

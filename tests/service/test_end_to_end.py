@@ -9,9 +9,9 @@ import onnx
 import onnxruntime
 import pytest
 
+from onnxkiln_workers.contract.progress import STAGES
 from tests.service.processes import assert_refused, onnxkiln, serving
 from tests.zoo import save_model
-from workers.contract.progress import STAGES
 
 WORKLOAD = {"name": "pair", "lengths": [9, 4]}
 

@@ -7,6 +7,9 @@ from contextlib import ExitStack
 
 import pytest
 
+from onnxkiln_workers.contract.progress import STAGES
+from onnxkiln_workers.jobs.attempts import MAX_ATTEMPTS
+from onnxkiln_workers.jobs.heartbeats import list_workers
 from tests.service.processes import (
     PATIENCE_SECONDS,
     SCRIPTED,
@@ -15,9 +18,6 @@ from tests.service.processes import (
     serving,
     working,
 )
-from workers.contract.progress import STAGES
-from workers.jobs.attempts import MAX_ATTEMPTS
-from workers.jobs.heartbeats import list_workers
 
 pytestmark = pytest.mark.wide
 

@@ -4,6 +4,7 @@ import socket
 
 import pytest
 
+from onnxkiln_workers.jobs.heartbeats import list_workers
 from tests.service.processes import (
     assert_problem,
     assert_published_once,
@@ -11,7 +12,6 @@ from tests.service.processes import (
     serving,
     working,
 )
-from workers.jobs.heartbeats import list_workers
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 

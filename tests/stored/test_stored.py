@@ -11,12 +11,12 @@ from pathlib import Path
 import onnxruntime
 import pytest
 
+from onnxkiln_workers.contract.report import Report
+from onnxkiln_workers.contract.settings import Settings
+from onnxkiln_workers.jobs.home import open_home
+from onnxkiln_workers.jobs.retention import enforce_retention
 from tests.service.processes import HOME_NAME, SCRIPTED, serving
 from tests.workers.jobs.runs import built
-from workers.contract.report import Report
-from workers.contract.settings import Settings
-from workers.jobs.home import open_home
-from workers.jobs.retention import enforce_retention
 
 FOLDERS = sorted(Path(__file__).parent.glob("schema-*.zip"))
 

@@ -4,9 +4,9 @@ import pytest
 from fastapi import FastAPI
 from fastapi.testclient import TestClient
 
-from service.api.download import Download
-from workers.jobs.artifacts import StoredFile
-from workers.jobs.storage import Folder
+from onnxkiln.api.download import Download
+from onnxkiln_workers.jobs.artifacts import StoredFile
+from onnxkiln_workers.jobs.storage import Folder
 
 CONTENT = b"0123456789"
 TAG, DATE = '"key"', "Thu, 01 Jan 2026 00:00:00 GMT"

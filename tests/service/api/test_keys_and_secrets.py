@@ -9,7 +9,7 @@ import httpx
 import pytest
 from fastapi.routing import iter_route_contexts
 
-from service.api.app import create_app
+from onnxkiln.api.app import create_app
 from tests.mock_hub import serve_hub
 from tests.service.hooks import senders
 from tests.service.processes import SCRIPTED, assert_problem, eventually, serving

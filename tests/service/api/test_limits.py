@@ -5,12 +5,12 @@ import socket
 
 import pytest
 
+from onnxkiln_workers.contract.errors import KilnError
+from onnxkiln_workers.contract.request import OptimizeRequest
+from onnxkiln_workers.contract.settings import Settings
+from onnxkiln_workers.jobs.limits import check_limits
 from tests.service.hooks import senders
 from tests.service.processes import assert_problem, serving
-from workers.contract.errors import KilnError
-from workers.contract.request import OptimizeRequest
-from workers.contract.settings import Settings
-from workers.jobs.limits import check_limits
 
 JSON = {"Content-Type": "application/json"}
 LIMITS = {

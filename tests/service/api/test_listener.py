@@ -2,9 +2,9 @@ import socket
 
 import pytest
 
-from service.api.listener import require_guarded
+from onnxkiln.api.listener import require_guarded
+from onnxkiln_workers.contract.errors import KilnError
 from tests.service.processes import assert_refused, onnxkiln
-from workers.contract.errors import KilnError
 
 
 @pytest.mark.parametrize("address", ["0.0.0.0", "::", "192.0.2.1"])

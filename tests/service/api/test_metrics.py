@@ -5,12 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 import sqlalchemy as sa
 from prometheus_client.parser import text_string_to_metric_families
 
+from onnxkiln_workers.contract.progress import StageFinished
+from onnxkiln_workers.jobs.database import writing
+from onnxkiln_workers.jobs.home import open_home
+from onnxkiln_workers.jobs.tables import tallies
+from onnxkiln_workers.jobs.tallies import Total, fold_tallies, read_totals, tally_stage
 from tests.service.processes import SCRIPTED, eventually, serving
-from workers.contract.progress import StageFinished
-from workers.jobs.database import writing
-from workers.jobs.home import open_home
-from workers.jobs.tables import tallies
-from workers.jobs.tallies import Total, fold_tallies, read_totals, tally_stage
 
 
 def figures(service):

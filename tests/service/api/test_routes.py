@@ -10,10 +10,10 @@ import psutil
 import pytest
 from pydantic import TypeAdapter
 
+from onnxkiln_workers.contract.job import Event
+from onnxkiln_workers.contract.request import OptimizeRequest
 from tests.service.bad_requests import BAD_REQUESTS
 from tests.service.processes import SCRIPTED, assert_problem, eventually, serving
-from workers.contract.job import Event
-from workers.contract.request import OptimizeRequest
 
 TOKEN = "hf_averysecrettoken"
 JSON = {"Content-Type": "application/json"}

@@ -1,9 +1,9 @@
 """A report in which everything about lower precisions and CUDA is filled in."""
 
+from onnxkiln_workers.contract.accuracy import Accuracy, Layer, MetricResult
+from onnxkiln_workers.contract.measurements import Interval
+from onnxkiln_workers.contract.report import Candidate, Fallback
 from tests.service.scripted.scripted_figures import report
-from workers.contract.accuracy import Accuracy, Layer, MetricResult
-from workers.contract.measurements import Interval
-from workers.contract.report import Candidate, Fallback
 
 
 def accuracy(cosine):

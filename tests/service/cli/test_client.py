@@ -5,10 +5,10 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
-from service.cli import client as module
-from service.cli.client import Client
-from service.cli.failures import WrongUsage
-from workers.contract.errors import KilnError
+from onnxkiln.cli import client as module
+from onnxkiln.cli.client import Client
+from onnxkiln.cli.failures import WrongUsage
+from onnxkiln_workers.contract.errors import KilnError
 
 JOB = {"id": "1", "status": "succeeded", "finished_at": "now", "links": {}, "new_field": 1}
 

@@ -4,12 +4,12 @@ import re
 import pytest
 from markdown_it import MarkdownIt
 
-from service.cli.markdown import render
+from onnxkiln.cli.markdown import render
+from onnxkiln_workers.contract.errors import ErrorCode, KilnError
+from onnxkiln_workers.contract.gates import Gates
+from onnxkiln_workers.jobs.gates import judge
 from tests.service.cli.lower_precision import lowered_report
 from tests.service.scripted.scripted_figures import attention, benchmark, report
-from workers.contract.errors import ErrorCode, KilnError
-from workers.contract.gates import Gates
-from workers.jobs.gates import judge
 
 
 def rendered(text):

@@ -7,10 +7,10 @@ import sys
 
 import pytest
 
+from onnxkiln_workers.contract.request import OptimizeRequest
+from onnxkiln_workers.samples import from_request, id_of
 from tests.service.bad_requests import BAD_REQUESTS
 from tests.service.processes import SCRIPTED, Held, assert_refused, eventually, onnxkiln, running
-from workers.contract.request import OptimizeRequest
-from workers.samples import from_request, id_of
 
 ARTIFACT = ["1_Pooling", "model.onnx", "report.json"]
 
@@ -28,24 +28,24 @@ def contents(folder):
 
 
 def test_help_and_version_import_nothing_heavy():
-    traced = (sys.executable, "-X", "importtime", "-m", "service.cli")
+    traced = (sys.executable, "-X", "importtime", "-m", "onnxkiln.cli")
     for arguments in (["--help"], ["optimize", "--help"], ["submit", "--help"], ["--version"]):
         result = onnxkiln(*arguments, command=traced)
         imported = set(re.findall(r"\|\s+(\w+)$", result.stderr, re.MULTILINE))
         assert (result.returncode, "typer" in imported) == (0, True)
-        assert not imported & {"workers", "fastapi", "sqlalchemy", "dbos", "numpy", "rich"}
+        assert not imported & {"onnxkiln_workers", "fastapi", "sqlalchemy", "dbos", "numpy", "rich"}
     assert re.fullmatch(r"onnxkiln \d+\.\d+\.\d+\S*\n", result.stdout)
 
 
 def test_progress_goes_to_stderr_and_the_summary_to_stdout(tmp_path):
-    (tmp_path / "workers").mkdir()
-    (tmp_path / "workers" / "__init__.py").write_text("raise SystemExit('not ours')")
+    (tmp_path / "pydantic").mkdir()
+    (tmp_path / "pydantic" / "__init__.py").write_text("raise SystemExit('not ours')")
     result = optimize("test/works", "-o", "new/out", cwd=tmp_path)
     assert result.returncode == 0
     assert "export done in 0.5 s" in result.stderr
     assert "passed 1 checks" in result.stdout and str(tmp_path / "new/out") in result.stdout
     assert "noise" not in result.stdout + result.stderr
-    assert (names(tmp_path), names(tmp_path / "new/out")) == (["new", "workers"], ARTIFACT)
+    assert (names(tmp_path), names(tmp_path / "new/out")) == (["new", "pydantic"], ARTIFACT)
 
 
 def test_every_request_field_has_a_flag_and_json_is_alone_on_stdout(tmp_path, tmp_path_factory):

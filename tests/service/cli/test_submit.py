@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+from onnxkiln_workers.contract.gates import Gates
+from onnxkiln_workers.samples import from_request, id_of, read_samples
 from tests.service.processes import (
     SCRIPTED,
     assert_refused,
@@ -17,8 +19,6 @@ from tests.service.processes import (
 )
 from tests.service.receiver import CALLBACK_SECRET, receiving
 from tests.workers.samples.files import grain, image_file
-from workers.contract.gates import Gates
-from workers.samples import from_request, id_of, read_samples
 
 KEY = "the-api-key"
 ARTIFACT = ["1_Pooling", "model.onnx", "report.json"]
@@ -125,7 +125,7 @@ def test_a_failed_job_exits_1_with_its_code_and_leaves_no_folder(submit, tmp_pat
 
 
 def test_without_wait_it_prints_the_id_and_needs_none_of_the_servers_libraries(service, submit):
-    traced = (sys.executable, "-X", "importtime", "-m", "service.cli")
+    traced = (sys.executable, "-X", "importtime", "-m", "onnxkiln.cli")
     result = submit("test/works", "--samples", __file__, command=traced)
     assert service.job(result.stdout.strip())["request"]["model_id"] == "test/works"
     imported = set(re.findall(r"\|\s+(\w+)$", result.stderr, re.MULTILINE))

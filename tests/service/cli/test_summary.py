@@ -2,10 +2,10 @@
 
 import pytest
 
-from service.cli.markdown import render
-from service.cli.summary import summarize
+from onnxkiln.cli.markdown import render
+from onnxkiln.cli.summary import summarize
+from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from tests.service.cli.lower_precision import lowered_report
-from workers.contract.errors import ErrorCode, KilnError
 
 SHOWN = {
     "terminal": lambda report: summarize(report, None, reused_from="first"),

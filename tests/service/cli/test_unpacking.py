@@ -5,8 +5,8 @@ import zipfile
 
 import pytest
 
-from service.cli.unpacking import unpack
-from workers.contract.errors import KilnError
+from onnxkiln.cli.unpacking import unpack
+from onnxkiln_workers.contract.errors import KilnError
 
 FILES = {"model.onnx": b"graph", "1_Pooling/config.json": b"{}"}
 

@@ -7,13 +7,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
+from onnxkiln_workers.contract.errors import ErrorInfo
+from onnxkiln_workers.contract.report import Report
+from onnxkiln_workers.contract.settings import Settings
+from onnxkiln_workers.jobs.artifacts import artifact_key
+from onnxkiln_workers.jobs.attempts import begin_attempt
+from onnxkiln_workers.jobs.home import Home, open_home
 from tests.service.processes import Service, serving
-from workers.contract.errors import ErrorInfo
-from workers.contract.report import Report
-from workers.contract.settings import Settings
-from workers.jobs.artifacts import artifact_key
-from workers.jobs.attempts import begin_attempt
-from workers.jobs.home import Home, open_home
 
 HOSTILE = "</pre></title>\"'><img src=x onerror=alert(1)><script>alert(2)</script>"
 

@@ -5,7 +5,7 @@ import time
 import pytest
 from pydantic import SecretStr
 
-from service.api import sessions
+from onnxkiln.api import sessions
 from tests.service.processes import assert_problem, serving
 
 BODY = {"model_id": "test/model"}

@@ -11,10 +11,10 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
+from onnxkiln_workers.contract.progress import Download, Log, StageFinished, StageStarted
 from tests.lowered import lowered, missed
 from tests.service.dashboard.staged import HOSTILE, a_report, staging
 from tests.service.processes import SCRIPTED, serving
-from workers.contract.progress import Download, Log, StageFinished, StageStarted
 
 pytestmark = pytest.mark.wide
 

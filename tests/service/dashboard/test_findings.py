@@ -2,9 +2,9 @@
 
 import pytest
 
-from service.dashboard.findings import headline
-from service.dashboard.pages.compare import shared_workloads
-from service.dashboard.pages.history import Axis
+from onnxkiln.dashboard.findings import headline
+from onnxkiln.dashboard.pages.compare import shared_workloads
+from onnxkiln.dashboard.pages.history import Axis
 from tests.service.dashboard.staged import a_report
 
 

@@ -1,7 +1,7 @@
 import pytest
 
-from service.dashboard.form import BLANK, fill_form, read_form
-from workers.contract.request import OptimizeRequest
+from onnxkiln.dashboard.form import BLANK, fill_form, read_form
+from onnxkiln_workers.contract.request import OptimizeRequest
 
 MODEL = {**BLANK, "model_id": "test/model"}
 

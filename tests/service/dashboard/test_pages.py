@@ -5,10 +5,10 @@ import re
 import psutil
 import pytest
 
-from service.dashboard.form import BLANK
-from service.dashboard.pages.home import PAGE_SIZE
+from onnxkiln.dashboard.form import BLANK
+from onnxkiln.dashboard.pages.home import PAGE_SIZE
+from onnxkiln_workers.contract.progress import Download, StageFinished, StageStarted
 from tests.service.dashboard.staged import a_report
-from workers.contract.progress import Download, StageFinished, StageStarted
 
 
 def text(stage, path, **query):

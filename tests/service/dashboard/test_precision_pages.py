@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from service.dashboard.form import BLANK
+from onnxkiln.dashboard.form import BLANK
 from tests.lowered import check, lowered, missed, result
 from tests.service.dashboard.staged import a_report
 

@@ -1,10 +1,10 @@
 """What the pages say of workers, and of results that were reused or have expired."""
 
+from onnxkiln_workers.jobs.attempts import begin_attempt
+from onnxkiln_workers.jobs.heartbeats import sign_off
+from onnxkiln_workers.jobs.retention import enforce_retention
 from tests.service.dashboard.staged import a_report
 from tests.workers.jobs.runs import COMMIT, hire
-from workers.jobs.attempts import begin_attempt
-from workers.jobs.heartbeats import sign_off
-from workers.jobs.retention import enforce_retention
 
 
 def test_the_workers_are_listed_with_their_jobs_while_they_live(stage):

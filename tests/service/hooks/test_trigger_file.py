@@ -3,12 +3,12 @@ from pathlib import Path
 
 import pytest
 
-from service.hooks.push import Ignored, Push, Update
-from service.hooks.rules import submissions_for
-from service.hooks.trigger_file import load_rules
+from onnxkiln.hooks.push import Ignored, Push, Update
+from onnxkiln.hooks.rules import submissions_for
+from onnxkiln.hooks.trigger_file import load_rules
+from onnxkiln_workers.contract.errors import KilnError
+from onnxkiln_workers.contract.settings import Settings
 from tests.service.processes import assert_refused, onnxkiln
-from workers.contract.errors import KilnError
-from workers.contract.settings import Settings
 
 EXAMPLE = Path(__file__).parents[3] / "examples/ci/triggers.yml"
 RULE = "triggers:\n- sender: github\n  repository: a/b\n  request:\n    model_id: a/b\n"

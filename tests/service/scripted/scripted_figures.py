@@ -2,8 +2,8 @@
 
 from datetime import UTC, datetime
 
-from workers.contract.graphs import AttentionBlock, GraphReport
-from workers.contract.measurements import (
+from onnxkiln_workers.contract.graphs import AttentionBlock, GraphReport
+from onnxkiln_workers.contract.measurements import (
     Benchmark,
     Footprint,
     Interval,
@@ -11,8 +11,8 @@ from workers.contract.measurements import (
     Timing,
     WorkloadResult,
 )
-from workers.contract.report import FileEntry, Machine, Report, Source
-from workers.contract.request import Workload
+from onnxkiln_workers.contract.report import FileEntry, Machine, Report, Source
+from onnxkiln_workers.contract.request import Workload
 
 PLAIN_MS = 10
 

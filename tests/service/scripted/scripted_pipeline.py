@@ -14,10 +14,10 @@ from pathlib import Path
 
 from scripted_figures import attention, benchmark
 
-from workers.contract.errors import ErrorCode, KilnError
-from workers.contract.measurements import Parity, ParityCase
-from workers.contract.progress import STAGES, Log, StageFinished, StageStarted
-from workers.contract.report import (
+from onnxkiln_workers.contract.errors import ErrorCode, KilnError
+from onnxkiln_workers.contract.measurements import Parity, ParityCase
+from onnxkiln_workers.contract.progress import STAGES, Log, StageFinished, StageStarted
+from onnxkiln_workers.contract.report import (
     CheckFailed,
     FileEntry,
     Machine,

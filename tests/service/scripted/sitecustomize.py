@@ -2,8 +2,8 @@
 
 import sys
 
-if {"workers.pipeline", "workers.pipeline.abilities"} & set(sys.orig_argv):
+if {"onnxkiln_workers.pipeline", "onnxkiln_workers.pipeline.abilities"} & set(sys.orig_argv):
     import scripted_pipeline
 
     for name in ("run", "rewrite", "sessions"):
-        sys.modules[f"workers.pipeline.{name}"] = scripted_pipeline
+        sys.modules[f"onnxkiln_workers.pipeline.{name}"] = scripted_pipeline

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from onnxkiln_workers.charts.candidates import plot_candidates
+from onnxkiln_workers.charts.captions import measured
 from tests.lowered import candidate, result
-from workers.charts.candidates import plot_candidates
-from workers.charts.captions import measured
 
 
 def drawn(*candidates):

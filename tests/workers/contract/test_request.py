@@ -4,8 +4,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from workers.contract.request import OptimizeRequest
-from workers.contract.validation import InvalidInput, validate
+from onnxkiln_workers.contract.request import OptimizeRequest
+from onnxkiln_workers.contract.validation import InvalidInput, validate
 
 
 def request(model_id="a/b", **fields):

@@ -1,11 +1,16 @@
-"""Published names stay. To publish new ones: `python -m workers.contract.schemas schemas`."""
+"""Published names stay. To publish new ones: `python -m onnxkiln_workers.contract.schemas schemas`."""
 
 import json
 from pathlib import Path
 
 import pytest
 
-from workers.contract.schemas import PUBLIC_TYPES, current_schemas, lost_names, write_schemas
+from onnxkiln_workers.contract.schemas import (
+    PUBLIC_TYPES,
+    current_schemas,
+    lost_names,
+    write_schemas,
+)
 
 ROOT = Path(__file__).parents[3]
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from workers.contract.errors import KilnError
-from workers.contract.settings import (
+from onnxkiln_workers.contract.errors import KilnError
+from onnxkiln_workers.contract.settings import (
     PIPELINE_VARIABLES,
     Settings,
     load_settings,

@@ -1,7 +1,7 @@
 import pytest
 
-from workers.contract.errors import ErrorCode, KilnError
-from workers.contract.task_names import TASKS, canonical_task
+from onnxkiln_workers.contract.errors import ErrorCode, KilnError
+from onnxkiln_workers.contract.task_names import TASKS, canonical_task
 
 
 @pytest.mark.parametrize(

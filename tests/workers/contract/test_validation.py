@@ -1,7 +1,7 @@
 import pytest
 
-from workers.contract.request import OptimizeRequest
-from workers.contract.validation import InvalidInput, validate
+from onnxkiln_workers.contract.request import OptimizeRequest
+from onnxkiln_workers.contract.validation import InvalidInput, validate
 
 
 @pytest.mark.parametrize(

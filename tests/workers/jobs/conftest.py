@@ -1,7 +1,7 @@
 import pytest
 
+from onnxkiln_workers.jobs.home import open_home
 from tests.mock_hub import serve_hub
-from workers.jobs.home import open_home
 
 
 @pytest.fixture

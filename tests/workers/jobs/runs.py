@@ -1,12 +1,12 @@
 """Stand in for a worker: on the real store, with no child process."""
 
+from onnxkiln_workers.contract.abilities import Abilities
+from onnxkiln_workers.contract.report import Machine
+from onnxkiln_workers.contract.request import OptimizeRequest
+from onnxkiln_workers.jobs.artifacts import artifact_key
+from onnxkiln_workers.jobs.attempts import begin_attempt
+from onnxkiln_workers.jobs.heartbeats import beat
 from tests.service.scripted.scripted_figures import report
-from workers.contract.abilities import Abilities
-from workers.contract.report import Machine
-from workers.contract.request import OptimizeRequest
-from workers.jobs.artifacts import artifact_key
-from workers.jobs.attempts import begin_attempt
-from workers.jobs.heartbeats import beat
 
 COMMIT, OTHER_COMMIT = "a" * 40, "b" * 40
 

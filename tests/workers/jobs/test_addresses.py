@@ -2,10 +2,10 @@
 
 import pytest
 
+from onnxkiln_workers.contract.errors import KilnError
+from onnxkiln_workers.contract.settings import Settings
+from onnxkiln_workers.jobs.addresses import admit_callback, may_reach
 from tests.service.receiver import CALLBACK_SECRET
-from workers.contract.errors import KilnError
-from workers.contract.settings import Settings
-from workers.jobs.addresses import admit_callback, may_reach
 
 PRIVATE = """
     127.0.0.1 127.8.8.8 0.0.0.0 10.1.2.3 172.16.0.1 172.31.255.255 192.168.1.1 169.254.1.1

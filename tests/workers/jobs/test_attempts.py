@@ -2,14 +2,14 @@
 
 import pytest
 
-from workers.contract.errors import ErrorCode, ErrorInfo
-from workers.contract.progress import Log
-from workers.contract.request import OptimizeRequest
-from workers.jobs.artifacts import artifact_key
-from workers.jobs.attempts import MAX_ATTEMPTS, Superseded, begin_attempt
-from workers.jobs.claims import claimed_folder
-from workers.jobs.queue import Queue
-from workers.jobs.reconcile import SCRATCH_PREFIX, reconcile
+from onnxkiln_workers.contract.errors import ErrorCode, ErrorInfo
+from onnxkiln_workers.contract.progress import Log
+from onnxkiln_workers.contract.request import OptimizeRequest
+from onnxkiln_workers.jobs.artifacts import artifact_key
+from onnxkiln_workers.jobs.attempts import MAX_ATTEMPTS, Superseded, begin_attempt
+from onnxkiln_workers.jobs.claims import claimed_folder
+from onnxkiln_workers.jobs.queue import Queue
+from onnxkiln_workers.jobs.reconcile import SCRATCH_PREFIX, reconcile
 
 REQUEST = OptimizeRequest(model_id="a/b")
 

@@ -1,14 +1,14 @@
 import pytest
 
+from onnxkiln_workers.contract.gates import Gates, verdict_of
+from onnxkiln_workers.contract.job import Trigger
+from onnxkiln_workers.contract.request import OptimizeRequest
+from onnxkiln_workers.contract.validation import InvalidInput, validate
+from onnxkiln_workers.jobs.attempts import begin_attempt
+from onnxkiln_workers.jobs.gates import Baseline, judge
+from onnxkiln_workers.jobs.submission import Submission
 from tests.service.scripted.scripted_figures import attention, benchmark, report
 from tests.workers.jobs.runs import hire
-from workers.contract.gates import Gates, verdict_of
-from workers.contract.job import Trigger
-from workers.contract.request import OptimizeRequest
-from workers.contract.validation import InvalidInput, validate
-from workers.jobs.attempts import begin_attempt
-from workers.jobs.gates import Baseline, judge
-from workers.jobs.submission import Submission
 
 # Against a plain export of 10 ms. The noisy one has the worse median, and the better best case.
 REPORT = report(benchmark=benchmark(fast=(2, 0.1), steady=(5, 0.1), noisy=(6, 2)))

@@ -1,6 +1,6 @@
+from onnxkiln_workers.contract.request import OptimizeRequest
+from onnxkiln_workers.jobs.attempts import begin_attempt
 from tests.service.scripted.scripted_figures import report
-from workers.contract.request import OptimizeRequest
-from workers.jobs.attempts import begin_attempt
 
 
 def test_jobs_are_found_by_model_revision_id_commit_and_verdict(home):

@@ -4,17 +4,17 @@ import sys
 
 import pytest
 
+from onnxkiln_workers.jobs.environment import hide_secrets, hide_tokens
 from tests.service.processes import environment
-from workers.jobs.environment import hide_secrets, hide_tokens
 
 PROGRAM = """
 import logging, threading, warnings
-from workers.jobs.logs import job_context, start_logging
+from onnxkiln_workers.jobs.logs import job_context, start_logging
 start_logging()
 with job_context("job-1"):
     logging.getLogger("a.library").warning("two\\nlines with p@ss/word-1")
-logging.getLogger("workers").info("between jobs")
-logging.getLogger("workers").info("one line", extra={"job_id": "job-2"})
+logging.getLogger("onnxkiln_workers").info("between jobs")
+logging.getLogger("onnxkiln_workers").info("one line", extra={"job_id": "job-2"})
 warnings.warn("an-aws-secret-key")
 thread = threading.Thread(target=int, args=["an-aws-secret-key"])
 thread.start()

@@ -9,19 +9,19 @@ from contextlib import contextmanager
 import huggingface_hub as hf
 import pytest
 
+from onnxkiln_workers.contract.cache_ledger import Ledger
+from onnxkiln_workers.contract.settings import Settings
+from onnxkiln_workers.jobs.model_cache import prune_model_cache
 from tests.mock_hub import Repo, serve_hub
 from tests.service.processes import environment
-from workers.contract.cache_ledger import Ledger
-from workers.contract.settings import Settings
-from workers.jobs.model_cache import prune_model_cache
 
 WEIGHTS = "model.safetensors"
 OLD, NEW = "a" * 40, "b" * 40
 # The resolve stage's way to the files. It stays, as a job would, until its input closes.
 JOB = """
 import contextlib, pathlib, sys
-from workers.contract.errors import KilnError
-from workers.pipeline.checkpoint import hub, hub_faults
+from onnxkiln_workers.contract.errors import KilnError
+from onnxkiln_workers.pipeline.checkpoint import hub, hub_faults
 hub_faults.PAUSES_SECONDS = ()
 hub.hf.constants.DOWNLOAD_CHUNK_SIZE = 100
 for name in sys.argv[1:]:

@@ -1,8 +1,8 @@
 import pytest
 
-from workers.contract.errors import KilnError
-from workers.contract.request import OptimizeRequest
-from workers.jobs.model_roots import admit
+from onnxkiln_workers.contract.errors import KilnError
+from onnxkiln_workers.contract.request import OptimizeRequest
+from onnxkiln_workers.jobs.model_roots import admit
 
 
 @pytest.fixture

@@ -6,12 +6,12 @@ from datetime import timedelta
 
 import pytest
 
-from workers.contract.request import OptimizeRequest
-from workers.jobs import outbox
-from workers.jobs.commit_status import CommitStatus
-from workers.jobs.outbox import BACK_OFF_SECONDS, Outcome, claim_due, next_attempt, settle
-from workers.jobs.store import Submission
-from workers.jobs.tables import now
+from onnxkiln_workers.contract.request import OptimizeRequest
+from onnxkiln_workers.jobs import outbox
+from onnxkiln_workers.jobs.commit_status import CommitStatus
+from onnxkiln_workers.jobs.outbox import BACK_OFF_SECONDS, Outcome, claim_due, next_attempt, settle
+from onnxkiln_workers.jobs.store import Submission
+from onnxkiln_workers.jobs.tables import now
 
 REFUSED = Outcome(500, "The receiver answered 500.")
 

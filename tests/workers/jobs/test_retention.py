@@ -3,12 +3,12 @@ from datetime import timedelta
 import pytest
 import sqlalchemy as sa
 
+from onnxkiln_workers.contract.errors import KilnError
+from onnxkiln_workers.jobs.artifacts import ArtifactStorage
+from onnxkiln_workers.jobs.database import writing
+from onnxkiln_workers.jobs.retention import enforce_retention
+from onnxkiln_workers.jobs.tables import jobs, now, uploads
 from tests.workers.jobs.runs import built, content, hire, submit
-from workers.contract.errors import KilnError
-from workers.jobs.artifacts import ArtifactStorage
-from workers.jobs.database import writing
-from workers.jobs.retention import enforce_retention
-from workers.jobs.tables import jobs, now, uploads
 
 
 def backdate(home, thing, days):

@@ -4,6 +4,14 @@ from datetime import datetime, timedelta
 
 import pytest
 
+from onnxkiln_workers.contract.errors import ErrorCode, ErrorInfo
+from onnxkiln_workers.contract.graphs import PASS_NAMES
+from onnxkiln_workers.contract.progress import Log, StageFinished, StageStarted
+from onnxkiln_workers.contract.request import OptimizeRequest
+from onnxkiln_workers.jobs.attempts import MAX_ATTEMPTS, Superseded, write_off_attempts
+from onnxkiln_workers.jobs.heartbeats import sign_off
+from onnxkiln_workers.jobs.home import open_home
+from onnxkiln_workers.jobs.reuse import recipe_of
 from tests.mock_hub import Repo
 from tests.service.scripted.scripted_figures import report
 from tests.workers.jobs.runs import (
@@ -17,14 +25,6 @@ from tests.workers.jobs.runs import (
     status,
     submit,
 )
-from workers.contract.errors import ErrorCode, ErrorInfo
-from workers.contract.graphs import PASS_NAMES
-from workers.contract.progress import Log, StageFinished, StageStarted
-from workers.contract.request import OptimizeRequest
-from workers.jobs.attempts import MAX_ATTEMPTS, Superseded, write_off_attempts
-from workers.jobs.heartbeats import sign_off
-from workers.jobs.home import open_home
-from workers.jobs.reuse import recipe_of
 
 ERROR = ErrorInfo(code=ErrorCode.PARITY_FAILED, message="It disagrees.")
 
@@ -142,7 +142,7 @@ def test_a_forced_result_replaces_one_from_a_machine_whose_clock_is_ahead(
     with open_home(shared_backend.settings()) as home:
         hire(home)
         with monkeypatch.context() as patch:
-            patch.setattr("workers.jobs.tables.datetime", Ahead)
+            patch.setattr("onnxkiln_workers.jobs.tables.datetime", Ahead)
             first = built(home)
         forced = built(home, force=True)
         assert submit(home).reused_from == forced.id

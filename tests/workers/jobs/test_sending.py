@@ -8,10 +8,10 @@ import subprocess
 
 import pytest
 
+from onnxkiln_workers.contract.settings import Settings
+from onnxkiln_workers.jobs import sending
+from onnxkiln_workers.jobs.outbox import Message, Outcome
 from tests.service.receiver import CALLBACK_SECRET, receiving
-from workers.contract.settings import Settings
-from workers.jobs import sending
-from workers.jobs.outbox import Message, Outcome
 
 NAME = "receiver.test"
 

@@ -3,9 +3,9 @@ import socket
 
 import pytest
 
+from onnxkiln_workers.contract.request import OptimizeRequest
+from onnxkiln_workers.jobs import sources
 from tests.mock_hub import Repo
-from workers.contract.request import OptimizeRequest
-from workers.jobs import sources
 
 
 @pytest.fixture(autouse=True)

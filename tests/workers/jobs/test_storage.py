@@ -3,9 +3,9 @@ import zipfile
 
 import pytest
 
-from workers.contract.errors import KilnError
-from workers.jobs.home import open_home
-from workers.jobs.storage import Bucket
+from onnxkiln_workers.contract.errors import KilnError
+from onnxkiln_workers.jobs.home import open_home
+from onnxkiln_workers.jobs.storage import Bucket
 
 LARGE = 20 << 20  # More than one part of an upload.
 

@@ -4,12 +4,12 @@ from pathlib import Path
 
 import pytest
 
-from service.api.optimize import submit_once
+from onnxkiln.api.optimize import submit_once
+from onnxkiln_workers.contract.errors import KilnError
+from onnxkiln_workers.contract.request import OptimizeRequest
+from onnxkiln_workers.jobs.submission import Submission
+from onnxkiln_workers.samples import load
 from tests.workers.jobs.runs import begin, built, hire, submit
-from workers.contract.errors import KilnError
-from workers.contract.request import OptimizeRequest
-from workers.jobs.submission import Submission
-from workers.samples import load
 
 
 def limited(home, **settings):

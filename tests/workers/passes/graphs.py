@@ -8,9 +8,9 @@ import onnx
 import onnx_ir as ir
 import onnxruntime
 
-from workers.contract.graphs import EXACT_PASSES
-from workers.passes.options import PassOptions
-from workers.passes.run import run_passes
+from onnxkiln_workers.contract.graphs import EXACT_PASSES
+from onnxkiln_workers.passes.options import PassOptions
+from onnxkiln_workers.passes.run import run_passes
 
 
 def parse(text, opset=18):

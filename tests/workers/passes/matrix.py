@@ -7,12 +7,12 @@ import sys
 import tempfile
 from pathlib import Path
 
+from onnxkiln_workers.contract.graphs import PASS_NAMES
+from onnxkiln_workers.pipeline.export import export_model
+from onnxkiln_workers.pipeline.optimize import optimize_graphs
+from onnxkiln_workers.pipeline.verify import Verifier
+from onnxkiln_workers.tasks.subject import Subject
 from tests.zoo import ZOO, build_model, build_preprocessor
-from workers.contract.graphs import PASS_NAMES
-from workers.pipeline.export import export_model
-from workers.pipeline.optimize import optimize_graphs
-from workers.pipeline.verify import Verifier
-from workers.tasks.subject import Subject
 
 HEADER = """\
 | Architecture | Kind | Attention | Blocks fused | Into | Masks | Also fused |

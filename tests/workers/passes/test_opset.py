@@ -3,9 +3,9 @@ import onnx_ir as ir
 import pytest
 from onnxruntime.capi._pybind_state import get_all_opkernel_def
 
+from onnxkiln_workers.passes.analysis.facts import Facts
+from onnxkiln_workers.passes.editing import opset
 from tests.workers.passes.graphs import normal, parse, run, session
-from workers.passes.analysis.facts import Facts
-from workers.passes.editing import opset
 
 
 @pytest.mark.parametrize(

@@ -5,9 +5,9 @@ import onnx_ir as ir
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from onnxkiln_workers.passes.analysis import dims
+from onnxkiln_workers.passes.analysis.facts import Facts
 from tests.workers.passes.graphs import normal, parse, run, session
-from workers.passes.analysis import dims
-from workers.passes.analysis.facts import Facts
 
 seeded = settings(max_examples=200, deadline=None, derandomize=True, database=None)
 polynomials = st.recursive(

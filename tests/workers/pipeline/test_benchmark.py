@@ -5,11 +5,11 @@ from pathlib import Path
 import onnxruntime as ort
 import pytest
 
+from onnxkiln_workers.contract.request import Workload
+from onnxkiln_workers.pipeline import benchmark as stage
+from onnxkiln_workers.pipeline.machine import cpu_limit
+from onnxkiln_workers.tasks.workloads import plan_workloads
 from tests.workers.pipeline.faults import edited, wrong_scale
-from workers.contract.request import Workload
-from workers.pipeline import benchmark as stage
-from workers.pipeline.machine import cpu_limit
-from workers.tasks.workloads import plan_workloads
 
 
 @pytest.fixture(autouse=True)

@@ -5,12 +5,12 @@ import onnx
 import onnxruntime as ort
 import pytest
 
+from onnxkiln_workers.pipeline import benchmark, binding
+from onnxkiln_workers.pipeline.fallbacks import computed_on_the_cpu, cpu_fallbacks
+from onnxkiln_workers.pipeline.sessions import CPU
+from onnxkiln_workers.pipeline.verify import Verifier
+from onnxkiln_workers.tasks.workloads import plan_workloads
 from tests.workers.passes.graphs import normal, parse, session
-from workers.pipeline import benchmark, binding
-from workers.pipeline.fallbacks import computed_on_the_cpu, cpu_fallbacks
-from workers.pipeline.sessions import CPU
-from workers.pipeline.verify import Verifier
-from workers.tasks.workloads import plan_workloads
 
 
 @pytest.fixture

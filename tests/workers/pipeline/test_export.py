@@ -5,9 +5,9 @@ import pytest
 import torch
 from optimum.exporters.onnx import onnx_export_from_model
 
+from onnxkiln_workers.contract.errors import ErrorCode, KilnError
+from onnxkiln_workers.pipeline.export import export_model
 from tests.zoo import ZOO, build_model
-from workers.contract.errors import ErrorCode, KilnError
-from workers.pipeline.export import export_model
 
 
 def operators(graph):

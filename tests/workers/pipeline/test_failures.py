@@ -8,8 +8,8 @@ import onnxruntime
 import pytest
 import torch
 
-from workers.contract.errors import ErrorCode, KilnError
-from workers.pipeline.failures import explain
+from onnxkiln_workers.contract.errors import ErrorCode, KilnError
+from onnxkiln_workers.pipeline.failures import explain
 
 # More than a process can address, so asking takes nothing.
 TOO_MANY = 2**56

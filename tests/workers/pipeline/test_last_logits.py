@@ -3,11 +3,11 @@ import torch
 from optimum.onnxruntime import ORTModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from onnxkiln_workers.contract.errors import ErrorCode
+from onnxkiln_workers.contract.request import OptimizeRequest
+from onnxkiln_workers.contract.validation import InvalidInput, validate
 from tests.checkpoints import optimized, refusal
 from tests.zoo import save_model
-from workers.contract.errors import ErrorCode
-from workers.contract.request import OptimizeRequest
-from workers.contract.validation import InvalidInput, validate
 
 
 @pytest.fixture(scope="module", params=["gpt2", pytest.param("llama", marks=pytest.mark.wide)])

@@ -5,13 +5,13 @@ from itertools import combinations
 import onnx_ir as ir
 import pytest
 
+from onnxkiln_workers.contract.graphs import GraphReport, PassReport
+from onnxkiln_workers.contract.measurements import Benchmark, Interval, Parity, WorkloadResult
+from onnxkiln_workers.contract.request import OptimizeRequest, Workload
+from onnxkiln_workers.pipeline import run
+from onnxkiln_workers.pipeline.faulty_pass import Sound
+from onnxkiln_workers.pipeline.never_slower import keep_fast_passes, slowdown
 from tests.zoo import save_model
-from workers.contract.graphs import GraphReport, PassReport
-from workers.contract.measurements import Benchmark, Interval, Parity, WorkloadResult
-from workers.contract.request import OptimizeRequest, Workload
-from workers.pipeline import run
-from workers.pipeline.faulty_pass import Sound
-from workers.pipeline.never_slower import keep_fast_passes, slowdown
 
 PASSES = ("clean-up", "attention-fusion", "expand-removal", "skip-padding")
 

@@ -5,9 +5,9 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 
+from onnxkiln_workers.contract.errors import ErrorCode, KilnError
+from onnxkiln_workers.pipeline.rewrite import rewrite_file
 from tests.workers.pipeline.foreign import run, save_graph, tensor
-from workers.contract.errors import ErrorCode, KilnError
-from workers.pipeline.rewrite import rewrite_file
 
 WEIGHT = np.arange(1600, dtype=np.float32).reshape(40, 40)
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from onnxkiln_workers.contract.errors import ErrorCode
 from tests.checkpoints import edit_json, refusal, resolved
 from tests.zoo import ZOO, build_model, save_model
-from workers.contract.errors import ErrorCode
 
 
 @pytest.fixture

@@ -6,12 +6,12 @@ import onnx
 import pytest
 from onnx.helper import make_node
 
+from onnxkiln_workers.contract.errors import ErrorCode, KilnError
+from onnxkiln_workers.passes.options import Outcome
+from onnxkiln_workers.passes.run import PASSES
+from onnxkiln_workers.pipeline.rewrite import rewrite_file
 from tests.workers.pipeline import faults
 from tests.workers.pipeline.foreign import save_graph, tensor
-from workers.contract.errors import ErrorCode, KilnError
-from workers.passes.options import Outcome
-from workers.passes.run import PASSES
-from workers.pipeline.rewrite import rewrite_file
 
 DECODER = "decoder_model_merged.onnx"
 EXPORTS = [
@@ -195,7 +195,7 @@ def test_rewriting_loads_no_model_library(plain_export, tmp_path):
     script = """
 import sys
 from pathlib import Path
-from workers.pipeline.rewrite import rewrite_file
+from onnxkiln_workers.pipeline.rewrite import rewrite_file
 rewrite_file(Path(sys.argv[1]), Path(sys.argv[2]), emit=lambda event: None)
 print({"torch", "transformers", "optimum"} & set(sys.modules))
 """

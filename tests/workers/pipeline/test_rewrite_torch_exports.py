@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
+from onnxkiln_workers.pipeline.rewrite import rewrite_file
 from tests.workers.pipeline.foreign import run
-from workers.pipeline.rewrite import rewrite_file
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 wide = pytest.mark.wide

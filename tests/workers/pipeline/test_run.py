@@ -17,17 +17,17 @@ from transformers import (
     Speech2TextForConditionalGeneration,
 )
 
+from onnxkiln_workers.contract.errors import ErrorCode, KilnError
+from onnxkiln_workers.contract.progress import STAGES, StageFinished, StageStarted
+from onnxkiln_workers.contract.report import CheckFailed, Report
+from onnxkiln_workers.contract.request import OptimizeRequest
+from onnxkiln_workers.passes.options import Outcome
+from onnxkiln_workers.passes.run import PASSES
+from onnxkiln_workers.pipeline import graph_files, run
 from tests.checkpoints import edit_json, optimized
 from tests.mock_hub import Repo, serve_hub
 from tests.zoo import ZOO, build_model, save_model
 from tests.zoo.table import TOKENS, TWO_STACKS
-from workers.contract.errors import ErrorCode, KilnError
-from workers.contract.progress import STAGES, StageFinished, StageStarted
-from workers.contract.report import CheckFailed, Report
-from workers.contract.request import OptimizeRequest
-from workers.passes.options import Outcome
-from workers.passes.run import PASSES
-from workers.pipeline import graph_files, run
 
 
 @pytest.fixture

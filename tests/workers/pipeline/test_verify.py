@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 from transformers import VisionEncoderDecoderModel
 
+from onnxkiln_workers.pipeline.export import export_model
+from onnxkiln_workers.pipeline.verify import Verifier
+from onnxkiln_workers.tasks.subject import Subject
 from tests.workers.pipeline import faults
 from tests.workers.pipeline.faults import edited, on_output, wrong_scale, wrong_when
 from tests.zoo import build_model
-from workers.pipeline.export import export_model
-from workers.pipeline.verify import Verifier
-from workers.tasks.subject import Subject
 
 DECODER = "decoder_model_merged.onnx"
 

@@ -9,7 +9,7 @@ import pytest
 import soundfile
 from PIL import Image
 
-from workers.contract.errors import KilnError
+from onnxkiln_workers.contract.errors import KilnError
 
 
 @contextmanager

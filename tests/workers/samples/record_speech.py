@@ -8,7 +8,7 @@ import numpy as np
 import soundfile
 import soxr
 
-FOLDER = Path(__file__).parents[3] / "workers/samples/data/speech"
+FOLDER = Path(__file__).parents[3] / "workers/onnxkiln_workers/samples/data/speech"
 RATE = 16_000
 VOICES = ("en-us", "en-us+f3", "en-us+m2", "en-us+f2", "en-us+m7", "en-us+f5")
 SENTENCES = """\

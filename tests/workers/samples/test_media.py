@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
+from onnxkiln_workers.samples import SampleLimits, Samples, read_samples, read_uploads
+from onnxkiln_workers.samples.media import decode_clip, decode_image
 from tests.workers.samples.files import audio_file, grain, image_file, refusal, tone, zipped
-from workers.samples import SampleLimits, Samples, read_samples, read_uploads
-from workers.samples.media import decode_clip, decode_image
 
 RGB, GREY = grain(20, 30, 3), grain(20, 30)
 PNG, JPEG, WAV = image_file(RGB), image_file(grain(64, 64, 3), "JPEG"), audio_file(tone())

@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from onnxkiln_workers.contract.errors import KilnError
+from onnxkiln_workers.samples import SampleLimits, Samples, from_request, read_samples, read_uploads
+from onnxkiln_workers.samples.texts import trimmed
 from tests.workers.samples.files import refusal, zipped
-from workers.contract.errors import KilnError
-from workers.samples import SampleLimits, Samples, from_request, read_samples, read_uploads
-from workers.samples.texts import trimmed
 
 TEXTS = ["Good, really good", 'He said "no"; twice', "Le café coûte 5 € \u2013 c\u2019est cher"]
 CLEAN = Samples("text", tuple((text,) for text in TEXTS))

@@ -5,9 +5,17 @@ import sys
 
 import pytest
 
+from onnxkiln_workers.samples import (
+    Samples,
+    built_in,
+    from_request,
+    id_of,
+    load,
+    read_uploads,
+    save,
+)
+from onnxkiln_workers.samples.pictures import pictures
 from tests.workers.samples.files import refusal
-from workers.samples import Samples, built_in, from_request, id_of, load, read_uploads, save
-from workers.samples.pictures import pictures
 
 KINDS = {"text": 400, "pairs": 100, "images": 90, "audio": 24}
 
@@ -47,6 +55,6 @@ def test_damaged_stored_samples_are_refused(tmp_path):
 
 
 def test_reading_texts_loads_no_heavy_library():
-    code = "import sys, workers.samples as s; s.read_uploads([('', b'a')]); print(*sys.modules)"
+    code = "import sys, onnxkiln_workers.samples as s; s.read_uploads([('', b'a')]); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert "workers.samples" in loaded and not {"numpy", "PIL", "soundfile"} & set(loaded)
+    assert "onnxkiln_workers.samples" in loaded and not {"numpy", "PIL", "soundfile"} & set(loaded)

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
+from onnxkiln_workers.tasks.cases import Sampler, case_notes, parity_cases
+from onnxkiln_workers.tasks.form import form_of
+from onnxkiln_workers.tasks.masks import padding_mask
+from onnxkiln_workers.tasks.subject import Subject
 from tests.zoo import ZOO, build_model, build_preprocessor
-from workers.tasks.cases import Sampler, case_notes, parity_cases
-from workers.tasks.form import form_of
-from workers.tasks.masks import padding_mask
-from workers.tasks.subject import Subject
 
 
 def subject_of(name, **overrides):

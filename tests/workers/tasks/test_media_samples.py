@@ -8,10 +8,10 @@ import torch
 import transformers
 from PIL import Image
 
+from onnxkiln_workers.tasks.media_samples import MAX_CLIP_SECONDS, prepared_audio, prepared_images
+from onnxkiln_workers.tasks.subject import Subject
 from tests.workers.samples.files import audio_file, grain, image_file, refusal, tone
 from tests.zoo import ZOO, build_model, build_preprocessor
-from workers.tasks.media_samples import MAX_CLIP_SECONDS, prepared_audio, prepared_images
-from workers.tasks.subject import Subject
 
 PICTURES = (grain(40, 60, 3), grain(3, 50, 3), grain(1, 1, 3), grain(70, 30))
 IMAGES = [("a.png", image_file(picture)) for picture in PICTURES]

@@ -1,10 +1,10 @@
 import pytest
 
+from onnxkiln_workers.contract.errors import ErrorCode, KilnError
+from onnxkiln_workers.contract.request import Workload
+from onnxkiln_workers.tasks.subject import Subject
+from onnxkiln_workers.tasks.workloads import plan_workloads
 from tests.zoo import ZOO, build_model
-from workers.contract.errors import ErrorCode, KilnError
-from workers.contract.request import Workload
-from workers.tasks.subject import Subject
-from workers.tasks.workloads import plan_workloads
 
 PADDED = [128, 20, 35, 50, 64, 12, 90, 40]
 

@@ -4,9 +4,9 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from onnxkiln_workers.passes.analysis.facts import Facts
+from onnxkiln_workers.passes.half import to_half, watched_values
 from tests.workers.passes.graphs import run, session
-from workers.passes.analysis.facts import Facts
-from workers.passes.half import to_half, watched_values
 
 
 def copy_of(proto):

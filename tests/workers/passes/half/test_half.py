@@ -9,11 +9,11 @@ import pytest
 import torch
 from onnx.reference import ReferenceEvaluator
 
+from onnxkiln_workers.passes.half.convert import HIDDEN
 from tests.workers.passes import blocks as b
 from tests.workers.passes.graphs import apply, nodes_of, normal, parse, run, session, trace
 from tests.workers.passes.half.conversion import assert_close, halved, overflowing, values
 from tests.workers.passes.test_attention_masks import MASKS
-from workers.passes.half.convert import HIDDEN
 
 WIDTH = 40  # a square matrix of this is large enough to count as a weight
 X = {"x": normal(2, 5, WIDTH)}

@@ -4,13 +4,13 @@ import onnx_ir as ir
 import onnxruntime
 import pytest
 
+from onnxkiln_workers.passes.quantize.encoding import Format, encode
+from onnxkiln_workers.passes.quantize.rewrite import imitate_half, quantize
+from onnxkiln_workers.passes.quantize.rounding import Activations
+from onnxkiln_workers.passes.quantize.splicing import SWITCH
+from onnxkiln_workers.passes.quantize.watching import watch
+from onnxkiln_workers.passes.quantize.weights import find_weights
 from tests.workers.passes.graphs import ints, nodes_of, normal, parse, run, session
-from workers.passes.quantize.encoding import Format, encode
-from workers.passes.quantize.rewrite import imitate_half, quantize
-from workers.passes.quantize.rounding import Activations
-from workers.passes.quantize.splicing import SWITCH
-from workers.passes.quantize.watching import watch
-from workers.passes.quantize.weights import find_weights
 
 PER_TOKEN = Format(8, in_blocks=False)
 # With the most that each may differ from fp32, relative to the output's norm.

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
+from onnxkiln_workers.passes.quantize.encoding import packed
+from onnxkiln_workers.passes.quantize.rounding import Activations, round_matrix, smoothing
 from tests.workers.passes.graphs import normal
-from workers.passes.quantize.encoding import packed
-from workers.passes.quantize.rounding import Activations, round_matrix, smoothing
 
 
 def correlated(tokens, seed):

@@ -5,10 +5,10 @@ import pytest
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
+from onnxkiln_workers.contract.measurements import Parity
+from onnxkiln_workers.contract.report import Machine, Report, Requirements, Source
+from onnxkiln_workers.pipeline.artifact.model_card import model_card, write_card
 from tests.lowered import candidate, lowered, result
-from workers.contract.measurements import Parity
-from workers.contract.report import Machine, Report, Requirements, Source
-from workers.pipeline.artifact.model_card import model_card, write_card
 
 
 def a_report(**source):

@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 import transformers
 
+from onnxkiln_workers.contract.errors import ErrorCode
+from onnxkiln_workers.pipeline.checkpoint.preprocessors import stage_companions
+from onnxkiln_workers.pipeline.checkpoint.repository import local_repository
 from tests.checkpoints import edit_json, refusal, resolved
 from tests.zoo import save_model
-from workers.contract.errors import ErrorCode
-from workers.pipeline.checkpoint.preprocessors import stage_companions
-from workers.pipeline.checkpoint.repository import local_repository
 
 
 @pytest.fixture

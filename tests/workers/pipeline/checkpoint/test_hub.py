@@ -7,12 +7,12 @@ from types import SimpleNamespace
 import huggingface_hub.constants
 import pytest
 
+from onnxkiln_workers.contract.errors import ErrorCode
+from onnxkiln_workers.contract.progress import Download, Log
+from onnxkiln_workers.pipeline.checkpoint import hub_faults
 from tests.checkpoints import edit_json, optimized, refusal, resolved
 from tests.mock_hub import Repo, serve_hub
 from tests.zoo import build_model, save_model
-from workers.contract.errors import ErrorCode
-from workers.contract.progress import Download, Log
-from workers.pipeline.checkpoint import hub_faults
 
 MODEL = "acme/tiny"
 WEIGHTS = "model.safetensors"

@@ -8,10 +8,10 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 from transformers import T5EncoderModel
 
+from onnxkiln_workers.contract.errors import ErrorCode
+from onnxkiln_workers.pipeline.checkpoint.sentence_head import POOLINGS, SentenceHead
 from tests.checkpoints import edit_json, optimized, refusal, resolved
 from tests.zoo import ZOO, build_preprocessor, save_model
-from workers.contract.errors import ErrorCode
-from workers.pipeline.checkpoint.sentence_head import POOLINGS, SentenceHead
 
 TEXTS = ["The kiln was lit at dawn, and burned until dusk.", "Clay."]
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from onnxkiln_workers.contract.errors import ErrorCode
 from tests.checkpoints import edit_json, refusal, resolved
 from tests.zoo import build_model, build_preprocessor, save_model
-from workers.contract.errors import ErrorCode
 
 V5 = {"transformers_version": "5.27.1"}
 OLD_NAMES = (

@@ -6,8 +6,8 @@ import math
 import onnx_ir as ir
 import pytest
 
+from onnxkiln_workers.pipeline.verify import Verifier
 from tests.workers.pipeline.faults import edited, on_output, wrong_scale
-from workers.pipeline.verify import Verifier
 
 
 @pytest.fixture(scope="module")

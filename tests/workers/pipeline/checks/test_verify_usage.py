@@ -9,14 +9,14 @@ import pytest
 import torch
 from transformers import T5EncoderModel, TrOCRConfig, TrOCRForCausalLM, VisionEncoderDecoderModel
 
+from onnxkiln_workers.pipeline import sessions
+from onnxkiln_workers.pipeline.export import export_model
+from onnxkiln_workers.pipeline.verify import Verifier
+from onnxkiln_workers.tasks.subject import Subject
+from onnxkiln_workers.tasks.usage import usage_snippet
 from tests.workers.pipeline.faults import edited, on_output, wrong_scale
 from tests.zoo import ZOO, build_model, build_preprocessor
 from tests.zoo.table import TOKENS
-from workers.pipeline import sessions
-from workers.pipeline.export import export_model
-from workers.pipeline.verify import Verifier
-from workers.tasks.subject import Subject
-from workers.tasks.usage import usage_snippet
 
 
 def generation(parity):

@@ -4,17 +4,17 @@ import numpy as np
 import pytest
 import transformers
 
+from onnxkiln_workers.contract.errors import ErrorCode, KilnError
+from onnxkiln_workers.contract.request import OptimizeRequest
+from onnxkiln_workers.pipeline.export import export_model
+from onnxkiln_workers.pipeline.precision.check import AccuracyCheck
+from onnxkiln_workers.pipeline.precision.plan import PrecisionPlan
+from onnxkiln_workers.samples import Samples, built_in, from_request
+from onnxkiln_workers.tasks.accuracy.bounds import bounds_for
+from onnxkiln_workers.tasks.accuracy.examples import split_samples
+from onnxkiln_workers.tasks.subject import Subject
 from tests.zoo import build_model, build_preprocessor
 from tests.zoo.table import TEXT, TOKENS, VIT
-from workers.contract.errors import ErrorCode, KilnError
-from workers.contract.request import OptimizeRequest
-from workers.pipeline.export import export_model
-from workers.pipeline.precision.check import AccuracyCheck
-from workers.pipeline.precision.plan import PrecisionPlan
-from workers.samples import Samples, built_in, from_request
-from workers.tasks.accuracy.bounds import bounds_for
-from workers.tasks.accuracy.examples import split_samples
-from workers.tasks.subject import Subject
 
 TEXTS = [f"Bowl {number} is {'very ' * number}blue." for number in range(6)]
 

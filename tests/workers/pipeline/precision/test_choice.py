@@ -3,11 +3,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from workers.contract.errors import ErrorCode, KilnError
-from workers.contract.measurements import Interval
-from workers.pipeline.precision.account import speed_notes
-from workers.pipeline.precision.builds import Build
-from workers.pipeline.precision.choice import choose, time_builds
+from onnxkiln_workers.contract.errors import ErrorCode, KilnError
+from onnxkiln_workers.contract.measurements import Interval
+from onnxkiln_workers.pipeline.precision.account import speed_notes
+from onnxkiln_workers.pipeline.precision.builds import Build
+from onnxkiln_workers.pipeline.precision.choice import choose, time_builds
 
 
 def build(precision, speedup, worst=None, passes=True):

@@ -2,17 +2,17 @@ import pytest
 import torch
 from optimum.onnxruntime import ORTModelForFeatureExtraction
 
+from onnxkiln_workers.charts.captions import against_bound
+from onnxkiln_workers.contract.accuracy import DISTANCES
+from onnxkiln_workers.contract.errors import ErrorCode
+from onnxkiln_workers.contract.report import CheckFailed, Report
+from onnxkiln_workers.contract.request import OptimizeRequest
+from onnxkiln_workers.pipeline.run import run_pipeline
+from onnxkiln_workers.samples import from_request, save
+from onnxkiln_workers.tasks.accuracy.bounds import bounds_for
+from onnxkiln_workers.tasks.subject import Subject
 from tests.checkpoints import optimized
 from tests.zoo import ZOO, build_model, build_preprocessor, save_model
-from workers.charts.captions import against_bound
-from workers.contract.accuracy import DISTANCES
-from workers.contract.errors import ErrorCode
-from workers.contract.report import CheckFailed, Report
-from workers.contract.request import OptimizeRequest
-from workers.pipeline.run import run_pipeline
-from workers.samples import from_request, save
-from workers.tasks.accuracy.bounds import bounds_for
-from workers.tasks.subject import Subject
 
 TEXTS = [f"Bowl {number} came out of the kiln {'very ' * number}blue." for number in range(12)]
 # A wrong graph is far beyond these. Random weights are near ties everywhere, which agreement feels.

@@ -2,11 +2,11 @@ from dataclasses import replace
 
 import pytest
 
+from onnxkiln_workers.contract.errors import ErrorCode, KilnError
+from onnxkiln_workers.samples import built_in, from_request
+from onnxkiln_workers.tasks.accuracy.examples import split_samples
+from onnxkiln_workers.tasks.subject import Subject
 from tests.zoo import ZOO, build_model, build_preprocessor
-from workers.contract.errors import ErrorCode, KilnError
-from workers.samples import built_in, from_request
-from workers.tasks.accuracy.examples import split_samples
-from workers.tasks.subject import Subject
 
 
 @pytest.fixture(scope="module")

@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
 
+from onnxkiln_workers.contract.errors import ErrorCode, KilnError
+from onnxkiln_workers.tasks.accuracy.bounds import bounds_for
+from onnxkiln_workers.tasks.accuracy.metrics import Judge, answers
+from onnxkiln_workers.tasks.accuracy.trials import Trial
+from onnxkiln_workers.tasks.case import Case
+from onnxkiln_workers.tasks.subject import Subject
 from tests.zoo import build_model
-from workers.contract.errors import ErrorCode, KilnError
-from workers.tasks.accuracy.bounds import bounds_for
-from workers.tasks.accuracy.metrics import Judge, answers
-from workers.tasks.accuracy.trials import Trial
-from workers.tasks.case import Case
-from workers.tasks.subject import Subject
 
 
 def subject(name, task, **overrides):

@@ -1,0 +1,45 @@
+"""Put the routes together."""
+
+from importlib.metadata import version
+
+from fastapi import Depends, FastAPI
+
+from onnxkiln.api import events, health, jobs, metrics, openapi, optimize, samples
+from onnxkiln.api.auth import require_key, require_key_if_set
+from onnxkiln.api.headers import SecurityHeaders
+from onnxkiln.api.problems import answer_errors_as_problems, documented
+from onnxkiln.dashboard.site import add_dashboard
+from onnxkiln.hooks import routes as hooks
+from onnxkiln_workers.contract.errors import ErrorCode
+from onnxkiln_workers.jobs.home import Home
+
+
+def create_app(home: Home) -> FastAPI:
+    app = FastAPI(
+        title="onnxkiln",
+        version=version("onnxkiln"),
+        description=openapi.DESCRIPTION,
+        # FastAPI's own route takes no key, and its pages load from a CDN.
+        openapi_url=None,
+        generate_unique_id_function=lambda route: route.name,
+    )
+    app.state.home = home
+    app.add_middleware(SecurityHeaders)
+    answer_errors_as_problems(app)
+    for router in (optimize.router, jobs.router, events.router, samples.router, metrics.router):
+        app.include_router(
+            router,
+            dependencies=[Depends(require_key)],
+            responses=documented(
+                ErrorCode.UNAUTHORIZED,
+                ErrorCode.UNAVAILABLE,
+                ErrorCode.CROSS_SITE_REQUEST,
+                ErrorCode.HOST_NOT_ALLOWED,
+            ),
+        )
+    app.include_router(openapi.router, dependencies=[Depends(require_key_if_set)])
+    app.include_router(hooks.router)
+    app.include_router(health.router)
+    add_dashboard(app)
+    openapi.complete_document(app)
+    return app

@@ -1,0 +1,3 @@
+from onnxkiln.cli.main import main
+
+main()

@@ -1,0 +1,57 @@
+"""Any error becomes one line with its code, and an exit status."""
+
+import errno
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import typer
+
+from onnxkiln.cli.text import printable
+from onnxkiln_workers.contract.errors import ErrorCode, KilnError
+
+FAILED = 1
+WRONG_USAGE = 2
+
+
+class WrongUsage(KilnError):
+    """A mistake that was found before any work began."""
+
+
+@contextmanager
+def checking_usage() -> Iterator[None]:
+    try:
+        yield
+    except KilnError as error:
+        raise WrongUsage(error.code, error.message) from error
+
+
+def report_failure(error: Exception, verbose: bool) -> int:
+    if verbose and not isinstance(error, KilnError | typer.TyperException):
+        traceback.print_exception(error)
+    failure = _explain(error)
+    print(f"error [{failure.code}]: {printable(failure.message)}", file=sys.stderr)
+    return WRONG_USAGE if isinstance(failure, WrongUsage) else FAILED
+
+
+def _explain(error: Exception) -> KilnError:
+    if isinstance(error, KilnError):
+        return error
+    if isinstance(error, typer.TyperException):
+        # Typer does not export the class.
+        unknown = type(error).__name__ == "NoSuchOption"
+        command = getattr(getattr(error, "ctx", None), "command_path", "onnxkiln")
+        sentence = error.format_message()
+        stop = "" if sentence.endswith((".", "?", ")")) else "."
+        return WrongUsage(
+            ErrorCode.UNKNOWN_FIELD if unknown else ErrorCode.INVALID_VALUE,
+            f"{sentence}{stop} See '{command} --help'.",
+        )
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return KilnError(ErrorCode.DISK_FULL, "The disk is full. Free some space and run it again.")
+    return KilnError(
+        ErrorCode.INTERNAL,
+        f"onnxkiln met an error that it did not expect ({type(error).__name__}: {error}). "
+        "Please report it.",
+    )

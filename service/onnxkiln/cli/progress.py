@@ -1,0 +1,49 @@
+"""Show the pipeline's progress on standard error: a line per stage, and a spinner on a terminal."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.text import Text
+
+from onnxkiln.cli.text import printable, size
+from onnxkiln_workers.contract.progress import (
+    Download,
+    Emit,
+    Log,
+    Progress,
+    StageFinished,
+    StageStarted,
+)
+
+
+@contextmanager
+def showing_progress() -> Iterator[Emit]:
+    console = Console(stderr=True, highlight=False, soft_wrap=True)
+    downloads: set[str] = set()
+
+    def say(line: str, style: str = "") -> None:
+        console.print(Text(printable(line), style))
+
+    with console.status("starting") as spinner:
+
+        def show(progress: Progress) -> None:
+            match progress:
+                case StageStarted(stage=stage):
+                    spinner.update(stage)
+                    if not console.is_terminal:
+                        say(f"{stage} ...")
+                case StageFinished(stage=stage, seconds=seconds):
+                    say(f"{stage} done in {seconds:.1f} s", "green")
+                case Download(file=file, done_bytes=done, total_bytes=total):
+                    whole = f" of {size(total)}" if total else ""
+                    spinner.update(Text(printable(f"fetching {file}: {size(done)}{whole}")))
+                    if not console.is_terminal and file not in downloads:
+                        downloads.add(file)
+                        say(f"  fetching {file}" + (f" ({size(total)})" if total else ""))
+                case Log(level="warning", message=message):
+                    say(f"  warning: {message}", "yellow")
+                case Log(message=message):
+                    say(f"  {message}", "dim")
+
+        yield show

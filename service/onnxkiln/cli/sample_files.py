@@ -1,0 +1,46 @@
+"""What `--samples` names. `submit` sends it as it is, and the service reads it under its limits."""
+
+import io
+import os
+import re
+import zipfile
+from pathlib import Path
+
+from onnxkiln.cli.text import size
+from onnxkiln_workers.samples.folders import files_in, reading
+from onnxkiln_workers.samples.refusals import invalid
+from onnxkiln_workers.samples.value import NamedFile
+
+# An upload is held in memory, and one of this size is a wrong path: a service takes 256 MiB.
+_MAX_UPLOAD_BYTES = 2 * 10**9
+
+
+def samples_path(text: str) -> Path:
+    if not text.strip():  # As a path, it would be the current folder.
+        raise invalid("--samples is empty. Give a file or folder, or leave the flag out.")
+    return Path(os.path.expanduser(text))  # noqa: PTH111  (never raises)
+
+
+def upload_or_id(text: str) -> NamedFile | str:
+    """A folder becomes a zip."""
+    path = samples_path(text)
+    with reading(path):
+        if re.fullmatch("[0-9a-f]{64}", text) and not path.exists():
+            return text
+        files = dict(files_in(path)) if path.is_dir() else {path.name: path}
+        if (total := sum(file.stat().st_size for file in files.values())) > _MAX_UPLOAD_BYTES:
+            raise invalid(
+                f"The samples take {size(total)}, and `submit` sends {size(_MAX_UPLOAD_BYTES)} at "
+                "most. A few hundred are enough."
+            )
+        if not path.is_dir():
+            return _encodable(path.name), path.read_bytes()
+        packed = io.BytesIO()
+        with zipfile.ZipFile(packed, "w") as archive:
+            for name, file in files.items():
+                archive.writestr(_encodable(name), file.read_bytes())
+        return "folder.zip", packed.getvalue()
+
+
+def _encodable(name: str) -> str:
+    return name.encode(errors="replace").decode()

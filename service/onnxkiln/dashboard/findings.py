@@ -1,0 +1,100 @@
+"""What a report comes to: its sentence, its attention blocks by kind, its operator counts."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from onnxkiln.dashboard.figures import metric_in_sentence, ratio, scientific, trend
+from onnxkiln_workers.charts.captions import measured
+from onnxkiln_workers.contract.graphs import AttentionBlock
+from onnxkiln_workers.contract.measurements import Benchmark, Parity, ParityCase
+from onnxkiln_workers.contract.report import Report
+
+# Below this, a difference in size is the graph's own description, and not worth a claim.
+_SAME_SIZE = 0.005
+
+
+@dataclass(frozen=True)
+class Headline:
+    """Three parts of one sentence; each is the words before its figure, the figure, the rest."""
+
+    speed: tuple[str, str, str] | None
+    size: tuple[str, str, str] | None
+    parity: tuple[str, str, str]
+
+
+def headline(report: Report) -> Headline:
+    benchmark = report.benchmark
+    worst = worst_case(report.parity)
+    parity = ("matches PyTorch", "in every check", "")
+    if worst and worst.error:
+        parity = ("matches PyTorch to", scientific(worst.error), "")
+    if report.precision != "fp32" and report.accuracy and report.accuracy.metrics:
+        # Parity was checked before the precision was lowered, so it says nothing of this model.
+        main = report.accuracy.metrics[0]
+        figure = f"{metric_in_sentence(main.metric)} {measured(main)}"
+        parity = ("passed the accuracy check with", figure, "against fp32")
+    if benchmark is None:
+        return Headline(None, None, parity)
+    return Headline(_speed(benchmark), _size(benchmark), parity)
+
+
+def _speed(benchmark: Benchmark) -> tuple[str, str, str]:
+    speedup = benchmark.speedup
+    return {
+        "good": ("runs", f"{ratio(speedup.value)} faster", "than the plain export"),
+        "bad": ("runs", f"{ratio(1 / speedup.value)} slower", "than the plain export"),
+        "even": ("runs", "as fast as", "the plain export (within the noise)"),
+    }[trend(speedup)]
+
+
+def _size(benchmark: Benchmark) -> tuple[str, str, str]:
+    saved = 1 - benchmark.optimized.size_bytes / benchmark.baseline.size_bytes
+    if abs(saved) < _SAME_SIZE:
+        return "is", "the same size", ""
+    return "is", f"{abs(saved):.1%} {'smaller' if saved > 0 else 'larger'}", ""
+
+
+def worst_case(parity: Parity) -> ParityCase | None:
+    measured = [case for case in parity.cases if case.error is not None]
+    return max(measured, key=lambda case: case.error or 0, default=None)
+
+
+@dataclass(frozen=True)
+class BlockRow:
+    """The blocks of one graph, or of one branch in it."""
+
+    file: str
+    branch: str | None
+    blocks: list[AttentionBlock]
+
+    @property
+    def kinds(self) -> list[list[AttentionBlock]]:
+        """Blocks that differ only in their name, together; those that were left come first."""
+        alike = defaultdict(list)
+        for block in self.blocks:
+            alike[block.model_dump_json(exclude={"name"})].append(block)
+        return sorted(alike.values(), key=lambda blocks: blocks[0].fused)
+
+
+def block_rows(report: Report) -> list[BlockRow]:
+    rows = defaultdict(list)
+    for graph in report.graphs:
+        for block in graph.attention:
+            rows[graph.file, block.branch].append(block)
+    return [BlockRow(file, branch, blocks) for (file, branch), blocks in rows.items()]
+
+
+def blocks_fused(report: Report) -> tuple[int, int]:
+    blocks = [block for graph in report.graphs for block in graph.attention]
+    return sum(block.fused for block in blocks), len(blocks)
+
+
+def total(counts: Iterable[Mapping[str, int]]) -> Counter[str]:
+    return sum(map(Counter, counts), Counter())
+
+
+def count_changes(before: Counter[str], after: Counter[str]) -> list[tuple[str, int, int]]:
+    """Each operator with its two counts: new ones first, then by how much they changed."""
+    rows = [(name, before[name], after[name]) for name in {*before, *after}]
+    return sorted(rows, key=lambda row: (row[1] > 0, -abs(row[2] - row[1]), -row[1], row[0]))

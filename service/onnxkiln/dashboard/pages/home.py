@@ -1,0 +1,106 @@
+"""The first page: the submit form above the list of jobs."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, get_args
+
+from fastapi import Request, Response
+
+from onnxkiln.api.state import OpenHome
+from onnxkiln.dashboard import attachments, form
+from onnxkiln.dashboard.commands import submit_command
+from onnxkiln.dashboard.rendering import go_to, page_router, render
+from onnxkiln_workers.contract.accuracy import DISTANCES, METRICS, RequestedPrecision
+from onnxkiln_workers.contract.errors import KilnError
+from onnxkiln_workers.contract.graphs import PASS_NAMES
+from onnxkiln_workers.contract.task_names import TASKS
+from onnxkiln_workers.jobs.heartbeats import living_workers
+from onnxkiln_workers.jobs.home import Home
+
+PAGE_SIZE = 25
+EXAMPLES = {
+    "sentence-transformers/all-MiniLM-L6-v2": "Sentence embeddings",
+    "distilbert/distilgpt2": "Text generation",
+    "google-t5/t5-small": "Translation and summaries",
+    "openai/whisper-tiny": "Speech recognition",
+}
+# By their value in the address: the label, the statuses and the verdict.
+FILTERS: dict[str, tuple[str, Any, Any]] = {
+    "": ("All", (), None),
+    "active": ("Active", ("queued", "running"), None),
+    "succeeded": ("Succeeded", ("succeeded",), None),
+    "missed": ("Missed a gate", ("succeeded",), "failed"),
+    "failed": ("Failed", ("failed",), None),
+    "cancelled": ("Cancelled", ("cancelled",), None),
+}
+
+router = page_router()
+
+
+@router.get("/")
+def show_home(request: Request, home: OpenHome, edit: str = "", model: str = "") -> Response:
+    values = {**form.BLANK, "model_id": model} if model else form.BLANK
+    if edit:
+        values = form.fill_form(home.jobs.get(edit).request)
+    return _page(request, home, values, replace(form.read_form(values), mistakes={}))
+
+
+@router.post("/")
+def submit(request: Request, home: OpenHome, sent: attachments.Posted) -> Response:
+    values, refusal = attachments.store(sent, home.jobs)
+    submission = form.read_form(values)
+    if refusal:
+        submission = replace(submission, mistakes=submission.mistakes | {"files": refusal})
+    elif submission.request:
+        try:
+            return go_to(f"/ui/jobs/{home.jobs.submit(submission.request).id}")
+        except KilnError as error:
+            submission = replace(submission, mistakes=form.mistakes_in(error))
+    return _page(request, home, values, submission)
+
+
+@router.post("/ui/command")
+def command(request: Request, values: form.Posted) -> dict[str, str]:
+    """The form as it is now, as `curl`."""
+    files = values["files"].split("/") if "files" in values else []  # No name holds a slash.
+    return {"command": _command(request, form.read_form(values), files)}
+
+
+def _command(request: Request, submission: form.Submission, files: Sequence[str] = ()) -> str:
+    return submit_command(request, {"model_id": "ORG/MODEL", **submission.body}, files)
+
+
+def _page(
+    request: Request, home: Home, values: form.Values, submission: form.Submission
+) -> Response:
+    query = request.query_params
+    search, cursor = query.get("q", "").strip()[:200], query.get("cursor") or None
+    shown = query.get("show", "") if query.get("show") in FILTERS else ""
+    _, statuses, verdict = FILTERS[shown]
+    page = home.jobs.page(statuses, cursor, PAGE_SIZE, search=search, verdict=verdict)
+    upload, gone = attachments.kept(values, home.jobs)
+    mistakes = {"files": gone, **submission.mistakes} if gone else submission.mistakes
+    return render(
+        request,
+        "home.html",
+        values=values,
+        mistakes=mistakes,
+        upload=upload,
+        max_form_bytes=int(home.settings.max_samples_bytes),
+        max_text_bytes=int(home.settings.max_request_bytes),
+        unfolded=bool({*submission.body, *mistakes} - {"model_id"}),
+        command=_command(request, submission),
+        tasks=TASKS,
+        precisions=get_args(RequestedPrecision),
+        metrics=METRICS,
+        distances=DISTANCES,
+        passes=PASS_NAMES,
+        gate_fields=form.GATE_FIELDS,
+        examples=EXAMPLES,
+        filters=FILTERS,
+        search=search,
+        shown=shown,
+        cursor=cursor,
+        page=page,
+        workers=len(living_workers(home.engine)),
+    )

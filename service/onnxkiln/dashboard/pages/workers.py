@@ -1,0 +1,14 @@
+"""The workers that are alive, and what each is doing."""
+
+from fastapi import Request, Response
+
+from onnxkiln.api.state import OpenHome
+from onnxkiln.dashboard.rendering import page_router, render
+from onnxkiln_workers.jobs.heartbeats import list_workers
+
+router = page_router()
+
+
+@router.get("/ui/workers")
+def show_workers(request: Request, home: OpenHome) -> Response:
+    return render(request, "workers.html", workers=list_workers(home.engine))

@@ -1,0 +1,138 @@
+"""The `/webhooks/` routes. Each proves its sender itself, so none is behind the API keys."""
+
+import json
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from pydantic import BaseModel, Field
+
+from onnxkiln.api.bodies import parse_json
+from onnxkiln.api.openapi import OPTIMIZE_BODY
+from onnxkiln.api.optimize import submit_once
+from onnxkiln.api.problems import documented
+from onnxkiln.api.state import OpenHome
+from onnxkiln.hooks import ci, github, gitlab, huggingface
+from onnxkiln.hooks.push import Ignored
+from onnxkiln.hooks.rules import PushSender, submissions_for
+from onnxkiln.hooks.trigger_file import load_rules
+from onnxkiln_workers.contract.errors import ErrorCode, KilnError
+from onnxkiln_workers.contract.job import Job, Sender, Trigger
+from onnxkiln_workers.jobs.courier import delivering
+from onnxkiln_workers.jobs.home import Home
+from onnxkiln_workers.jobs.submission import Receipt
+
+log = logging.getLogger(__name__)
+
+
+class WebhookAnswer(BaseModel):
+    jobs: list[Job] = Field(description="For a redelivery: those that the first delivery started.")
+    reason: str | None = Field(None, description="Why nothing was started.")
+
+
+@asynccontextmanager
+async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
+    home: Home = app.state.home
+    app.state.trigger_rules = load_rules(home.settings)
+    async with delivering(home.engine, home.settings):
+        yield
+
+
+router = APIRouter(
+    prefix="/webhooks",
+    tags=["webhooks"],
+    lifespan=_lifespan,
+    responses={
+        200: {"model": WebhookAnswer, "description": "An ignored event, or a redelivery."},
+        **documented(
+            ErrorCode.MALFORMED_REQUEST,
+            ErrorCode.UNAUTHORIZED,
+            ErrorCode.PATH_NOT_ALLOWED,
+            ErrorCode.WEBHOOK_OFF,
+            ErrorCode.REQUEST_TOO_LARGE,
+            ErrorCode.INVALID_VALUE,
+            ErrorCode.LIMIT_EXCEEDED,
+            ErrorCode.SAMPLES_NOT_FOUND,
+            ErrorCode.PROVIDER_UNAVAILABLE,
+            ErrorCode.QUEUE_FULL,
+            ErrorCode.UNAVAILABLE,
+        ),
+    },
+)
+_ANY_JSON = {"required": True, "content": {"application/json": {"schema": {"type": "object"}}}}
+_PUSH: dict[str, Any] = {"status_code": 202, "openapi_extra": {"requestBody": _ANY_JSON}}
+_RECEIVERS = {
+    "huggingface": huggingface.receive,
+    "github": github.receive,
+    "gitlab": gitlab.receive,
+}
+
+
+@router.post("/huggingface", summary="A push to the Hugging Face Hub", **_PUSH)
+async def huggingface_webhook(
+    request: Request, response: Response, home: OpenHome
+) -> WebhookAnswer:
+    """Optimizes the pushed commit. `X-Webhook-Secret` holds the secret."""
+    return await _on_push("huggingface", request, response, home)
+
+
+@router.post("/github", summary="A push to GitHub", **_PUSH)
+async def github_webhook(request: Request, response: Response, home: OpenHome) -> WebhookAnswer:
+    """Starts what the trigger file maps it to. `X-Hub-Signature-256` signs the body."""
+    return await _on_push("github", request, response, home)
+
+
+@router.post("/gitlab", summary="A push to GitLab", **_PUSH)
+async def gitlab_webhook(request: Request, response: Response, home: OpenHome) -> WebhookAnswer:
+    """Starts what the trigger file maps it to. `X-Gitlab-Token` holds the secret."""
+    return await _on_push("gitlab", request, response, home)
+
+
+@router.post(
+    "/ci",
+    summary="A request from any CI system",
+    status_code=202,
+    openapi_extra={"requestBody": OPTIMIZE_BODY},
+)
+async def ci_webhook(request: Request, response: Response, home: OpenHome) -> WebhookAnswer:
+    """The body of `POST /optimize`, signed as Standard Webhooks or sent with an API key."""
+    if not (home.settings.webhook_secret_ci or home.settings.api_keys):
+        raise _off("ci")
+    body, identity = await ci.receive(request, home.settings)
+    parsed, trigger = parse_json(body, home.settings), Trigger(sender="ci")
+    receipt = await run_in_threadpool(submit_once, home.jobs, parsed, identity, trigger)
+    return _answer(receipt, response)
+
+
+async def _on_push(
+    sender: PushSender, request: Request, response: Response, home: Home
+) -> WebhookAnswer:
+    secret = getattr(home.settings, f"webhook_secret_{sender}")
+    if secret is None:
+        raise _off(sender)
+    try:
+        push = await _RECEIVERS[sender](request, secret, home.settings)
+        submissions = submissions_for(sender, push, request.app.state.trigger_rules, home.settings)
+    except Ignored as reason:
+        log.info("A webhook from %s was ignored: %r", sender, str(reason))
+        response.status_code = 200
+        return WebhookAnswer(jobs=[], reason=str(reason))
+    key = json.dumps([sender, push.identity])
+    return _answer(await run_in_threadpool(home.jobs.submit_all, submissions, key), response)
+
+
+def _answer(receipt: Receipt, response: Response) -> WebhookAnswer:
+    if not receipt.repeated:
+        return WebhookAnswer(jobs=receipt.jobs)
+    response.status_code = 200
+    return WebhookAnswer(jobs=receipt.jobs, reason="This was delivered before; no job was started.")
+
+
+def _off(sender: Sender) -> KilnError:
+    return KilnError(
+        ErrorCode.WEBHOOK_OFF,
+        f"This webhook is off. Set ONNXKILN_WEBHOOK_SECRET_{sender.upper()} to turn it on.",
+    )

@@ -1,1 +1,0 @@
-"""Alembic's scripts. `workers.jobs.database` runs them at start-up."""

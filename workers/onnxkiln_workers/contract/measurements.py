@@ -1,0 +1,83 @@
+"""The figures in a report: parity with PyTorch, and speed against the plain export."""
+
+from collections.abc import Iterable
+
+from pydantic import BaseModel, Field
+
+from onnxkiln_workers.contract.graphs import Provider
+from onnxkiln_workers.contract.request import Workload
+
+
+class ParityCase(BaseModel):
+    name: str
+    output: str
+    error: float | None = Field(
+        description="Relative to the output's scale. Null where no number applies; see `detail`."
+    )
+    bound: float
+    passed: bool
+    detail: str | None = None
+
+
+class Parity(BaseModel):
+    passed: bool
+    cases: list[ParityCase]
+
+    @classmethod
+    def of(cls, cases: Iterable[ParityCase]) -> "Parity":
+        """A check that compared nothing has not passed."""
+        cases = list(cases)
+        return cls(passed=bool(cases) and all(case.passed for case in cases), cases=cases)
+
+    @classmethod
+    def join(cls, *parts: "Parity") -> "Parity":
+        cases = [case for part in parts for case in part.cases]
+        return cls(passed=bool(parts) and all(part.passed for part in parts), cases=cases)
+
+    @property
+    def failure(self) -> str | None:
+        """The first failed case, in a sentence."""
+        for case in self.cases:
+            if not case.passed:
+                off = f"off by {case.error:.1e} of its scale" if case.error is not None else None
+                cause = f"{off}, where {case.bound:.0e} is allowed" if off else case.detail
+                return f"In the case '{case.name}', {case.output}: {cause}."
+        return None if self.passed else "No case could be run."
+
+
+class Interval(BaseModel):
+    value: float
+    low: float
+    high: float
+
+
+class Timing(BaseModel):
+    runs: int
+    p50_ms: Interval
+    p90_ms: float | None = Field(description="Null where too few runs stand behind it.")
+    p99_ms: float | None = Field(description="Null where too few runs stand behind it.")
+    throughput: float = Field(description="In the workload's `throughput_unit`.")
+
+
+class WorkloadResult(BaseModel):
+    workload: Workload
+    throughput_unit: str
+    baseline: Timing
+    optimized: Timing
+    speedup: Interval
+
+
+class Footprint(BaseModel):
+    size_bytes: int
+    load_ms: float
+    nodes: int
+
+
+class Benchmark(BaseModel):
+    provider: Provider
+    threads: int
+    confidence: float
+    workloads: list[WorkloadResult]
+    speedup: Interval = Field(description="The geometric mean over the workloads.")
+    baseline: Footprint
+    optimized: Footprint

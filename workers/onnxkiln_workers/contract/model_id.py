@@ -1,0 +1,104 @@
+"""Read what people paste for a model: a Hub id, a Hub URL or a folder's absolute path."""
+
+import os
+import re
+from dataclasses import dataclass
+from urllib.parse import unquote
+
+from onnxkiln_workers.contract.errors import ErrorCode, KilnError
+from onnxkiln_workers.contract.urls import hide_credentials
+
+# The Hub's own rule for an owner or a name: 96 characters, no "-" or "." at either end.
+_NAME = r"\w(?:[\w.-]{0,94}\w)?"
+_HUB_ID = re.compile(rf"{_NAME}(?:/{_NAME})?", re.ASCII)
+_HUB_URL = re.compile(r"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/", re.IGNORECASE)
+_NOT_MODELS = ("datasets", "spaces", "collections", "papers", "docs", "blog")
+_FILE_PAGES = ("blob", "resolve", "raw", "blame")
+_REVISION_PAGES = ("tree", "commit", "commits")
+# What git forbids in the name of a ref, and what would change the meaning of a Hub URL.
+_BAD_IN_REVISION = re.compile(r"[\s~^:?*\[\\]|\.\.|//|@\{|^[/.-]|[/.]$")
+MAX_REVISION_LENGTH = 255
+MAX_PATH_LENGTH = 4096
+
+
+@dataclass(frozen=True)
+class ModelReference:
+    model_id: str
+    revision: str | None = None
+
+
+def is_local(model_id: str) -> bool:
+    return model_id.startswith("/")
+
+
+def parse_model_id(text: str) -> ModelReference:
+    text = text.strip()
+    if len(text) > MAX_PATH_LENGTH or not text.isprintable():
+        raise _malformed(text)
+    if is_local(text):
+        return ModelReference(text)
+    path = _path_on_hub(text)
+    reference = ModelReference(text.removesuffix("/")) if path is None else _from_url(path, text)
+    name = reference.model_id
+    if not _HUB_ID.fullmatch(name) or "--" in name or ".." in name or name.endswith(".git"):
+        raise _malformed(text)
+    return reference
+
+
+def parse_revision(text: str) -> str:
+    revision = text.strip()
+    fits = 0 < len(revision) <= MAX_REVISION_LENGTH and revision.isprintable()
+    if not fits or _BAD_IN_REVISION.search(revision):
+        raise KilnError(
+            ErrorCode.INVALID_VALUE,
+            f"{text[:80]!r} is not a revision. Give a branch, a tag or a commit hash, "
+            "or leave it out for the default branch.",
+        )
+    return revision
+
+
+def _path_on_hub(text: str) -> str | None:
+    if match := _HUB_URL.match(text):
+        return text[match.end() :]
+    endpoint = os.environ.get("HF_ENDPOINT", "").rstrip("/")
+    if endpoint and text.startswith(endpoint + "/"):
+        return text[len(endpoint) + 1 :]
+    return None
+
+
+def _from_url(path: str, url: str) -> ModelReference:
+    parts = [unquote(part) for part in re.split(r"[?#]", path)[0].split("/") if part]
+    if not parts or parts[0] in _NOT_MODELS:
+        raise KilnError(
+            ErrorCode.INVALID_MODEL_ID,
+            f"{_quoted(url)} is not a model's page. Give the URL of a model, or its id, "
+            "such as 'facebook/bart-base'.",
+        )
+    # Old models have no owner: /gpt2/tree/main.
+    pages = _REVISION_PAGES + _FILE_PAGES
+    ownerless = len(parts) > 2 and parts[1] in pages and parts[2] not in pages
+    length = 1 if ownerless else 2
+    model_id = "/".join(parts[:length]).removesuffix(".git")
+    page, *rest = parts[length:] or [""]
+    if not page or (page in _REVISION_PAGES and not rest):
+        return ModelReference(model_id)
+    if page not in pages or not rest:
+        raise _malformed(url)
+    if page in _FILE_PAGES:
+        rest = rest[:3] if rest[0] == "refs" else rest[:1]
+    # A branch may hold slashes. If the tail is a subfolder, the Hub refuses the revision, which
+    # is better than optimizing the model at the root in its place.
+    return ModelReference(model_id, parse_revision("/".join(rest)))
+
+
+def _malformed(text: str) -> KilnError:
+    return KilnError(
+        ErrorCode.INVALID_MODEL_ID,
+        f"{_quoted(text)} is not a model id. Give 'owner/name' (letters, digits, '-', '_' and "
+        "'.'), the model's Hub URL, or the absolute path of a folder.",
+    )
+
+
+def _quoted(text: str) -> str:
+    """A URL copied from `git clone` may hold a token."""
+    return repr(hide_credentials(text)[:120])

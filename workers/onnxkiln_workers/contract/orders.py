@@ -1,0 +1,58 @@
+"""What a parent and the pipeline's child process say to each other.
+
+The parent writes one order, as JSON, to the child's standard input. The child answers on its
+standard output with a line of JSON per message: progress, and at last one result.
+"""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field, TypeAdapter
+
+from onnxkiln_workers.contract.errors import ErrorInfo
+from onnxkiln_workers.contract.graphs import Provider
+from onnxkiln_workers.contract.progress import Download, Log, StageFinished, StageStarted
+from onnxkiln_workers.contract.report import Report, RewriteReport
+from onnxkiln_workers.contract.request import OptimizeRequest, PassSelection
+
+
+class OptimizeOrder(BaseModel):
+    type: Literal["optimize"] = "optimize"
+    request: OptimizeRequest
+    output: Path
+    scratch: Path
+    samples: Path | None = None  # Saved by `onnxkiln_workers.samples`.
+
+
+class RewriteOrder(BaseModel):
+    type: Literal["rewrite"] = "rewrite"
+    source: Path
+    target: Path
+    passes: PassSelection
+    provider: Provider
+    num_heads: int | None = Field(ge=1)
+    hidden_size: int | None = Field(ge=1)
+
+
+class Optimized(BaseModel):
+    type: Literal["optimized"] = "optimized"
+    report: Report
+
+
+class Rewritten(BaseModel):
+    type: Literal["rewritten"] = "rewritten"
+    report: RewriteReport
+
+
+class Failed(BaseModel):
+    type: Literal["failed"] = "failed"
+    error: ErrorInfo
+    report: Report | None = None
+
+
+Order = OptimizeOrder | RewriteOrder
+Result = Optimized | Rewritten | Failed
+Message = StageStarted | StageFinished | Download | Log | Result
+
+ORDER: TypeAdapter[Order] = TypeAdapter(Annotated[Order, Field(discriminator="type")])
+MESSAGE: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="type")])

@@ -1,0 +1,259 @@
+"""What a caller asks for. A request that validates is also normalised: equal jobs compare equal."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+
+from onnxkiln_workers.contract.accuracy import Bounds, RequestedPrecision
+from onnxkiln_workers.contract.errors import ErrorCode, KilnError
+from onnxkiln_workers.contract.gates import Gates
+from onnxkiln_workers.contract.graphs import PASS_NAMES, PassName, Provider
+from onnxkiln_workers.contract.model_id import is_local, parse_model_id, parse_revision
+from onnxkiln_workers.contract.task_names import canonical_task
+from onnxkiln_workers.contract.urls import parse_http_url
+
+# Above real use; they keep a slip of the hand from occupying a worker until the time-out.
+MAX_WORKLOADS = 32
+MAX_BATCH_SIZE = 1024
+MAX_LENGTH = 131_072
+MAX_WORKLOAD_TOKENS = 1_048_576
+
+Length = Annotated[int, Field(strict=True, ge=1, le=MAX_LENGTH)]
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class PassSelection(_Strict):
+    """Which graph passes run: all of them, unless one of these fields is given."""
+
+    skip: list[PassName] | None = Field(None, description="Run every pass but these.")
+    only: list[PassName] | None = Field(None, description="Run these passes alone.")
+
+    @model_validator(mode="after")
+    def _one_way(self) -> Self:
+        if self.skip is not None and self.only is not None:
+            raise ValueError("Give the passes to skip or the only passes to run, not both.")
+        return self
+
+    def names(self, default: tuple[PassName, ...] = PASS_NAMES) -> tuple[PassName, ...]:
+        chosen = default if self.only is None else self.only
+        return tuple(n for n in PASS_NAMES if n in chosen and n not in (self.skip or ()))
+
+
+class Workload(_Strict):
+    """One input shape to benchmark."""
+
+    name: str = Field(min_length=1, max_length=64, description="Its label in the report.")
+    lengths: list[Length] | None = Field(
+        None,
+        min_length=1,
+        max_length=MAX_BATCH_SIZE,
+        description="For text: the tokens in each row. Shorter rows are padded.",
+    )
+    batch_size: int | None = Field(
+        None,
+        strict=True,
+        ge=1,
+        le=MAX_BATCH_SIZE,
+        description="For images and audio, in place of `lengths`.",
+    )
+    cache_length: int = Field(
+        0,
+        strict=True,
+        ge=0,
+        le=MAX_LENGTH,
+        description="For generation: the tokens already in the KV cache.",
+    )
+
+    @field_validator("name")
+    @classmethod
+    def _readable(cls, name: str) -> str:
+        if not name.strip() or not name.isprintable():
+            raise ValueError("Give a name of visible characters, on one line.")
+        return name.strip()
+
+    @model_validator(mode="after")
+    def _one_shape(self) -> Self:
+        if (self.lengths is None) == (self.batch_size is None):
+            raise ValueError("Give either lengths (text) or batch_size (images and audio).")
+        rows = self.batch_size or len(self.lengths or ())
+        tokens = rows * (max(self.lengths or [1]) + self.cache_length)
+        if tokens > MAX_WORKLOAD_TOKENS:
+            raise ValueError(
+                f"With padding and cache it holds {tokens:,} tokens, and the limit is "
+                f"{MAX_WORKLOAD_TOKENS:,}. Use fewer or shorter rows."
+            )
+        return self
+
+
+class OptimizeRequest(_Strict):
+    """A model to export, optimize, check and benchmark."""
+
+    model_id: str = Field(
+        description="A Hub id, a Hub URL, or the absolute path of a folder on the server "
+        "under `ONNXKILN_MODEL_ROOTS`.",
+        examples=["facebook/bart-base"],
+    )
+    revision: str | None = Field(
+        None, description="A branch, tag or commit. Default: the URL's, else the main branch."
+    )
+    task: str | None = Field(
+        None,
+        description="Any of the Hub's or Optimum's names for the task. Default: inferred.",
+        examples=["text2text-generation"],
+    )
+    precision: RequestedPrecision = Field(
+        "fp32",
+        description="The type of the artifact's weights. `auto` delivers the fastest that passes "
+        "the accuracy check.",
+    )
+    provider: Provider = Field("cpu", description="Where the artifact will run, and is measured.")
+    logits: Literal["all", "last"] = Field(
+        "all", description="For text generation, `last` computes the last token's logits alone."
+    )
+    passes: PassSelection = PassSelection()
+    workloads: list[Workload] | None = Field(
+        None,
+        min_length=1,
+        max_length=MAX_WORKLOADS,
+        description="The shapes to benchmark. Default: some that suit the task.",
+    )
+    samples: list[str] | list[tuple[str, str]] | str | None = Field(
+        None,
+        description="For calibration and the accuracy check: texts, pairs of texts, or the id of "
+        "an upload. Default: a small built-in set.",
+    )
+    accuracy: Bounds | None = Field(
+        None,
+        description="Bounds by metric, in place of the defaults. A missed bound fails the job.",
+        examples=[{"top_token_agreement": 0.9}],
+    )
+    gates: Gates | None = Field(None, description="Limits that decide the job's `verdict`.")
+    callback_url: str | None = Field(
+        None, description="Receives the job when it has ended, signed as Standard Webhooks."
+    )
+    force: bool = Field(False, strict=True, description="Run again even if a result can be reused.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_revision_from_url(cls, data: Any) -> Any:
+        if not isinstance(data, dict) or not isinstance(data.get("model_id"), str):
+            return data
+        with suppress(KilnError):  # The field's own validator reports it.
+            named = parse_model_id(data["model_id"]).revision
+            given = data.get("revision")
+            if named and given is None:
+                return {**data, "revision": named}
+            if named and isinstance(given, str) and given.strip() != named:
+                raise ValueError(
+                    f"The URL names the revision {named!r}, but the revision is given as "
+                    f"{given[:80]!r}. Leave one of them out."
+                )
+        return data
+
+    @field_validator("model_id")
+    @classmethod
+    def _clean_model_id(cls, text: str) -> str:
+        with _as_field_error():
+            return parse_model_id(text).model_id
+
+    @field_validator("revision")
+    @classmethod
+    def _clean_revision(cls, text: str | None, info: ValidationInfo) -> str | None:
+        if text is None:
+            return None
+        if is_local(info.data.get("model_id", "")):
+            raise ValueError("A local folder has no revisions. Leave the revision out.")
+        with _as_field_error():
+            return parse_revision(text)
+
+    @field_validator("task")
+    @classmethod
+    def _clean_task(cls, name: str | None) -> str | None:
+        with _as_field_error():
+            return None if name is None else canonical_task(name)
+
+    @field_validator("logits")
+    @classmethod
+    def _suits_the_task(cls, logits: str, info: ValidationInfo) -> str:
+        with _as_field_error():
+            check_logits(logits, info.data.get("task"))
+        return logits
+
+    @field_validator("workloads")
+    @classmethod
+    def _distinct_names(cls, workloads: list[Workload] | None) -> list[Workload] | None:
+        names = [workload.name for workload in workloads or ()]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"Two are named {twice[0]!r}. Give each a name of its own.")
+        return workloads
+
+    @field_validator("samples", mode="before")
+    @classmethod
+    def _one_kind_of_sample(cls, samples: Any) -> Any:
+        return samples if samples is None else check_inline(samples)
+
+    @field_validator("accuracy")
+    @classmethod
+    def _possible_bounds(cls, bounds: Bounds | None) -> Bounds | None:
+        for metric, bound in (bounds or {}).items():
+            if bound > 1 and metric != "kl_divergence":
+                raise ValueError(f"{metric} lies between 0 and 1, and its bound is {bound:g}.")
+        return dict(sorted(bounds.items())) if bounds else None
+
+    @field_validator("gates")
+    @classmethod
+    def _known_workload(cls, gates: Gates | None, info: ValidationInfo) -> Gates | None:
+        # The default workloads depend on the model; a gate that names none of them fails later.
+        names = [workload.name for workload in info.data.get("workloads") or ()]
+        if gates and gates.workload and names and gates.workload not in names:
+            raise ValueError(
+                f"There is no workload {gates.workload!r}. The workloads are: {', '.join(names)}."
+            )
+        return gates
+
+    @field_validator("callback_url")
+    @classmethod
+    def _clean_callback_url(cls, text: str | None) -> str | None:
+        return None if text is None else str(parse_http_url(text))
+
+
+def check_inline(samples: Any) -> Any:
+    """One message for a wrong shape, where the union would give one for each of its members."""
+    if isinstance(samples, str):
+        if not re.fullmatch(r"[\w-]{1,128}", samples, re.ASCII):
+            raise ValueError("This is no id of an upload. Give texts as a list, even a single one.")
+        return samples
+    if not isinstance(samples, list) or not samples:
+        raise ValueError("Give a list of texts, a list of pairs of texts, or the id of an upload.")
+    paired = isinstance(samples[0], list | tuple)
+    for number, sample in enumerate(samples, 1):
+        texts = sample if paired and isinstance(sample, list | tuple) else [sample]
+        if len(texts) != 1 + paired or not all(isinstance(text, str) for text in texts):
+            kind = "pair of texts" if paired else "text"
+            raise ValueError(f"Sample {number} is no {kind}. Give only texts, or only pairs.")
+        if any(re.search("[\0\ud800-\udfff]", text) for text in texts):
+            raise ValueError(f"Sample {number} holds a NUL or half a surrogate pair. Remove it.")
+    return samples
+
+
+def check_logits(logits: str, task: str | None) -> None:
+    if logits == "last" and task not in (None, "text-generation"):
+        raise KilnError(
+            ErrorCode.INVALID_VALUE,
+            f"Last-token logits are for text-generation, and the task is {task}. Leave logits out.",
+        )
+
+
+@contextmanager
+def _as_field_error() -> Iterator[None]:
+    """Pydantic collects only ValueErrors; the cause keeps the code."""
+    try:
+        yield
+    except KilnError as error:
+        raise ValueError(error.message) from error

@@ -1,0 +1,263 @@
+"""The service's settings, read from `ONNXKILN_*` variables."""
+
+import base64
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import ByteSize, Field, SecretStr, ValidationError, ValidationInfo, field_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from onnxkiln_workers.contract.errors import ErrorCode, KilnError
+from onnxkiln_workers.contract.request import (
+    MAX_BATCH_SIZE,
+    MAX_LENGTH,
+    MAX_WORKLOAD_TOKENS,
+    MAX_WORKLOADS,
+)
+from onnxkiln_workers.contract.samples import SampleLimits
+from onnxkiln_workers.contract.urls import parse_base_url, plain_host
+
+PREFIX = "ONNXKILN_"
+# The pipeline reads these itself, so they are handed to its process.
+PIPELINE_VARIABLES = ("ONNXKILN_BENCHMARK_LOCK", "ONNXKILN_MAX_MODEL_BYTES")
+# Pydantic's parser goes no deeper.
+_DEEPEST_JSON = 200
+_LONGEST_DAYS = 36_500  # Far more would overflow a date.
+
+LogFormat = Literal["auto", "json", "text"]
+Size = Annotated[ByteSize, Field(gt=0)]  # Bytes, or with a unit: 20GB, 512MiB.
+Days = Annotated[float, Field(gt=0, le=_LONGEST_DAYS)]
+
+
+def _default_home() -> Path:
+    return Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share") / "onnxkiln"
+
+
+class PipelineSettings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix=PREFIX, env_ignore_empty=True, frozen=True)
+
+    max_model_bytes: Size = ByteSize(100 * 10**9)
+
+
+class Settings(PipelineSettings):
+    home: Path = Field(default_factory=_default_home)
+    database_url: SecretStr | None = None
+    storage_url: str | None = None
+    log_format: LogFormat = "auto"
+    api_keys: Annotated[tuple[SecretStr, ...], NoDecode] = ()
+    allowed_hosts: Annotated[tuple[str, ...], NoDecode] = ()
+    model_roots: Annotated[tuple[Path, ...], NoDecode] = ()
+    job_timeout_seconds: float = Field(2 * 3600, gt=0, allow_inf_nan=False)
+    triggers_file: Path | None = None
+    webhook_secret_huggingface: SecretStr | None = None
+    webhook_secret_github: SecretStr | None = None
+    webhook_secret_gitlab: SecretStr | None = None
+    webhook_secret_ci: SecretStr | None = None
+    callback_secret: SecretStr | None = None  # After the inbound secrets: it is checked on them.
+    callback_hosts: Annotated[tuple[str, ...], NoDecode] = ()
+    github_token: SecretStr | None = None
+    github_api_url: str = "https://api.github.com"
+    public_url: str | None = None
+
+    max_request_bytes: Size = ByteSize(8 << 20)
+    max_webhook_bytes: Size = ByteSize(25 << 20)  # GitHub sends no more.
+    max_json_depth: int = Field(_DEEPEST_JSON, ge=4, le=_DEEPEST_JSON)  # A request has 4 levels.
+    max_samples: int = Field(SampleLimits.count, ge=1)
+    max_sample_characters: int = Field(SampleLimits.characters, ge=1)
+    max_samples_bytes: Size = ByteSize(SampleLimits.bytes)
+    max_sample_pixels: int = Field(SampleLimits.pixels, ge=1)
+    max_sample_seconds: float = Field(SampleLimits.seconds, gt=0, allow_inf_nan=False)
+    # The request's own bounds cannot be raised; stored requests are read under those alone.
+    max_workloads: int = Field(MAX_WORKLOADS, ge=1, le=MAX_WORKLOADS)
+    max_batch_size: int = Field(MAX_BATCH_SIZE, ge=1, le=MAX_BATCH_SIZE)
+    max_length: int = Field(MAX_LENGTH, ge=1, le=MAX_LENGTH)
+    max_workload_tokens: int = Field(MAX_WORKLOAD_TOKENS, ge=1, le=MAX_WORKLOAD_TOKENS)
+    max_queued_jobs: int = Field(1000, ge=1)
+    job_memory_bytes: Size | None = None
+
+    artifact_retention_days: Days | None = None
+    artifact_retention_bytes: Size | None = None
+    upload_retention_days: Days = 30
+    model_cache_retention_days: Days | None = None
+    model_cache_retention_bytes: Size | None = None
+
+    @property
+    def sample_limits(self) -> SampleLimits:
+        return SampleLimits(
+            count=self.max_samples,
+            characters=self.max_sample_characters,
+            bytes=self.max_samples_bytes,
+            pixels=self.max_sample_pixels,
+            seconds=self.max_sample_seconds,
+        )
+
+    @field_validator("database_url")
+    @classmethod
+    def _postgresql(cls, url: SecretStr | None) -> SecretStr | None:
+        if url is None:
+            return None
+        text = url.get_secret_value().strip()
+        if not re.fullmatch(r"postgres(ql)?(\+psycopg)?://\S*", text):
+            raise ValueError(
+                "it should be postgresql://USER:PASSWORD@HOST/DATABASE; unset it to use SQLite"
+            )
+        return SecretStr(text)
+
+    @field_validator("storage_url")
+    @classmethod
+    def _bucket(cls, url: str | None) -> str | None:
+        if url is None:
+            return None
+        if not re.fullmatch(r"s3://[A-Za-z0-9._-]+(/[^\s?#]*)?", url.strip()):
+            raise ValueError(
+                "it should be s3://BUCKET or s3://BUCKET/PREFIX; the keys and the server's address "
+                "go in AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL"
+            )
+        return url.strip().rstrip("/")
+
+    @field_validator("home")
+    @classmethod
+    def _absolute(cls, home: Path) -> Path:
+        return _resolve(home)
+
+    @field_validator("api_keys", mode="before")
+    @classmethod
+    def _split_keys(cls, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        keys = _split(value, ",")
+        if not keys:
+            raise ValueError("it is set but holds no key; list keys with commas, or unset it")
+        if not all(re.fullmatch(r"[!-~]+", key) for key in keys):
+            raise ValueError("a key is ASCII without spaces; separate keys with commas")
+        return keys
+
+    @field_validator("allowed_hosts", mode="before")
+    @classmethod
+    def _split_allowed_hosts(cls, value: Any) -> Any:
+        try:
+            return list(map(_host_pattern, _split(value, ",") if isinstance(value, str) else value))
+        except ValueError:
+            raise ValueError(
+                "list host names, *.example.com or * with commas, without a scheme or port"
+            ) from None
+
+    @field_validator("model_roots", mode="before")
+    @classmethod
+    def _split_roots(cls, value: Any) -> Any:
+        return _split(value, "[,:]") if isinstance(value, str) else value
+
+    @field_validator("model_roots")
+    @classmethod
+    def _existing_roots(cls, roots: tuple[Path, ...]) -> tuple[Path, ...]:
+        roots = tuple(map(_resolve, roots))
+        for root in roots:
+            if not os.path.isdir(root):  # noqa: PTH112  (Path.is_dir raises without permission)
+                raise ValueError(f"{root} is not a folder; create it or take it off the list")
+        return roots
+
+    @field_validator(
+        *("webhook_secret_huggingface", "webhook_secret_github", "webhook_secret_gitlab"),
+        *("webhook_secret_ci", "callback_secret", "github_token"),
+    )
+    @classmethod
+    def _clean_secret(cls, secret: SecretStr | None, info: ValidationInfo) -> SecretStr | None:
+        if secret is None:
+            return None
+        text = secret.get_secret_value().strip()  # One read from a file ends in a line break.
+        if not text or not text.isprintable():
+            raise ValueError("it should be visible characters on one line")
+        if info.field_name == "github_token" and not re.fullmatch(r"[!-~]+", text):
+            raise ValueError("a token is ASCII without spaces")
+        if info.field_name in ("webhook_secret_ci", "callback_secret") and not _signing_key(text):
+            raise ValueError(
+                "it should be whsec_ and then base64; make one with "
+                "`echo whsec_$(openssl rand -base64 32)`"
+            )
+        return SecretStr(text)
+
+    @field_validator("callback_secret")
+    @classmethod
+    def _outbound_only(cls, secret: SecretStr | None, info: ValidationInfo) -> SecretStr | None:
+        inbound = [value for name, value in info.data.items() if name.startswith("webhook_secret")]
+        others = filter(None, [*inbound, *info.data.get("api_keys", ())])
+        keys = {_signing_key(other.get_secret_value()) for other in others}
+        if secret and _signing_key(secret.get_secret_value()) in keys:
+            raise ValueError(
+                "it is also a webhook secret or an API key, so whoever receives callbacks could "
+                "start jobs; give it a value of its own"
+            )
+        return secret
+
+    @field_validator("callback_hosts", mode="before")
+    @classmethod
+    def _split_callback_hosts(cls, value: Any) -> Any:
+        try:
+            return list(map(plain_host, _split(value, ",") if isinstance(value, str) else value))
+        except ValueError:
+            raise ValueError(
+                "list host names or addresses with commas, without a scheme, port or wildcard"
+            ) from None
+
+    @field_validator("github_api_url", "public_url")
+    @classmethod
+    def _base_url(cls, text: str | None) -> str | None:
+        try:
+            return text and parse_base_url(text)
+        except ValueError as error:
+            advice = str(error).removesuffix(".")
+            raise ValueError(advice[0].lower() + advice[1:]) from None
+
+
+Loaded = TypeVar("Loaded", bound=PipelineSettings)
+
+
+def load_settings() -> Settings:
+    return _load(Settings)
+
+
+def load_pipeline_settings() -> PipelineSettings:
+    return _load(PipelineSettings)
+
+
+def _load(kind: type[Loaded]) -> Loaded:
+    try:
+        return kind()
+    except ValidationError as error:
+        # Never the value: it may be a key.
+        finding = error.errors()[0]
+        name = variable(str(finding["loc"][0]))
+        reason = finding["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+        raise KilnError(ErrorCode.INVALID_SETTING, f"{name} is wrong: {reason}.") from None
+
+
+def variable(setting: str) -> str:
+    return PREFIX + setting.upper()
+
+
+def unknown_variables() -> list[str]:
+    """The variables that look like settings and are none."""
+    known = {*map(variable, Settings.model_fields), *PIPELINE_VARIABLES}
+    return sorted(name for name in os.environ if name.startswith(PREFIX) and name not in known)
+
+
+def _split(text: str, separator: str) -> list[str]:
+    return [part.strip() for part in re.split(separator, text) if part.strip()]
+
+
+def _host_pattern(text: str) -> str:
+    if text.startswith("*."):
+        return "*." + plain_host(text[2:])
+    return text if text == "*" else plain_host(text)
+
+
+def _signing_key(secret: str) -> bytes | None:
+    """The key in a Standard Webhooks secret."""
+    found = re.fullmatch(r"whsec_([A-Za-z0-9+/]+)={0,2}", secret)
+    return base64.b64decode(found[1] + "==") if found and len(found[1]) % 4 != 1 else None
+
+
+def _resolve(path: Path) -> Path:
+    return Path(os.path.realpath(os.path.expanduser(path)))  # noqa: PTH111  (never raises)

@@ -1,0 +1,58 @@
+"""Find the job that `max_regression` compares with."""
+
+from typing import Any
+
+import sqlalchemy as sa
+
+from onnxkiln_workers.contract.job import Job
+from onnxkiln_workers.contract.model_id import is_local
+from onnxkiln_workers.contract.report import Report
+from onnxkiln_workers.contract.request import OptimizeRequest
+from onnxkiln_workers.jobs.gates import Baseline
+from onnxkiln_workers.jobs.records import as_job, find_row
+from onnxkiln_workers.jobs.tables import jobs, reports
+
+# The request's fields that do not change what is built or how it is measured.
+_NOT_OPTIONS = {"model_id", "revision", "gates", "callback_url", "force"}
+
+
+def options_of(request: OptimizeRequest) -> dict[str, Any]:
+    passes = request.passes.names()  # What is done, however the request spelled it.
+    return request.model_dump(mode="json", exclude=_NOT_OPTIONS) | {"passes": passes}
+
+
+def find_baseline(connection: sa.Connection, job: Job, report: Report) -> Baseline | None:
+    """The latest job that passed for another commit, with the same options and kind of machine."""
+    commit, model_id = _commit(job, report.source.commit), job.request.model_id
+    if commit is None:
+        return None
+    stored = jobs.c.model_id
+    same_model = (  # The Hub ignores letter case.
+        stored == model_id if is_local(model_id) else sa.func.lower(stored) == model_id.lower()
+    )
+    options, machine = _options(job, report.source.task), _machine(report)
+    query = sa.select(jobs.c.id).where(jobs.c.verdict == "passed", same_model)
+    for other_id in connection.scalars(query.order_by(jobs.c.number.desc())).all():
+        row = find_row(connection, other_id)
+        if row is None or (other := as_job(row)).summary is None:  # Deleted just now.
+            continue
+        its_commit = _commit(other, other.summary.commit)
+        if its_commit in (None, commit) or _options(other, other.summary.task) != options:
+            continue
+        body = connection.scalar(sa.select(reports.c.body).where(reports.c.job_id == other_id))
+        if its_commit and body and _machine(its := Report.model_validate_json(body)) == machine:
+            return Baseline(other_id, its_commit, its)
+    return None
+
+
+def _commit(job: Job, built: str | None) -> str | None:
+    """A local folder has no commit of its own, but the push that triggered its job has one."""
+    return built or (job.trigger.commit if job.trigger else None)
+
+
+def _options(job: Job, task: str) -> dict[str, Any]:
+    return options_of(job.request) | {"task": task}
+
+
+def _machine(report: Report) -> dict[str, Any]:
+    return report.machine.model_dump(exclude={"memory_bytes"})

@@ -1,0 +1,163 @@
+"""Judge a report against a request's gates.
+
+A speed gate fails only when the whole confidence interval lies beyond its limit, so noise alone
+fails no build.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from onnxkiln_workers.contract.gates import GateResult, Gates
+from onnxkiln_workers.contract.measurements import Interval, WorkloadResult
+from onnxkiln_workers.contract.report import Report
+
+
+@dataclass(frozen=True)
+class Baseline:
+    job_id: str
+    commit: str
+    report: Report
+
+
+@dataclass(frozen=True)
+class _Scale:
+    """How a speed gate's figure is named and written."""
+
+    noun: str
+    form: str
+    at_least: bool = False
+
+
+_SCALES = {
+    "min_speedup": _Scale("speed-up", "{:.3f}x", at_least=True),
+    "max_latency_ms": _Scale("median latency", "{:.3f} ms"),
+    "max_regression": _Scale("change in median latency", "{:+.1%}"),
+}
+
+
+def judge(
+    gates: Gates | None, report: Report, baseline: Baseline | None = None
+) -> list[GateResult]:
+    if gates is None:
+        return []
+    results = []
+    for gate, limit in gates.model_dump(exclude_none=True, exclude={"workload"}).items():
+        if gate in _SCALES:
+            results.append(_speed(gate, limit, gates.workload, report, baseline))
+        else:
+            check = {"max_size_bytes": _size, "min_fused_share": _fused_share}[gate]
+            results.append(check(limit, report))
+    return results
+
+
+def _size(limit: float, report: Report) -> GateResult:
+    size = sum(file.size_bytes for file in report.files)
+    return GateResult(
+        gate="max_size_bytes",
+        verdict=_verdict(size <= limit),
+        limit=limit,
+        measured=size,
+        message=f"The artifact's files hold {size:,} bytes; the most allowed is {limit:,}.",
+    )
+
+
+def _fused_share(limit: float, report: Report) -> GateResult:
+    blocks = [block for graph in report.graphs for block in graph.attention]
+    if not blocks:
+        message = "The model has no attention blocks."
+        return GateResult(gate="min_fused_share", verdict="skipped", limit=limit, message=message)
+    fused = sum(block.fused for block in blocks)
+    share = fused / len(blocks)
+    return GateResult(
+        gate="min_fused_share",
+        verdict=_verdict(share >= limit),
+        limit=limit,
+        measured=share,
+        message=f"{fused} of {len(blocks)} attention blocks are fused ({share:.1%}); "
+        f"the least allowed is {limit:.1%}.",
+    )
+
+
+def _speed(
+    gate: str, limit: float, named: str | None, report: Report, baseline: Baseline | None
+) -> GateResult:
+    measured = _workloads(report)
+    chosen = [result for result in measured if named in (None, result.workload.name)]
+    if not chosen:
+        names = ", ".join(result.workload.name for result in measured)
+        message = f"There is no workload {named!r}. The workloads are: {names}."
+        message = message if measured else "No workload was measured."
+        return GateResult(gate=gate, verdict="failed", limit=limit, workload=named, message=message)
+    if gate == "max_regression":
+        return _regression(limit, chosen, baseline)
+    figures = {
+        result.workload.name: result.speedup if gate == "min_speedup" else result.optimized.p50_ms
+        for result in chosen
+    }
+    return _worst(gate, limit, figures)
+
+
+def _regression(
+    limit: float, chosen: Sequence[WorkloadResult], baseline: Baseline | None
+) -> GateResult:
+    gate = "max_regression"
+    if baseline is None:
+        message = (
+            "There is no baseline: no job for another commit of this model, with the same "
+            "options and kind of machine, has passed."
+        )
+        return GateResult(gate=gate, verdict="skipped", limit=limit, message=message)
+    figures = {
+        now.workload.name: _change(then.optimized.p50_ms, now.optimized.p50_ms)
+        for now in chosen
+        for then in _workloads(baseline.report)
+        if then.workload == now.workload  # The default shapes follow the model's maximum length.
+    }
+    if figures:
+        result = _worst(gate, limit, figures)
+    else:
+        message = "The baseline was measured on other shapes."
+        result = GateResult(gate=gate, verdict="skipped", limit=limit, message=message)
+    message = f"{result.message} The baseline is commit {baseline.commit[:8]}."
+    return result.model_copy(update={"baseline_job_id": baseline.job_id, "message": message})
+
+
+def _change(then: Interval, now: Interval) -> Interval:
+    return Interval(
+        value=now.value / then.value - 1, low=now.low / then.high - 1, high=now.high / then.low - 1
+    )
+
+
+def _worst(gate: str, limit: float, figures: dict[str, Interval]) -> GateResult:
+    scale = _SCALES[gate]
+    sign = -1 if scale.at_least else 1
+
+    def beyond(value: float) -> bool:
+        return sign * value > sign * limit
+
+    def missed(figure: Interval) -> bool:
+        return beyond(figure.low) and beyond(figure.high)
+
+    name, figure = max(figures.items(), key=lambda entry: (missed(entry[1]), sign * entry[1].value))
+    value, low, high, bound = map(scale.form.format, (figure.value, figure.low, figure.high, limit))
+    noise = ", which is within the noise" if beyond(figure.value) and not missed(figure) else ""
+    return GateResult(
+        gate=gate,
+        verdict=_verdict(not missed(figure)),
+        limit=limit,
+        measured=figure.value,
+        low=figure.low,
+        high=figure.high,
+        workload=name,
+        message=f"The {scale.noun} on {name!r} is {value} ({low} to {high}); "
+        f"the {'least' if scale.at_least else 'most'} allowed is {bound}{noise}.",
+    )
+
+
+def _workloads(report: Report) -> list[WorkloadResult]:
+    return report.benchmark.workloads if report.benchmark else []
+
+
+def _verdict(passed: bool) -> Literal["passed", "failed"]:
+    return "passed" if passed else "failed"

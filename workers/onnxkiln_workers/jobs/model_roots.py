@@ -1,0 +1,57 @@
+"""Which local folders a request may name."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from onnxkiln_workers.contract.errors import ErrorCode, KilnError
+from onnxkiln_workers.contract.model_id import is_local
+from onnxkiln_workers.contract.request import OptimizeRequest
+
+
+def admit(request: OptimizeRequest, roots: Sequence[Path]) -> OptimizeRequest:
+    """The request, with a local folder under its real path; refused if that leaves the roots."""
+    if not is_local(request.model_id):
+        return request
+    folder = Path(os.path.realpath(request.model_id))
+    # Before asking whether it exists, so that the answer tells nothing about other folders.
+    if not _within(folder, roots):
+        raise KilnError(
+            ErrorCode.PATH_NOT_ALLOWED,
+            f"{request.model_id[:200]!r} is not under a folder that this service may read. "
+            "Give a Hub id, or add the folder to ONNXKILN_MODEL_ROOTS of the API and the workers.",
+        )
+    if not os.path.isdir(folder):  # noqa: PTH112  (Path.is_dir raises on a name too long)
+        raise KilnError(
+            ErrorCode.MODEL_NOT_FOUND,
+            f"There is no folder {request.model_id[:200]!r} on the server. "
+            "Give the folder that holds the model's config.json.",
+        )
+    if link := _link_that_leaves(folder, roots):
+        raise KilnError(
+            ErrorCode.PATH_NOT_ALLOWED,
+            f"{str(link)!r} is a link that leads out of ONNXKILN_MODEL_ROOTS. "
+            "Replace it with a copy, or add its target's folder to that setting.",
+        )
+    return request.model_copy(update={"model_id": str(folder)})
+
+
+def _within(path: Path, roots: Sequence[Path]) -> bool:
+    return any(path.is_relative_to(root) for root in roots)
+
+
+def _link_that_leaves(folder: Path, roots: Sequence[Path]) -> Path | None:
+    pending, seen = [folder], {folder}
+    while pending:
+        for parent, folders, files in os.walk(pending.pop()):
+            for name in folders + files:
+                entry = Path(parent, name)
+                if not os.path.islink(entry):  # noqa: PTH114
+                    continue
+                target = Path(os.path.realpath(entry))
+                if not _within(target, roots):
+                    return entry
+                if target not in seen:
+                    seen.add(target)
+                    pending.append(target)
+    return None

@@ -1,0 +1,130 @@
+"""Name the files that a request stands for: a Hub model's commit, or the hash of a folder.
+
+The name serves reuse alone. Where it cannot be had, or not in time, it is None and the job runs.
+"""
+
+import hashlib
+import json
+import logging
+import os
+import re
+import stat
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+import huggingface_hub as hf
+
+from onnxkiln_workers.contract.model_id import is_local
+from onnxkiln_workers.contract.request import OptimizeRequest
+
+# GitHub waits 10 s for the answer to a webhook.
+PATIENCE_SECONDS = 3.0
+# Far more than a model has. It also ends a walk through links that form a loop.
+_MAX_ENTRIES = 10_000
+# File times move in ticks of up to 2 s, so a second write within one leaves no trace in them.
+_SETTLED_NANOSECONDS = 2 * 10**9
+_REMEMBERED_FOLDERS = 256
+
+log = logging.getLogger(__name__)
+
+
+class FileState(NamedTuple):
+    name: str
+    size: int
+    inode: int
+    modified: int
+    changed: int  # Unlike `modified`, no program can set it back.
+
+
+Listing = tuple[FileState, ...]
+
+
+def identify(requests: Sequence[OptimizeRequest]) -> list[str | None]:
+    lookups = [
+        _in_background(_identify, request.model_id, request.revision) for request in requests
+    ]
+    wait(lookups, PATIENCE_SECONDS)
+    return [lookup.result() if lookup.done() else None for lookup in lookups]
+
+
+def list_folder(folder: str) -> Listing | None:
+    """Its files, but for those in hidden folders such as `.git`."""
+    found, pending, entries = [], [Path(folder)], 0
+    try:
+        while pending:
+            for path in pending.pop().iterdir():
+                if (entries := entries + 1) > _MAX_ENTRIES:
+                    return None
+                about = path.stat()
+                if stat.S_ISDIR(about.st_mode) and not path.name.startswith("."):
+                    pending.append(path)
+                elif stat.S_ISREG(about.st_mode):
+                    name, times = (
+                        str(path.relative_to(folder)),
+                        (about.st_mtime_ns, about.st_ctime_ns),
+                    )
+                    found.append(FileState(name, about.st_size, about.st_ino, *times))
+    except OSError:
+        return None
+    return tuple(sorted(found))
+
+
+def hash_folder(folder: str, listing: Listing | None) -> str | None:
+    """The hash of the listed files' names and contents; None if they have changed since."""
+    if listing is None or listing != list_folder(folder):
+        return None
+    newest = max((file.changed for file in listing), default=0)
+    if time.time_ns() - newest < _SETTLED_NANOSECONDS:
+        return _hash(folder, listing)
+    return _hashing(folder, listing).result()
+
+
+def _identify(model_id: str, revision: str | None) -> str | None:
+    if is_local(model_id):
+        return hash_folder(model_id, list_folder(model_id))
+    if revision and re.fullmatch(r"[0-9a-f]{40}", revision):
+        return revision
+    api = hf.HfApi(endpoint=os.environ.get("HF_ENDPOINT", "").rstrip("/") or None)
+    return api.model_info(model_id, revision=revision, timeout=PATIENCE_SECONDS).sha or None
+
+
+@lru_cache(_REMEMBERED_FOLDERS)
+def _hashing(folder: str, listing: Listing) -> Future[str | None]:
+    """A large folder is read once, however many ask, and although the first did not wait."""
+    return _in_background(_hash, folder, listing)
+
+
+def _hash(folder: str, listing: Listing) -> str | None:
+    digests = {}
+    try:
+        for entry in listing:
+            with Path(folder, entry.name).open("rb") as file:
+                digests[entry.name] = hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError:
+        return None
+    if listing != list_folder(folder):
+        return None
+    return hashlib.sha256(json.dumps(digests).encode()).hexdigest()
+
+
+def _in_background(
+    work: Callable[..., str | None], model: str, *more: object
+) -> Future[str | None]:
+    """On a daemon thread: an executor's would keep a stopped process alive."""
+    result: Future[str | None] = Future()
+
+    def run() -> None:
+        try:
+            result.set_result(work(model, *more))
+        except Exception as error:  # If it matters, the job will fail and say why.
+            # Not the error's text: it can hold a proxy's password.
+            log.info("No commit or hash of %s (%s); it will run.", model, type(error).__name__)
+            result.set_result(None)
+
+    threading.Thread(target=run, daemon=True).start()
+    return result

@@ -1,0 +1,92 @@
+"""The pass: try every attention Softmax, and account for each."""
+
+from functools import cache, partial
+
+import onnx_ir as ir
+
+from onnxkiln_workers.contract.graphs import AttentionBlock
+from onnxkiln_workers.passes.analysis import dims, layout, nodes
+from onnxkiln_workers.passes.analysis.facts import Facts, HeadHint
+from onnxkiln_workers.passes.attention.block import Block, Refusal, UnknownHeads
+from onnxkiln_workers.passes.attention.candidates import is_attention
+from onnxkiln_workers.passes.attention.lower import Lowering
+from onnxkiln_workers.passes.attention.mask import understand
+from onnxkiln_workers.passes.attention.products import UNKNOWN_SHAPES
+from onnxkiln_workers.passes.attention.recognise import recognise
+from onnxkiln_workers.passes.editing.builder import UnreadableSize, editing
+from onnxkiln_workers.passes.options import Outcome, PassOptions
+
+
+def fuse_attention(model: ir.Model, options: PassOptions) -> Outcome:
+    if not any(nodes.kind(node) == "Softmax" for node in model.graph.all_nodes()):
+        return Outcome()
+    entries = _sweep(model, options, None)
+    open_heads = {UnknownHeads.REASON, UNKNOWN_SHAPES} & {e.reason for e in entries.values()}
+    if open_heads and (options.num_heads or options.hidden_size):
+        entries |= _sweep(model, options, HeadHint(options.num_heads, options.hidden_size))
+    outcome = Outcome(attention=list(entries.values()))
+    outcome.changes["blocks fused"] = sum(entry.fused for entry in outcome.attention)
+    return outcome
+
+
+def list_blocks(model: ir.Model, reason: str) -> list[AttentionBlock]:
+    """The model's attention blocks, all left unfused for this reason."""
+    facts = Facts(model)
+    return [
+        AttentionBlock(name=nodes.label(node), branch=branch, fused=False, reason=reason)
+        for graph, branch in nodes.scopes(model.graph)
+        for node in graph
+        if nodes.kind(node) == "Softmax" and is_attention(facts, node)
+    ]
+
+
+def _sweep(
+    model: ir.Model, options: PassOptions, hint: HeadHint | None
+) -> dict[ir.Node, AttentionBlock]:
+    certain = Facts(model)
+    facts = certain.hoping(hint)
+    entries = {}
+    with editing(facts) as builders:
+        for builder in builders:
+            lowering = Lowering(builder, options, cache(partial(understand, facts)))
+            # Decided up front: once a block is fused, its product no longer shows.
+            for softmax in [node for node in builder.find("Softmax") if is_attention(facts, node)]:
+                entry = AttentionBlock(
+                    name=nodes.label(softmax), branch=builder.branch, fused=False
+                )
+                try:
+                    block = _recognise_with_hint(facts, softmax)
+                    entry = lowering.lower(block, entry, _has_two_batch_sizes(certain, block))
+                except Refusal as refusal:
+                    entry.reason = str(refusal)
+                except UnreadableSize:
+                    entry.reason = UNKNOWN_SHAPES
+                entries[softmax] = entry
+    return entries
+
+
+def _recognise_with_hint(facts: Facts, softmax: ir.Node) -> Block:
+    """Where the heads come in as axes of their own with symbolic sizes, the hint names those."""
+    try:
+        return recognise(facts, softmax)
+    except UnknownHeads as unknown:
+        if facts.hint is None:
+            raise
+        count, size = (n if isinstance(n, int) else 0 for n in unknown.sizes[:2])
+        width = facts.hint.hidden_size or 0
+        count = count or facts.hint.num_heads or (size and width // size)
+        size = size or (count and width // count)
+        for open_size, number in zip(unknown.sizes, (count, size, size), strict=True):
+            if (name := dims.lone_symbol(open_size)) and number:
+                facts.symbols.equal[name] = number
+        return recognise(facts, softmax)
+
+
+def _has_two_batch_sizes(certain: Facts, block: Block) -> bool:
+    rows = {(certain.shape(view.value) or (1,))[0] for view in (block.query, block.key)}
+    on_first_axis = all(
+        layout.same(view.layout[:1], [block.batch]) for view in (block.query, block.key)
+    )
+    origins = [certain.origins.get(dims.lone_symbol(size) or "") for size in rows]
+    are_fed = all(origin and origin[0].is_graph_input() for origin in origins)
+    return len(rows) == 2 and are_fed and on_first_axis

@@ -1,0 +1,212 @@
+"""Replace a recognised block by the operator that suits it.
+
+MultiHeadAttention takes what it can. The standard Attention takes the rest: grouped keys, soft
+caps, guarded per-head biases, and what `cuda` or the options ask for. GroupQueryAttention is not
+used: it fails on several new tokens over a cache in a batch, and with a growing cache it is the
+slowest of the three on a CPU.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from onnxkiln_workers.contract.graphs import AttentionBlock
+from onnxkiln_workers.passes.analysis import layout, nodes
+from onnxkiln_workers.passes.analysis.layout import Layout, View
+from onnxkiln_workers.passes.attention import cuda, masking
+from onnxkiln_workers.passes.attention.bias import build_bias, lowest, place
+from onnxkiln_workers.passes.attention.block import Block, Refusal, count
+from onnxkiln_workers.passes.attention.mask import Mask
+from onnxkiln_workers.passes.attention.masking import Masking
+from onnxkiln_workers.passes.editing import opset
+from onnxkiln_workers.passes.editing.builder import Builder
+from onnxkiln_workers.passes.options import PassOptions
+
+
+class Lowering:
+    """Lowers the blocks of one graph, in order."""
+
+    def __init__(
+        self, builder: Builder, options: PassOptions, understand: Callable[..., Mask | None]
+    ) -> None:
+        self._builder, self._provider, self._understand = builder, options.provider, understand
+        self._prefers_standard = options.is_one_stack and options.provider == "cpu"
+        self._position = {node: index for index, node in enumerate(builder.graph)}
+
+    def lower(self, block: Block, entry: AttentionBlock, loose_batch: bool) -> AttentionBlock:
+        builder = self._builder
+        if builder.facts.opset < opset.OLDEST:
+            raise Refusal(f"The model's opset is older than {opset.OLDEST}; export it anew.")
+        builder.anchor = block.product
+        presents = [block.key.value, block.value.value] if block.cache else []
+        for value in (*block.replaced, *presents):
+            builder.detach_shape_readers(value)
+
+        bias = build_bias(builder, block)
+        if block.cache and (
+            _feeds(presents, [bias, *_sources(block)], self._position)
+            or (self._provider == "cuda" and not cuda.can_append(block))
+        ):
+            block = replace(block, cache=None)
+        standard, masks = self._choose(block, bias)
+        if standard and (obstacle := opset.obstacle(builder.facts, self._provider)):
+            raise Refusal(f"It needs the Attention operator of opset 23, but {obstacle}.")
+        inputs, produced = _inputs(builder, block, standard)
+        if loose_batch and block.cache is None:
+            inputs = _at_common_batch(builder, inputs)
+        emit = _standard_attention if standard else _multi_head_attention
+        result, *cache = emit(builder, block, inputs, masks)
+        if masks.sees_a_key is not None:
+            result = builder.op("Mul", result, masks.sees_a_key)
+
+        views = [(View(result, produced), block.result)]
+        for value, old, channels in zip(
+            cache, (block.key, block.value), (block.channels, block.value_channels), strict=False
+        ):
+            views.append((View(value, (block.batch, block.kv_heads, block.keys, channels)), old))
+        for old_value, new in [(old.value, builder.arrange(v, old.layout)) for v, old in views]:
+            builder.replace(old_value, new)
+
+        is_read = block.heads_first and block.value.value.is_graph_input()
+        return entry.model_copy(
+            update={
+                "fused": True,
+                "operator": "Attention" if standard else "com.microsoft.MultiHeadAttention",
+                "num_heads": count(block.heads),
+                "kv_heads": count(block.kv_heads),
+                "head_size": count(block.channels),
+                "mask": masks.words,
+                "cache": "appended" if block.cache else "reused" if is_read else "none",
+            }
+        )
+
+    def _choose(self, block: Block, bias: ir.Value | None) -> tuple[bool, Masking]:
+        """Whether the standard operator is needed, and how it is to mask."""
+        builder = self._builder
+        two_sizes = count(block.channels) != count(block.value_channels)
+        cached = block.cache is not None or block.heads_first
+        standard = bool(block.group) or block.softcap is not None or (two_sizes and cached)
+        if bias is None:
+            return standard, Masking()
+        mask = self._understand(bias, layout.sizes(block.scores))
+        if self._prefers_standard and mask and mask.padding and not mask.causal:
+            standard |= not opset.obstacle(builder.facts)
+        # On CUDA a key mask sends MultiHeadAttention to its unfused kernel.
+        takes_padding = not standard and self._provider == "cpu"
+        if mask and (flags := masking.without_bias(builder, block, mask, takes_padding)):
+            return standard, flags
+        guard = masking.may_give_nan(block, mask)
+        per_head = (builder.facts.shape(bias) or (0, 0))[1] != 1
+        standard |= guard and per_head
+        if self._provider == "cuda":
+            standard |= cuda.may_misalign_a_bias(block)
+            bias = cuda.within_range(builder, block, bias, mask, keep_infinity=guard)
+        if standard:
+            may_be_lowest = self._provider == "cpu" or block.dtype != ir.DataType.FLOAT
+            return True, masking.as_standard_bias(builder, block, bias, mask, may_be_lowest)
+        return False, masking.as_multi_head_bias(builder, block, bias, guard)
+
+
+def _sources(block: Block) -> list[ir.Value]:
+    parts = (block.cache.key, block.cache.value) if block.cache else ()
+    factors = (factor.operand.value for factor in block.query_factors if factor.operand)
+    return [
+        block.query.value,
+        *factors,
+        *(view.value for part in parts for view in (part.past, part.new)),
+    ]
+
+
+def _feeds(
+    presents: Sequence[ir.Value], inputs: Sequence[ir.Value | None], position: Mapping[ir.Node, int]
+) -> bool:
+    """Whether an input of the fused operator depends on a cache that it would itself produce."""
+    first = min(position.get(node, 0) for value in presents if (node := value.producer()))
+    pending, seen = list(inputs), set()
+    while pending:
+        value = pending.pop()
+        if value in presents:
+            return True
+        node = value.producer() if value is not None else None
+        if node is not None and node not in seen and position.get(node, first) >= first:
+            seen.add(node)
+            inner = (n for _, graph in nodes.subgraphs(node) for n in graph.all_nodes())
+            pending += [each for reader in (node, *inner) for each in reader.inputs]
+    return False
+
+
+def _inputs(builder: Builder, block: Block, standard: bool) -> tuple[list[ir.Value], Layout]:
+    """Query, key, value and any past key and value; and the layout of the result."""
+    batch, heads, kv_heads = block.batch, block.heads, block.kv_heads
+    channels = block.channels, block.value_channels
+    query: Layout = (batch, block.tokens, heads + block.channels)
+    result: Layout = (batch, block.tokens, heads + block.value_channels)
+    rest: list[tuple[View, Layout]]
+    if (cache := block.cache) is not None:
+        parts = list(zip((cache.key, cache.value), channels, strict=True))
+        rest = [(part.new, (batch, cache.new_tokens, kv_heads + own)) for part, own in parts]
+        rest += [(part.past, (batch, kv_heads, cache.past_tokens, own)) for part, own in parts]
+    else:
+        pairs = zip((block.key, block.value), channels, strict=True)
+        if block.heads_first:
+            rest = [(view, (batch, kv_heads, block.keys, own)) for view, own in pairs]
+        else:
+            rest = [(view, (batch, block.keys, kv_heads + own)) for view, own in pairs]
+        if block.heads_first and standard:  # it wants all three in one rank
+            query, result = ((batch, heads, block.tokens, own) for own in channels)
+    scaled = builder.spread(block.query, query)
+    for factor in block.query_factors:
+        assert factor.operand is not None
+        tensor = builder.cast(place(builder, factor.operand, query), block.dtype)
+        scaled = builder.op("Mul" if factor.number > 0 else "Div", scaled, tensor)
+    return [scaled, *(builder.spread(view, axes) for view, axes in rest)], result
+
+
+def _at_common_batch(builder: Builder, inputs: list[ir.Value]) -> list[ir.Value]:
+    """Queries and keys whose batch sizes are not declared equal: either may be 1 at run time."""
+    rows = [builder.op("Gather", builder.op("Shape", each), builder.ints(0)) for each in inputs]
+    result = []
+    for value, other in zip(inputs, (rows[1], rows[0], rows[0]), strict=True):
+        ones = builder.ints(*[1] * (len(builder.facts.shape(value) or ()) - 1))
+        result.append(builder.op("Expand", value, builder.op("Concat", other, ones, axis=0)))
+    return result
+
+
+def _multi_head_attention(
+    builder: Builder, block: Block, inputs: list[ir.Value], masks: Masking
+) -> Sequence[ir.Value]:
+    builder.facts.model.opset_imports.setdefault("com.microsoft", 1)
+    return builder.node(
+        "com.microsoft.MultiHeadAttention",
+        _trimmed([*inputs[:3], None, masks.key_mask, masks.bias, *inputs[3:]]),
+        outputs=3 if block.cache else 1,
+        num_heads=count(block.heads),
+        scale=block.scale,
+        unidirectional=int(masks.causal),
+        # The default, -10,000, lets padding through when scores are large.
+        mask_filter_value=lowest(block.dtype),
+    )
+
+
+def _standard_attention(
+    builder: Builder, block: Block, inputs: list[ir.Value], masks: Masking
+) -> Sequence[ir.Value]:
+    opset.raise_to_modern(builder.facts)
+    is_flat = block.cache is not None or not block.heads_first
+    return builder.node(
+        "Attention",
+        _trimmed([*inputs[:3], masks.bias, *inputs[3:]]),
+        outputs=3 if block.cache else 1,
+        q_num_heads=count(block.heads) if is_flat else None,
+        kv_num_heads=count(block.kv_heads) if is_flat else None,
+        scale=block.scale,
+        softcap=block.softcap,
+        is_causal=int(masks.causal),
+    )
+
+
+def _trimmed(inputs: list[ir.Value | None]) -> list[ir.Value | None]:
+    while inputs[-1] is None:
+        inputs.pop()
+    return inputs

@@ -1,0 +1,106 @@
+"""A block's bias, as the inputs that make a fused operator give the same result.
+
+That includes a query that sees no key at all, such as one in left padding. A graph that hides keys
+with the lowest float averages all values there; one with -inf and a NaN guard gives zeros.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxkiln_workers.passes.analysis import layout
+from onnxkiln_workers.passes.attention.bias import lowest
+from onnxkiln_workers.passes.attention.block import Block
+from onnxkiln_workers.passes.attention.mask import Mask, Padding
+from onnxkiln_workers.passes.attention.scores import ABSORBING
+from onnxkiln_workers.passes.editing.builder import Builder
+
+# Against a causal mask this low, no score of a working model leaks. -10,000 can.
+_TIGHT = -1e9
+_OWN_BIAS = "the graph's own, as a bias"
+
+
+@dataclass(frozen=True)
+class Masking:
+    words: str = "none"
+    causal: bool = False
+    key_mask: ir.Value | None = None  # (batch, keys), int32
+    bias: ir.Value | None = None  # (batch or 1, heads or 1, tokens, keys)
+    sees_a_key: ir.Value | None = None  # (batch, tokens or 1, 1); the result is multiplied by it
+
+
+def without_bias(builder: Builder, block: Block, mask: Mask, padding: bool) -> Masking | None:
+    """The mask as flags and, if `padding` allows it, a key mask; None where it needs a bias."""
+    tokens, keys = layout.size(block.tokens), layout.size(block.keys)
+    # Without past inputs the kernels count queries from the first key, not from the last.
+    if mask.causal and block.cache is None and tokens != keys:
+        return None
+    highest, floor = max(mask.hidden, default=-math.inf), lowest(block.dtype)
+    if mask.padding is None:
+        is_tight = highest <= max(_TIGHT, floor)
+        return Masking("causal" if mask.causal else "none", mask.causal) if is_tight else None
+    if not padding or len(mask.hidden) != 1 or highest > max(ABSORBING, floor):
+        return None
+    key_mask, sees_a_key = _key_mask(builder, block, mask.padding), None
+    if block.nan_guard and highest == -math.inf:
+        seen = builder.cast(key_mask, ir.DataType.FLOAT)
+        if mask.causal:
+            so_far = builder.op("CumSum", seen, builder.constant(1, ir.DataType.INT64))
+            seen = builder.op("Sign", builder.slice(so_far, 1, keys - tokens, keys))
+        else:
+            seen = builder.row_maximum(seen)
+        sees_a_key = builder.cast(builder.op("Reshape", seen, builder.ints(0, 0, 1)), block.dtype)
+    words = "causal and padding" if mask.causal else "padding"
+    return Masking(words, mask.causal, key_mask, sees_a_key=sees_a_key)
+
+
+def may_give_nan(block: Block, mask: Mask | None) -> bool:
+    """Whether the NaN guard can ever act."""
+    return block.nan_guard and (mask is None or -math.inf in mask.hidden)
+
+
+def as_multi_head_bias(builder: Builder, block: Block, bias: ir.Value, guard: bool) -> Masking:
+    """MultiHeadAttention gives NaN for a row of -inf: show it zeros, and zero its result."""
+    if not guard:
+        return Masking(_OWN_BIAS, bias=_per_token_and_key(builder, block, bias))
+    infinite, zero = (builder.constant(number, block.dtype) for number in (-math.inf, 0))
+    sees = builder.op("Greater", builder.row_maximum(bias), infinite)
+    finite = _per_token_and_key(builder, block, builder.op("Where", sees, bias, zero))
+    per_token = builder.op("Reshape", builder.cast(sees, block.dtype), builder.ints(0, -1, 1))
+    return Masking(_OWN_BIAS, bias=finite, sees_a_key=per_token)
+
+
+def as_standard_bias(
+    builder: Builder, block: Block, bias: ir.Value, mask: Mask | None, may_be_lowest: bool
+) -> Masking:
+    """Attention gives zeros for a row of -inf, and also for a row of the lowest float."""
+    floor = np.asarray(lowest(block.dtype), block.dtype.numpy())
+    if may_be_lowest and (mask is None or float(floor) in mask.hidden):
+        is_lowest = builder.op("Equal", bias, builder.constant(floor))
+        just_above = builder.constant(np.nextafter(floor, np.zeros_like(floor)))
+        bias = builder.op("Where", is_lowest, just_above, bias)
+    return Masking(_OWN_BIAS, bias=_per_token_and_key(builder, block, bias))
+
+
+def _per_token_and_key(builder: Builder, block: Block, bias: ir.Value) -> ir.Value:
+    """The kernels broadcast a bias over rows and heads only."""
+    return builder.fill_out(bias, (1, 1, layout.size(block.tokens), layout.size(block.keys)))
+
+
+def _key_mask(builder: Builder, block: Block, padding: Padding) -> ir.Value:
+    shape, keys = builder.facts.shape(padding.source) or (), layout.size(block.keys)
+    entries = builder.reshape(padding.source, shape, padding.shape)
+    if padding.shape[1] != keys:
+        entries = builder.slice(entries, 1, 0, keys)
+    if builder.facts.dtype(entries) not in (ir.DataType.INT64, ir.DataType.INT32):
+        entries = builder.cast(entries, ir.DataType.INT64)
+    if padding.marks_visible or padding.marker != 0:
+        marker = builder.constant(padding.marker, builder.facts.dtype(entries))
+        visible = builder.op("Equal", entries, marker)
+        visible = visible if padding.marks_visible else builder.op("Not", visible)
+    else:
+        visible = builder.cast(entries, ir.DataType.BOOL)
+    as_ints = builder.cast(visible, ir.DataType.INT32)
+    return builder.fill_out(as_ints, (layout.size(block.batch), keys))

@@ -1,0 +1,101 @@
+"""Raise a model's opset in place, so that it may use newer standard operators.
+
+ONNX's converter copies the whole model and cannot see into an `If` that reads outer values.
+Between these opsets nearly every change only widens types or turns an attribute into an input.
+"""
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from onnxkiln_workers.contract.graphs import Provider
+from onnxkiln_workers.passes.analysis import nodes
+from onnxkiln_workers.passes.analysis.facts import Facts
+
+# The oldest opset that the passes write nodes for, and from which the model can be raised.
+OLDEST = 11
+# The first with Attention, RotaryEmbedding and RMSNormalization, and its IR version.
+MODERN, MODERN_IR_VERSION = 23, 11
+# Operators whose meaning or defaults changed, with the opset that changed them.
+_CHANGED = {"DFT": 20, "GridSample": 20, "GroupNormalization": 21}
+# onnxruntime has these for older opsets only.
+WITHOUT_KERNEL = frozenset(
+    (
+        "GlobalLpPool MaxRoiPool Multinomial RandomNormal RandomNormalLike RandomUniform "
+        "RandomUniformLike RoiAlign"
+    ).split()
+)
+# On CUDA these have a kernel for older opsets only, and would move to the CPU.
+WITHOUT_CUDA_KERNEL = frozenset(
+    "Dropout Elu EyeLike InstanceNormalization MaxPool Selu ThresholdedRelu".split()
+)
+# Before opset 13 these flattened all axes from `axis` on.
+_FLATTENED = ("Hardmax", "LogSoftmax", "Softmax")
+
+
+def obstacle(facts: Facts, provider: Provider = "cpu") -> str | None:
+    """Why the model cannot be raised, or None if it can."""
+    opset = facts.opset
+    if opset >= MODERN:
+        return None
+    if opset < OLDEST:
+        return f"the model's opset, {opset}, is older than {OLDEST}"
+    for node in facts.model.graph.all_nodes():
+        if nodes.kind(node) in WITHOUT_KERNEL:
+            return f"onnxruntime cannot run the model's {node.op_type} in opset {MODERN}"
+        if provider == "cuda" and nodes.kind(node) in WITHOUT_CUDA_KERNEL:
+            return f"CUDA cannot run the model's {node.op_type} in opset {MODERN}"
+        if not node.domain and _changes_meaning(facts, node):
+            return f"the model's {node.op_type} means something else in opset {MODERN}"
+    return None
+
+
+def raise_to_modern(facts: Facts) -> None:
+    """Call only when there is no `obstacle`."""
+    model, opset = facts.model, facts.opset
+    if opset >= MODERN:
+        return
+    for node in list(model.graph.all_nodes()):
+        if node.domain or not onnx.defs.has(node.op_type):
+            continue
+        node.version = None
+        for name, index in _now_inputs(node).items():
+            _move_to_input(node, name, index)
+        if node.op_type in _FLATTENED and opset < 13:
+            node.attributes["axis"] = ir.AttrInt64("axis", -1)
+        if node.op_type == "Split" and opset < 18 and nodes.operand(node, 1) is None:
+            node.attributes["num_outputs"] = ir.AttrInt64("num_outputs", len(node.outputs))
+    model.opset_imports[""] = MODERN
+    model.ir_version = max(model.ir_version, MODERN_IR_VERSION)
+
+
+def _changes_meaning(facts: Facts, node: ir.Node) -> bool:
+    if not onnx.defs.has(node.op_type):
+        return False  # one of onnxruntime's own, registered for every opset
+    if facts.opset < _CHANGED.get(node.op_type, 0):
+        return True
+    if node.op_type in _FLATTENED and facts.opset < 13:
+        rank = len(facts.shape(node.inputs[0]) or ())
+        return nodes.attribute(node, "axis", 1) not in (-1, rank - 1)
+    if nodes.attribute(node, "coordinate_transformation_mode") == "tf_half_pixel_for_nn":
+        return True
+    schema = onnx.defs.get_schema(node.op_type, MODERN)
+    return schema.deprecated or bool({*node.attributes} - {*schema.attributes, *_now_inputs(node)})
+
+
+def _now_inputs(node: ir.Node) -> dict[str, int]:
+    if not node.attributes:
+        return {}
+    inputs = onnx.defs.get_schema(node.op_type, MODERN).inputs
+    return {each.name: index for index, each in enumerate(inputs) if each.name in node.attributes}
+
+
+def _move_to_input(node: ir.Node, name: str, index: int) -> None:
+    content = node.attributes.pop(name).value
+    array = np.array(content, np.float32 if isinstance(content, float) else np.int64)
+    tensor = ir.Tensor(array)
+    value = ir.val(f"{node.outputs[0].name}/{name}", tensor.dtype, tensor.shape, const_value=tensor)
+    assert node.graph is not None
+    node.graph.register_initializer(value)
+    node.resize_inputs(max(len(node.inputs), index + 1))
+    node.replace_input_with(index, value)

@@ -1,0 +1,26 @@
+"""What a pass is told, and what it tells."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from onnxkiln_workers.contract.graphs import AttentionBlock, ExpandDecision, Provider
+
+
+@dataclass(frozen=True)
+class PassOptions:
+    provider: Provider = "cpu"
+    # Hints, used only for a block whose shapes leave its head count open.
+    num_heads: int | None = None
+    hidden_size: int | None = None
+    # Whether the graph is known to be a model of one stack. On a CPU, the standard Attention makes
+    # a padded encoder up to a tenth faster than MultiHeadAttention does, at the price of opset 23.
+    is_one_stack: bool = False
+
+
+@dataclass
+class Outcome:
+    """What a pass did and what it declined; the report is built from this."""
+
+    changes: Counter[str] = field(default_factory=Counter)
+    attention: list[AttentionBlock] = field(default_factory=list)
+    expands: list[ExpandDecision] = field(default_factory=list)

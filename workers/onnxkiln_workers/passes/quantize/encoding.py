@@ -1,0 +1,68 @@
+"""The forms in which a weight can be stored, and a weight's numbers in one of them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxkiln_workers.passes.quantize.rounding import Activations, Rounded, round_matrix, smoothing
+from onnxkiln_workers.passes.quantize.weights import Weight
+
+# Without VNNI, x86 adds two uint8 x int8 products in 16 bits. With 7-bit weights the sum fits.
+PORTABLE_BITS = 7
+# Weights to a scale, by bits. At 4 bits, 64 cost SmolLM2 a third more divergence than 32.
+_BLOCKS = {4: 32, 8: 64}
+
+
+@dataclass(frozen=True)
+class Format:
+    bits: int
+    # Blocks suit one token at a time, where reading the weights is the cost. Otherwise there is a
+    # scale for each output and each token, and the whole product is in integers.
+    in_blocks: bool
+
+
+@dataclass(frozen=True)
+class Encoded:
+    format: Format
+    rounded: Rounded
+    centred: bool
+    # What the activations are to be divided by; the weights have been multiplied by it.
+    divisors_I: np.ndarray | None
+
+    @property
+    def block(self) -> int:
+        return len(self.rounded.codes_IO) // len(self.rounded.scales_BO)
+
+
+def encode(weight: Weight, format: Format, seen: Activations, siblings: list[Weight]) -> Encoded:
+    """`siblings` read the same activations, and so get the same divisors."""
+    matrix, gram = weight.matrix_IO, seen.gram_II
+    if (divisors := smoothing(seen, [each.matrix_IO for each in siblings])) is not None:
+        assert gram is not None
+        matrix, gram = matrix * divisors[:, None], gram / np.outer(divisors, divisors)
+    if weight.lookups:
+        gram = None  # An embedding is read as it stands: it wants the nearest codes.
+    if format.in_blocks:
+        bits, block = format.bits, _block_size(weight, format.bits)
+    else:
+        bits, block = PORTABLE_BITS if weight.products else 8, len(matrix)
+    centred = bits > 4 or bool(weight.lookups)
+    rounded = round_matrix(matrix, bits, block, centred, gram if bits < 8 else None)
+    return Encoded(format, rounded, centred, divisors)
+
+
+def _block_size(weight: Weight, bits: int) -> int:
+    """The kernels take powers of two from 16; one that divides the inputs needs no padding."""
+    together = 8 // bits if weight.lookups else 1  # a table's zero points fill whole bytes
+    sizes = (size for size in (128, 64, 32) if size <= _BLOCKS[bits])
+    return next((size for size in sizes if len(weight.matrix_IO) % (size * together) == 0), 16)
+
+
+def packed(codes: np.ndarray, bits: int) -> np.ndarray:
+    """Along the last axis, the first of two 4-bit codes in the low half of the byte."""
+    codes = np.ascontiguousarray(codes, np.uint8)
+    if bits == 8:
+        return codes
+    if codes.shape[-1] % 2:
+        codes = np.pad(codes, [(0, 0)] * (codes.ndim - 1) + [(0, 1)])
+    return codes[..., 0::2] | codes[..., 1::2] << 4

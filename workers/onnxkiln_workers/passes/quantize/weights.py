@@ -1,0 +1,111 @@
+"""Find a model's weight matrices and embedding tables, and every node that reads each."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxkiln_workers.contract.graphs import Provider
+from onnxkiln_workers.passes.analysis import nodes
+
+# Below these there is no time or space to gain, and a classifier's head or a table of positions
+# has much to lose.
+MIN_CHANNELS, MIN_TABLE_ROWS = 16, 2048
+# Two of the smallest blocks: CUDA reads 4-bit zero points in pairs.
+CUDA_WIDTH = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    value: ir.Value
+    products: tuple[ir.Node, ...]  # MatMul or Gemm, with the weight as the second operand
+    lookups: tuple[ir.Node, ...]  # Gather
+    # Whether it is stored as (outputs, inputs), as a table always is.
+    is_transposed: bool
+    # Why it has to stay as it is.
+    obstacle: str | None
+    name: str  # of the first node that reads it
+    readers: tuple[str, ...]
+
+    @property
+    def parameters(self) -> int:
+        assert self.value.const_value is not None
+        return self.value.const_value.size
+
+    @property
+    def matrix_IO(self) -> np.ndarray:
+        assert self.value.const_value is not None
+        stored = self.value.const_value.numpy()
+        return stored.T if self.is_transposed else stored
+
+    @property
+    def activations(self) -> frozenset[ir.Value]:
+        """What it is multiplied with. Weights with equal activations share one preparation."""
+        return frozenset(nodes.operands(product)[0] for product in self.products)
+
+
+def find_weights(model: ir.Model, provider: Provider = "cpu") -> list[Weight]:
+    """In the order of their first use. Convolutions' kernels are listed too, with an obstacle."""
+    order = {node: index for index, node in enumerate(model.graph.all_nodes())}
+    found = []
+    for value in (value for graph in model.graphs() for value in graph.initializers.values()):
+        tensor = value.const_value
+        if tensor is None or tensor.dtype != ir.DataType.FLOAT or len(tensor.shape) < 2:
+            continue
+        uses = sorted(_uses(value), key=lambda use: order[use[0]])
+        is_vector = tensor.size == max(tensor.shape.numpy())  # as rotary frequencies are
+        if not is_vector and any(nodes.kind(node) in _WEIGHTED for node, _, _ in uses):
+            found.append(
+                (order[uses[0][0]], _weight(value, tuple(tensor.shape.numpy()), uses, provider))
+            )
+    return [weight for _, weight in sorted(found, key=lambda entry: entry[0])]
+
+
+_WEIGHTED = ("MatMul", "Gemm", "Gather", "Conv", "ConvTranspose", "Einsum")
+_Use = tuple[ir.Node, int, bool]  # the reader, which operand, and whether it is transposed
+
+
+def _uses(value: ir.Value, transposed: bool = False) -> list[_Use]:
+    uses = []
+    for node, index in value.uses():
+        swaps = nodes.kind(node) == "Transpose" and nodes.permutation(node, 2) == (1, 0)
+        if swaps and not node.outputs[0].is_graph_output():
+            uses += _uses(node.outputs[0], not transposed)
+        else:
+            uses.append((node, index, transposed != bool(nodes.attribute(node, "transB"))))
+    return uses
+
+
+def _weight(
+    value: ir.Value, shape: tuple[int, ...], uses: list[_Use], provider: Provider
+) -> Weight:
+    products = {node: turned for node, index, turned in uses if index == 1 and _is_product(node)}
+    lookups = [
+        node
+        for node, index, turned in uses
+        if (nodes.kind(node), index, turned) == ("Gather", 0, False)
+        and nodes.attribute(node, "axis", 0) == 0
+    ]
+    layouts = {*products.values(), *(True for _ in lookups)}
+    others = [node for node, _, _ in uses if node not in products and node not in lookups]
+    obstacle = None
+    if value.is_graph_input() or value.is_graph_output():
+        obstacle = "It is an input or output of the graph."
+    elif others:
+        obstacle = f"{nodes.kind(others[0])} reads it, which has no fast quantized form."
+    elif len(shape) != 2 or len(layouts) != 1:
+        obstacle = "It is not read as one matrix."
+    elif min(shape) < MIN_CHANNELS or (not products and shape[0] < MIN_TABLE_ROWS):
+        obstacle = "It is too small to gain from it."
+    elif provider == "cuda" and shape[True in layouts] % CUDA_WIDTH:
+        obstacle = f"CUDA's kernels need a width that is a multiple of {CUDA_WIDTH}."
+    readers = tuple(nodes.label(node) for node, _, _ in uses)
+    name = nodes.label(next(iter(products), uses[0][0]))
+    return Weight(value, tuple(products), tuple(lookups), True in layouts, obstacle, name, readers)
+
+
+def _is_product(node: ir.Node) -> bool:
+    if nodes.kind(node) != "Gemm":
+        return nodes.kind(node) == "MatMul"
+    plain = {"alpha": 1, "beta": 1, "transA": 0}
+    return all(nodes.attribute(node, name, usual) == usual for name, usual in plain.items())

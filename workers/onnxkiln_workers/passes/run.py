@@ -1,0 +1,152 @@
+"""Run the chosen passes over one model, in their fixed order, and account for them."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+
+import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass, NameFixPass
+
+from onnxkiln_workers.contract.graphs import (
+    AttentionBlock,
+    ExpandDecision,
+    GraphReport,
+    PassName,
+    PassReport,
+)
+from onnxkiln_workers.passes.analysis import nodes
+from onnxkiln_workers.passes.attention.fusion import fuse_attention, list_blocks
+from onnxkiln_workers.passes.clean_up import clean_up
+from onnxkiln_workers.passes.editing.names import doubtful_names_apart
+from onnxkiln_workers.passes.expand_removal import remove_expands
+from onnxkiln_workers.passes.options import Outcome, PassOptions
+from onnxkiln_workers.passes.rms_norm import fuse_rms_norms
+from onnxkiln_workers.passes.rotary import fuse_rotary_embeddings
+from onnxkiln_workers.passes.tokens.padding import skip_padding
+from onnxkiln_workers.passes.tokens.unread import skip_unread_tokens
+
+PASSES: dict[PassName, Callable[[ir.Model, PassOptions], Outcome]] = {
+    "clean-up": clean_up,
+    "rms-norm-fusion": fuse_rms_norms,
+    "rotary-fusion": fuse_rotary_embeddings,
+    "attention-fusion": fuse_attention,
+    "expand-removal": remove_expands,
+    "skip-unread-tokens": skip_unread_tokens,
+    "skip-padding": skip_padding,
+}
+# One pass makes work for another, so they repeat until none has any; real graphs need three rounds.
+MAX_ROUNDS = 6
+
+Place = tuple[str | None, str]  # a node's branch and name
+
+
+def count_operators(model: ir.Model) -> dict[str, int]:
+    """Nodes by operator, subgraphs and local functions included, the commonest first."""
+    bodies = [model.graph, *(function.graph for function in model.functions.values())]
+    return dict(Counter(node.op_type for body in bodies for node in body.all_nodes()).most_common())
+
+
+def opsets_of(model: ir.Model) -> dict[str, int]:
+    return {domain or "ai.onnx": version for domain, version in model.opset_imports.items()}
+
+
+def run_passes(
+    model: ir.Model, names: Sequence[PassName], options: PassOptions, file: str
+) -> GraphReport:
+    """Rewrite `model` in place."""
+    before = count_operators(model)
+    if names:
+        _prepare(model)
+    expands = _expands(model)
+    with doubtful_names_apart(model) if names else nullcontext():
+        reports, attention, decisions = _until_settled(model, names, options)
+    if "attention-fusion" not in names:
+        attention = list_blocks(model, "The attention-fusion pass did not run.")
+    if any(report.changes for report in reports):
+        _drop_annotations(model)
+    after = count_operators(model)
+    return GraphReport(
+        file=file,
+        nodes_before=sum(before.values()),
+        nodes_after=sum(after.values()),
+        operators_before=before,
+        operators_after=after,
+        opsets=opsets_of(model),
+        passes=reports,
+        attention=attention,
+        expands=_account_for_expands(expands, _expands(model), decisions),
+    )
+
+
+def _until_settled(
+    model: ir.Model, names: Sequence[PassName], options: PassOptions
+) -> tuple[list[PassReport], list[AttentionBlock], dict[Place, ExpandDecision]]:
+    reports = {
+        name: PassReport(name=name, changes={}, seconds=0) for name in PASSES if name in names
+    }
+    attention: list[AttentionBlock] = []
+    decisions: dict[Place, ExpandDecision] = {}
+    idle = 0
+    for report in [*reports.values()] * MAX_ROUNDS:
+        start = time.perf_counter()
+        outcome = PASSES[report.name](model, options)
+        report.seconds += time.perf_counter() - start
+        report.changes = dict(Counter(report.changes) + outcome.changes)
+        if report.name == "attention-fusion":
+            attention = _updated(attention, outcome.attention)
+        decisions |= {(each.branch, each.name): each for each in outcome.expands}
+        idle = 0 if +outcome.changes else idle + 1
+        if idle == len(reports):
+            break
+    return list(reports.values()), attention, decisions
+
+
+def _prepare(model: ir.Model) -> None:
+    """Inline local functions, and give every node and value a name of its own."""
+    if model.functions:
+        InlinePass()(model)
+    NameFixPass()(model)
+    # Before IR version 4, a new constant would have to be a graph input as well.
+    model.ir_version = max(model.ir_version, 4)
+
+
+def _updated(old: list[AttentionBlock], new: list[AttentionBlock]) -> list[AttentionBlock]:
+    return list({(block.branch, block.name): block for block in (*old, *new)}.values())
+
+
+def _expands(model: ir.Model) -> list[Place]:
+    return [
+        (branch, nodes.label(node))
+        for graph, branch in nodes.scopes(model.graph)
+        for node in graph
+        if nodes.kind(node) == "Expand"
+    ]
+
+
+def _account_for_expands(
+    before: list[Place],
+    after: list[Place],
+    decisions: dict[Place, ExpandDecision],
+) -> list[ExpandDecision]:
+    """Each Expand of the input or of the output, also those that another pass disposed of."""
+    result, kept = [], set(after)
+    for branch, name in dict.fromkeys((*before, *after)):
+        removed, decision = (branch, name) not in kept, decisions.get((branch, name))
+        if decision is None or decision.removed != removed:
+            reason = (
+                "Clean-up or fusion left nothing that needs it."
+                if removed
+                else "The expand-removal pass did not run."
+            )
+            decision = ExpandDecision(name=name, branch=branch, removed=removed, reason=reason)
+        result.append(decision)
+    return result
+
+
+def _drop_annotations(model: ir.Model) -> None:
+    """Inner shapes may be stale or wrong. Only another domain's operator needs its own."""
+    for node in model.graph.all_nodes():
+        for value in node.outputs:
+            if not node.domain and not value.is_graph_output():
+                value.type = value.shape = None

@@ -1,0 +1,201 @@
+"""Run the per-token operators on real tokens only.
+
+    before                                      after
+    x (batch, tokens, width)                    x -> Gather(real tokens) -> (1, real, width)
+      -> projections -> attention                 -> projections -> Gather(back) -> attention
+      -> feed-forward -> ...                      -> Gather(real tokens) -> feed-forward -> ...
+
+A token is skipped only where nothing reads it: attention must mask it, and a sum over tokens must
+multiply it by zero. Position 0 is always computed, since pooling reads it even under left padding.
+Outputs are zero at the other padded positions, unless the model masks them itself.
+"""
+
+from functools import cached_property
+
+import onnx_ir as ir
+
+from onnxkiln_workers.passes.analysis import dims, nodes
+from onnxkiln_workers.passes.analysis.facts import Facts
+from onnxkiln_workers.passes.editing import opset
+from onnxkiln_workers.passes.editing.builder import Builder, editing
+from onnxkiln_workers.passes.options import Outcome, PassOptions
+from onnxkiln_workers.passes.tokens import rows
+from onnxkiln_workers.passes.tokens.masked import Padding, Sight
+
+ZEROED = "outputs zeroed at padding"
+_FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
+
+
+def skip_padding(model: ir.Model, options: PassOptions) -> Outcome:
+    outcome = Outcome()
+    blocks = [node for node in model.graph if nodes.kind(node) in rows.ATTENTION]
+    if not blocks or model.opset_imports.get("", 0) < opset.OLDEST:
+        return outcome
+    certain = Facts(model)
+    facts = certain.hoping()
+    for mask in model.graph.inputs:
+        if not _may_be_a_mask(certain, mask):
+            continue
+        padding = Padding(facts, mask)
+        sights = {block: sight for block in blocks if (sight := padding.sight(block))}
+        if not sights:
+            continue
+        spare = _spare_nodes(padding, sights)
+        if region := _worth_packing(padding, spare):
+            with editing(facts) as (builder, *_):
+                builder.anchor = model.graph[0]
+                may_be_blind = any(sight.may_be_blind for sight in sights.values())
+                zeroed = _pack(_Tokens(builder, padding, may_be_blind), region, spare)
+            outcome.changes[ZEROED] = zeroed
+            outcome.changes["nodes run on real tokens only"] = len(region)
+            break
+    return outcome
+
+
+def _may_be_a_mask(facts: Facts, mask: ir.Value) -> bool:
+    """It must be declared with another input's rows and tokens, or it might be broadcast."""
+    shape, dtype = facts.shape(mask), facts.dtype(mask)
+    if not shape or len(shape) != 2 or shape[1] == 1 or dtype is None or dtype.is_string():
+        return False
+    others = (value for value in facts.model.graph.inputs if value is not mask)
+    return any((facts.shape(value) or ())[:2] == shape for value in others)
+
+
+def _spare_nodes(padding: Padding, sights: dict[ir.Node, Sight]) -> dict[ir.Node, dict[int, int]]:
+    """The token-wise nodes whose padded tokens nothing reads, with their inputs' token axes."""
+    facts = padding.facts
+    spare: dict[ir.Node, dict[int, int]] = {}
+
+    def does_without(reader: ir.Node, index: int) -> bool:
+        if reader in sights and index in (1, 2):
+            # A padded query that sees no key reads every value.
+            return reader in spare or not sights[reader].may_be_blind
+        return (
+            (reader in spare and spare[reader].get(index) == rows.TOKENS)
+            or nodes.kind(reader) == "Shape"
+            or rows.picked_token(facts, reader, index) == 0
+            or padding.ignores(reader, index)
+        )
+
+    for node in reversed(facts.model.graph):
+        if not all(padding.has_tokens(v) and facts.dtype(v) in _FLOATS for v in node.outputs):
+            continue
+        uses = (use for value in node.outputs for use in value.uses())
+        if not all(does_without(*use) for use in uses) or padding.is_marked_by(node):
+            continue
+        if axes := rows.token_axes(facts, node):
+            spare[node] = axes
+    return spare
+
+
+def _worth_packing(padding: Padding, spare: dict[ir.Node, dict[int, int]]) -> set[ir.Node]:
+    """The spare nodes that can run on packed tokens and are joined to a matrix product."""
+    facts = padding.facts
+
+    def can_pack(node: ir.Node) -> bool:
+        rank = len(facts.shape(node.outputs[0]) or ())
+        for index, value in enumerate(node.inputs):
+            shape = facts.shape(value) or ()
+            if index not in spare[node]:
+                if len(shape) == rank and shape[0] != 1:  # it differs from row to row
+                    return False
+            elif spare[node][index] != rows.TOKENS or not padding.has_tokens(value):
+                return False
+        involved = (*node.outputs, *(node.inputs[index] for index in spare[node]))
+        is_plain = all(
+            facts.dtype(value) in _FLOATS
+            and dims.static((facts.shape(value) or ())[2:]) is not None
+            for value in involved
+        )
+        return is_plain and nodes.kind(node) not in rows.ATTENTION
+
+    packable = set(filter(can_pack, spare))
+    pending = [node for node in packable if nodes.kind(node) == "MatMul"]
+    region = set(pending)
+    while pending:
+        node = pending.pop()
+        joined = {*node.predecessors(), *node.successors()} & packable - region
+        region |= joined
+        pending += joined
+    return region
+
+
+class _Tokens:
+    """Moves tensors between (batch, tokens, ...) and (1, computed tokens, ...)."""
+
+    def __init__(self, builder: Builder, padding: Padding, may_be_blind: bool) -> None:
+        self.builder, self._padding = builder, padding
+        real = builder.cast(padding.mask, ir.DataType.BOOL)
+        zero, one = (builder.constant(n, ir.DataType.INT64) for n in (0, 1))
+        self._one = one
+        length = builder.op("Gather", builder.op("Shape", padding.mask), one)
+        is_first = builder.op("Equal", builder.op("Range", zero, length, one), zero)
+        self._delivered = builder.op("Or", real, is_first)
+        # A query that sees no key averages all values, padded ones too. Where position 0 may be
+        # such a query, its whole row is computed.
+        seen = builder.slice(real, 1, 0, 1) if may_be_blind else real
+        blind = builder.op("Not", self._any_in_row(seen))
+        # So is a row with entries other than 0 and 1, of which nothing was shown.
+        entries = builder.cast(padding.mask, ir.DataType.FLOAT)
+        is_usual = builder.op("Equal", entries, builder.cast(real, ir.DataType.FLOAT))
+        whole = builder.op("Or", blind, self._any_in_row(builder.op("Not", is_usual)))
+        computed = builder.op("Or", self._delivered, whole)
+        self._computed = builder.op("Reshape", computed, builder.ints(-1))
+
+    def packed(self, value: ir.Value) -> ir.Value:
+        return self._pick(value, self.builder.op("NonZero", self._computed))
+
+    def spread(self, value: ir.Value) -> ir.Value:
+        """A skipped token gets a copy of the one before it, which is read by nothing."""
+        return self._pick(value, self._places)
+
+    def zeroed(self, value: ir.Value) -> ir.Value:
+        builder, facts = self.builder, self.builder.facts
+        ones = [1] * (len(facts.shape(value) or ()) - 2)
+        delivered = builder.op("Reshape", self._delivered, builder.ints(0, 0, *ones))
+        # A product would turn the copy of an infinite logit into NaN.
+        return builder.op("Where", delivered, value, builder.constant(0, facts.dtype(value)))
+
+    def _any_in_row(self, flags: ir.Value) -> ir.Value:
+        highest = self.builder.row_maximum(self.builder.cast(flags, ir.DataType.INT32))
+        return self.builder.cast(highest, ir.DataType.BOOL)
+
+    @cached_property
+    def _places(self) -> ir.Value:
+        builder = self.builder
+        counts = builder.cast(self._computed, ir.DataType.INT64)
+        so_far = builder.op("CumSum", counts, builder.constant(0, ir.DataType.INT64))
+        places = builder.op("Sub", so_far, self._one)
+        return builder.op("Reshape", places, builder.op("Shape", self._padding.mask))
+
+    def _pick(self, value: ir.Value, indices: ir.Value) -> ir.Value:
+        per_token = (self.builder.facts.shape(value) or ())[2:]
+        flat = self.builder.op("Reshape", value, self.builder.vector((-1, *per_token)))
+        return self.builder.op("Gather", flat, indices)
+
+
+def _pack(tokens: _Tokens, region: set[ir.Node], spare: dict[ir.Node, dict[int, int]]) -> int:
+    """Rewire the region; the number of graph outputs that are now zero at padding."""
+    builder, graph = tokens.builder, tokens.builder.graph
+    inexact: set[ir.Value] = set()  # at padded positions
+    moved: dict[ir.Value, ir.Value] = {}
+    for node in [node for node in graph if node in spare]:
+        builder.anchor = node
+        if node in region or not inexact.isdisjoint(node.inputs):
+            inexact.update(node.outputs)
+        if node not in region:
+            continue
+        for index in spare[node]:
+            if (value := node.inputs[index]) is not None and value.producer() not in region:
+                node.replace_input_with(index, tokens.packed(value))
+        for value in node.outputs:
+            outside = [use for use in value.uses() if use.node not in region]
+            if outside or value.is_graph_output():
+                moved[value] = tokens.spread(value)
+            for reader, index in outside:
+                reader.replace_input_with(index, moved[value])
+                inexact.add(moved[value])
+    outputs = [value for value in graph.outputs if value in inexact]
+    for value in outputs:
+        builder.replace_output(value, tokens.zeroed(moved.get(value, value)))
+    return len(outputs)

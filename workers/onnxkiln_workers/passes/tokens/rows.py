@@ -1,0 +1,104 @@
+"""Which operators work token by token, on tensors shaped (batch, tokens, ...)."""
+
+import onnx_ir as ir
+
+from onnxkiln_workers.passes.analysis import dims, nodes, slicing
+from onnxkiln_workers.passes.analysis.facts import Facts
+
+TOKENS = 1  # the axis
+# For each fused attention: the inputs that hold its key mask, its bias and its past keys.
+ATTENTION = {"com.microsoft.MultiHeadAttention": (4, 5, 6), "Attention": (None, 3, 4)}
+_ALONG_AN_AXIS = {"Concat": 0, "Gather": 0, "LogSoftmax": -1, "Softmax": -1, "Split": 0}
+_NORMS = ("LayerNormalization", "RMSNormalization")
+_REDUCTIONS = ("ReduceL2", "ReduceMax", "ReduceMean", "ReduceSum", "Squeeze", "Unsqueeze")
+
+
+def token_axes(facts: Facts, node: ir.Node) -> dict[int, int] | None:
+    """If each token of the outputs needs only that token of the inputs: its axis in each.
+
+    An input that is not listed, such as a weight or an attention's keys, is read whole.
+    """
+    shapes = [facts.shape(value) for value in node.inputs]
+    result, kind = facts.shape(node.outputs[0]), nodes.kind(node)
+    if not result or len(result) < 2 or not shapes:
+        return None
+    if any(s is None for s, value in zip(shapes, node.inputs, strict=True) if value is not None):
+        return None
+    if kind in nodes.UNARY or kind in nodes.BROADCASTING or kind == "Clip":
+        axes = {}
+        for index, shape in enumerate(shapes):
+            axis = len(shape or ()) - len(result) + TOKENS
+            if shape and axis >= 0 and shape[axis] != 1:
+                if shape[axis] != result[TOKENS]:
+                    return None
+                axes[index] = axis
+        return axes
+    source = shapes[0] or ()
+    if source[:2] != result[:2]:
+        return None
+    if kind in ATTENTION:
+        return _query_axes(facts, node) if len(source) == 3 and is_stateless(node) else None
+    if kind == "RotaryEmbedding" and len(source) == 3 and len(nodes.operands(node)) == 3:
+        return dict.fromkeys(range(3), TOKENS)
+    if not _spares_leading_axes(facts, node, len(source), len(result)):
+        return None
+    return dict.fromkeys(range(len(shapes)) if kind == "Concat" else [0], TOKENS)
+
+
+def is_stateless(attention: ir.Node) -> bool:
+    """Whether it takes no cache, and nothing reads its keys, values or scores."""
+    rest = attention.inputs[ATTENTION[nodes.kind(attention)][2] :]
+    is_read = any(value.uses() or value.is_graph_output() for value in attention.outputs[1:])
+    return not is_read and all(value is None for value in rest)
+
+
+def is_positional(attention: ir.Node) -> bool:
+    """Whether the operator itself hides keys by a query's position: it is causal, or windowed."""
+    causal = (nodes.attribute(attention, name) for name in ("unidirectional", "is_causal"))
+    windows = (nodes.attribute(attention, f"{side}_window_size", -1) for side in ("left", "right"))
+    return any(causal) or max(windows) >= 0
+
+
+def picked_token(facts: Facts, node: ir.Node, index: int) -> int | None:
+    """0 or -1, if the node takes only the first or the last token of its input `index`."""
+    rank = len(facts.shape(node.inputs[index]) or ())
+    if index != 0 or rank < 2:
+        return None
+    if nodes.kind(node) == "Gather" and nodes.attribute(node, "axis", 0) % rank == TOKENS:
+        positions = facts.sizes(node.inputs[1])
+        return 0 if positions == (0,) else -1 if positions == (-1,) else None
+    if nodes.kind(node) == "Slice" and (spans := slicing.spans(facts, node)) and TOKENS in spans:
+        bounds = facts.argument(node, "starts", 1), facts.argument(node, "ends", 2)
+        if len(spans) == 1 and spans[TOKENS].step == 1 and bounds == ((0,), (1,)):
+            return 0
+    return None
+
+
+def _query_axes(facts: Facts, attention: ir.Node) -> dict[int, int]:
+    """A bias has a row for each query, and so has a key mask of three axes."""
+    key_mask, bias, _ = ATTENTION[nodes.kind(attention)]
+    axes = {0: TOKENS}
+    for index, least in ((key_mask, 3), (bias, 2)):
+        if index is not None:
+            rank = len(facts.shape(nodes.operand(attention, index)) or ())
+            axes |= {index: rank - 2} if rank >= least else {}
+    return axes
+
+
+def _spares_leading_axes(facts: Facts, node: ir.Node, rank: int, result_rank: int) -> bool:
+    kind = nodes.kind(node)
+    if kind == "MatMul":
+        return rank >= 3 and len(facts.shape(node.inputs[1]) or ()) == 2
+    if kind == "Reshape":
+        target = dims.static(facts.sizes(node.inputs[1])) or ()
+        return target[:2] == (0, 0) and not nodes.attribute(node, "allowzero")
+    if kind in _NORMS:
+        weights = (facts.shape(value) or () for value in node.inputs[1:])
+        return nodes.attribute(node, "axis", -1) % rank > 1 and all(len(w) < 2 for w in weights)
+    if kind in _ALONG_AN_AXIS and facts.opset >= 13:
+        return nodes.attribute(node, "axis", _ALONG_AN_AXIS[kind]) % rank > 1
+    if kind == "Slice":
+        return min(slicing.spans(facts, node) or [0]) > 1
+    if kind in _REDUCTIONS and (axes := dims.static(facts.argument(node, "axes", 1))):
+        return min(axis % max(rank, result_rank) for axis in axes) > 1
+    return False

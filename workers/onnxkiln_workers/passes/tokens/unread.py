@@ -1,0 +1,57 @@
+"""Compute only the token that is read, as far back as the graph allows.
+
+    before                                          after
+    Gather(FeedForward(Attention(q, k, v)), 0)      FeedForward(Attention(Gather(q, 0), k, v))
+
+A classifier reads the first token, and a decoder asked for its last logits the last. Operators that
+work token by token commute with that choice, and so does attention, for its queries.
+"""
+
+import onnx_ir as ir
+
+from onnxkiln_workers.passes.analysis import nodes
+from onnxkiln_workers.passes.analysis.facts import Facts
+from onnxkiln_workers.passes.editing.builder import editing
+from onnxkiln_workers.passes.options import Outcome, PassOptions
+from onnxkiln_workers.passes.tokens import rows
+
+
+def skip_unread_tokens(model: ir.Model, options: PassOptions) -> Outcome:
+    outcome = Outcome()
+    facts = Facts(model).hoping()
+    with editing(facts) as builders:
+        for builder in builders:
+            for position in (0, -1):
+                region = _read_only_at(facts, builder.graph, position)
+                if not any(nodes.kind(node) == "MatMul" for node in region):
+                    continue
+                for node, axes in reversed(region.items()):
+                    builder.anchor = node
+                    for index, axis in axes.items():
+                        value = node.inputs[index]
+                        if value is not None and value.producer() not in region:
+                            one = builder.op("Gather", value, builder.ints(position), axis=axis)
+                            node.replace_input_with(index, one)
+                    node.outputs[0].shape = None
+                    outcome.changes["nodes run on one token"] += 1
+    return outcome
+
+
+def _read_only_at(facts: Facts, graph: ir.Graph, position: int) -> dict[ir.Node, dict[int, int]]:
+    """The nodes of whose outputs only this token is read, the last first, with their token axes."""
+    region: dict[ir.Node, dict[int, int]] = {}
+
+    def takes_one(reader: ir.Node, index: int) -> bool:
+        if reader in region:
+            return region[reader].get(index) == rows.TOKENS
+        return rows.picked_token(facts, reader, index) == position
+
+    for node in reversed(graph):
+        uses = [use for value in node.outputs for use in value.uses()]
+        if not uses or any(value.is_graph_output() for value in node.outputs):
+            continue
+        if not all(takes_one(*use) for use in uses) or rows.is_positional(node):
+            continue
+        if (axes := rows.token_axes(facts, node)) and (facts.shape(node.outputs[0]) or ())[1] != 1:
+            region[node] = axes
+    return region

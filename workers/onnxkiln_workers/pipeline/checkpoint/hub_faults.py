@@ -1,0 +1,173 @@
+"""When the Hub fails: try again where that can help, and otherwise explain it."""
+
+import errno
+import os
+import re
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from email.utils import parsedate_to_datetime
+from typing import TypeVar
+
+import requests
+from huggingface_hub import errors
+
+from onnxkiln_workers.contract.errors import ErrorCode, KilnError
+from onnxkiln_workers.contract.progress import Emit, Log
+
+PAUSES_SECONDS: tuple[float, ...] = (1, 2, 4, 8)
+# The Hub counts requests in windows of five minutes. A longer wait would only block the worker.
+LONGEST_WAIT_SECONDS = 330
+_SERVER_FAULTS = (500, 502, 503, 504)
+
+Answer = TypeVar("Answer")
+
+
+@dataclass(frozen=True)
+class HubCalls:
+    """Makes the calls about one model."""
+
+    model_id: str
+    revision: str | None
+    has_token: bool
+    emit: Emit
+
+    def ask(self, call: Callable[[], Answer]) -> Answer:
+        """A call to the Hub's API, which the client never repeats."""
+        return self._repeat(call, lambda: 0, client_repeats=False)
+
+    def fetch(self, call: Callable[[], Answer], arrived: Callable[[], int] = lambda: 0) -> Answer:
+        """A call for a file. It is tried for as long as more bytes have `arrived` each time."""
+        return self._repeat(call, arrived, client_repeats=True)
+
+    def _repeat(
+        self, call: Callable[[], Answer], arrived: Callable[[], int], client_repeats: bool
+    ) -> Answer:
+        failures, most = 0, arrived()
+        while True:
+            try:
+                return call()
+            except (OSError, RuntimeError) as error:  # The second is how Xet storage fails.
+                cause = _hubs_fault(error)
+            if arrived() > most:
+                failures, most = 0, arrived()
+            asked = _asked_wait(cause)
+            allowed = len(PAUSES_SECONDS) if asked else _retries(cause, client_repeats)
+            if failures >= allowed or asked > LONGEST_WAIT_SECONDS:
+                raise _explain(cause, self.model_id, self.revision, self.has_token) from cause
+            pause = max(asked, PAUSES_SECONDS[failures])
+            notice = f"The Hub failed ({_briefly(cause)}). Trying again in {pause:.0f} s."
+            self.emit(Log(level="warning", message=notice))
+            time.sleep(pause)
+            failures += 1
+
+
+def _hubs_fault(error: Exception) -> BaseException:
+    """Raises what is this machine's fault, such as a full disk."""
+    # A failed download is reported as a miss in the cache, with the real failure as its cause.
+    if isinstance(error, errors.LocalEntryNotFoundError):
+        return error.__cause__ or error
+    if isinstance(error, RuntimeError) and os.strerror(errno.ENOSPC) in str(error):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
+    if getattr(error, "errno", None) and not isinstance(error, requests.RequestException):
+        raise error
+    return error
+
+
+def _retries(error: BaseException, client_repeats: bool) -> int:
+    status = _status(error)
+    if status == 429 or _was_cut(error):
+        return len(PAUSES_SECONDS)
+    if client_repeats:  # It has already, for each of the faults below.
+        return 0
+    if status in _SERVER_FAULTS:
+        return len(PAUSES_SECONDS)
+    # Mostly there is no network, or the address is wrong, and that should be said soon.
+    return int(isinstance(error, requests.ConnectionError | requests.Timeout))
+
+
+def _asked_wait(error: BaseException) -> float:
+    """In seconds; 0 if the Hub named none."""
+    response = getattr(error, "response", None)
+    if response is None or response.status_code not in (429, *_SERVER_FAULTS):
+        return 0
+    headers = response.headers
+    stated = headers.get("Retry-After", "").strip()
+    if re.fullmatch(r"[0-9]{1,9}", stated):
+        return int(stated)
+    with suppress(ValueError, OverflowError):
+        return max(0, parsedate_to_datetime(stated).timestamp() - time.time())
+    # The Hub's own header: no requests remain, for t seconds.
+    found = re.search(r"\br=0;\s*t=([0-9]{1,9})", headers.get("RateLimit", ""))
+    return int(found[1]) if found else 0
+
+
+def _status(error: BaseException) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
+def _was_cut(error: BaseException) -> bool:
+    # The client's check of a file's size raises a bare OSError.
+    broken = isinstance(error, requests.exceptions.ChunkedEncodingError | RuntimeError)
+    return broken or type(error) is OSError
+
+
+def _briefly(error: BaseException) -> str:
+    """The exception's own text is left out: it can hold a signed URL or a proxy's password."""
+    if status := _status(error):
+        return f"it answered {status}"
+    return "a download was cut short" if _was_cut(error) else type(error).__name__
+
+
+def _explain(error: BaseException, model: str, revision: str | None, token: bool) -> KilnError:
+    status = _status(error)
+    account = (
+        "the account behind HF_TOKEN" if token else "an account, and set HF_TOKEN to its token"
+    )
+    if isinstance(error, errors.GatedRepoError):
+        return KilnError(
+            ErrorCode.MODEL_GATED,
+            f"{model} is gated. Accept its terms on its Hub page with {account}.",
+        )
+    if isinstance(error, errors.RevisionNotFoundError):
+        return KilnError(
+            ErrorCode.REVISION_NOT_FOUND,
+            f"{model} has no revision {revision!r}. Name one of its branches, tags or commits, "
+            "or leave the revision out.",
+        )
+    if status in (401, 403) and token:
+        return KilnError(
+            ErrorCode.MODEL_PRIVATE,
+            f"The Hub refused HF_TOKEN for {model}. Check the id, and that the token is valid "
+            "and may read this repository.",
+        )
+    if status == 401:
+        return KilnError(
+            ErrorCode.MODEL_PRIVATE,
+            f"{model} is private or does not exist; without a token the Hub does not say which. "
+            "Check the id, and for a private model set HF_TOKEN to a token that may read it.",
+        )
+    if status in (403, 404, 410) or isinstance(error, errors.DisabledRepoError):
+        return KilnError(
+            ErrorCode.MODEL_NOT_FOUND,
+            f"The Hub does not serve {model} (it answered {status}). Check the id; if the model "
+            "is private, set HF_TOKEN to a token that may read it.",
+        )
+    if status == 429:
+        wait = _asked_wait(error)
+        return KilnError(
+            ErrorCode.HUB_UNREACHABLE,
+            f"The Hub refused {model} for too many requests (it answered 429). Try again "
+            + (f"in {wait:,.0f} s" if wait else "later")
+            + ("." if token else ", or set HF_TOKEN, which raises its limit."),
+        )
+    return unreachable(model, _briefly(error))
+
+
+def unreachable(model: str, cause: str) -> KilnError:
+    return KilnError(
+        ErrorCode.HUB_UNREACHABLE,
+        f"Could not get {model} from the Hub ({cause}). Check the network, the proxy and "
+        "HF_ENDPOINT and try again, or set HF_HUB_OFFLINE=1 to use a model downloaded earlier.",
+    )

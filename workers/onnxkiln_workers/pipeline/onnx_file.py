@@ -1,0 +1,100 @@
+"""Read an ONNX file that anyone may have written, or say what is wrong with it."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError, Message
+
+from onnxkiln_workers.contract.errors import ErrorCode, KilnError
+
+IR_VERSION_TAG = b"\x08"  # the first field that exporters write
+OTHER_FORMATS = {
+    b"version https://git-lfs": "it is a Git LFS pointer. Fetch the file with `git lfs pull`",
+    b"PK": "it is a zip archive or a PyTorch checkpoint. Unpack it, or export it to ONNX first",
+}
+
+
+def read_model(path: Path) -> tuple[ir.Model, set[Path]]:
+    """The model, and the files of external data that it reads."""
+    proto = _parse(path)
+    files = set()
+    for tensor in _tensors(proto):
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            files.add(_locate(tensor, path))
+    try:
+        return ir.serde.deserialize_model(proto), files
+    except (ir.serde.SerdeError, ValueError) as error:
+        raise _not_onnx(path, "its graph is malformed. Export it again") from error
+
+
+def _parse(path: Path) -> onnx.ModelProto:
+    if path.is_dir():
+        raise _not_onnx(path, "it is a folder. Name one .onnx file in it")
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise _not_onnx(path, f"it cannot be read ({error.strerror}). Check the path") from error
+    if not data:
+        raise _not_onnx(path, "it is empty. Download or export it again")
+    proto = onnx.ModelProto()
+    try:
+        proto.ParseFromString(data)
+        # A file cut off between two fields still parses; the opsets come after the graph.
+        if proto.graph.output and proto.opset_import:
+            return proto
+    except DecodeError:
+        pass
+    for magic, cause in OTHER_FORMATS.items():
+        if data.startswith(magic):
+            raise _not_onnx(path, cause)
+    if data.startswith(IR_VERSION_TAG):
+        raise _not_onnx(path, "it is truncated or damaged. Download or export it again")
+    raise _not_onnx(path, "it is in another format. Give a .onnx file, as an exporter writes it")
+
+
+def _tensors(message: Message) -> Iterator[onnx.TensorProto]:
+    """Every tensor, wherever it hides: subgraphs, functions, attributes, sparse tensors."""
+    if isinstance(message, onnx.TensorProto):
+        yield message
+    elif not isinstance(message, onnx.ValueInfoProto):
+        for field, value in message.ListFields():
+            if field.message_type is not None:
+                for item in [value] if isinstance(value, Message) else value:
+                    yield from _tensors(item)
+
+
+def _locate(tensor: onnx.TensorProto, model: Path) -> Path:
+    """Check that the tensor's bytes lie beside the model, and point it at their real path."""
+    entries = {entry.key: entry for entry in tensor.external_data}
+    location = entries["location"].value if "location" in entries else ""
+    file = (model.parent / location.replace("\0", "")).resolve()
+    # In the Hub's cache a model and its data are both links into one folder of blobs.
+    folders = (model.parent.resolve(), model.resolve().parent)
+    escapes = Path(location).is_absolute() or ".." in Path(location).parts
+    if escapes or not any(file.is_relative_to(folder) for folder in folders):
+        raise _bad_data(model, location, "is outside the model's folder. Put the data beside it")
+    if not file.is_file():
+        raise _bad_data(model, location, "is missing. Copy it beside the model, under that name")
+    try:
+        offset = int(entries["offset"].value) if "offset" in entries else 0
+        length = math.ceil(math.prod(tensor.dims) * ir.DataType(tensor.data_type).bitwidth / 8)
+    except (ValueError, TypeError) as error:
+        raise _bad_data(model, location, "is described wrongly. Export the model again") from error
+    if not 0 <= offset <= file.stat().st_size - length:
+        raise _bad_data(model, location, "is truncated. Download or export it again")
+    entries["location"].value = str(file)
+    return file
+
+
+def _not_onnx(path: Path, cause: str) -> KilnError:
+    return KilnError(ErrorCode.NOT_ONNX, f"{path} is not an ONNX model: {cause}.")
+
+
+def _bad_data(model: Path, location: str, cause: str) -> KilnError:
+    return KilnError(
+        ErrorCode.BAD_EXTERNAL_DATA,
+        f"{model.name} keeps weights in {location[:200]!r}, which {cause}.",
+    )

@@ -1,0 +1,78 @@
+"""Samples in their one normal form, and the zip that holds them."""
+
+import hashlib
+import io
+import json
+import zipfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import BinaryIO
+
+from pydantic import BaseModel, ValidationError
+
+from onnxkiln_workers.contract.samples import SampleKind
+from onnxkiln_workers.samples.refusals import invalid
+
+# The zip's first entry. Stored uploads depend on this layout.
+_MANIFEST = "onnxkiln-samples.json"
+
+NamedFile = tuple[str, bytes]
+
+
+@dataclass(frozen=True)
+class Samples:
+    kind: SampleKind
+    # For text one string each, for pairs two.
+    texts: tuple[tuple[str, ...], ...] = ()
+    # For images and audio, in the order of their names.
+    files: tuple[NamedFile, ...] = field(default=(), repr=False)
+
+    def __len__(self) -> int:
+        return len(self.texts) + len(self.files)
+
+    def packed(self) -> bytes:
+        """Equal samples give equal bytes on any machine: no dates, and no compressor's version."""
+        names = [name for name, _ in self.files]
+        manifest = {"kind": self.kind, "texts": self.texts, "files": names}
+        entries = [(_MANIFEST, json.dumps(manifest, ensure_ascii=False).encode())]
+        entries += [(_entry(index), data) for index, (_, data) in enumerate(self.files)]
+        buffer = io.BytesIO()
+        with zipfile.ZipFile(buffer, "w") as archive:
+            for name, data in entries:
+                entry = zipfile.ZipInfo(name)
+                entry.create_system = 3  # Otherwise that of the machine.
+                archive.writestr(entry, data)
+        return buffer.getvalue()
+
+
+class _Manifest(BaseModel):
+    kind: SampleKind
+    texts: tuple[tuple[str, ...], ...]
+    files: tuple[str, ...]
+
+
+def id_of(packed: bytes) -> str:
+    return hashlib.sha256(packed).hexdigest()
+
+
+def save(samples: Samples, file: Path) -> str:
+    """Returns their id."""
+    packed = samples.packed()
+    file.write_bytes(packed)
+    return id_of(packed)
+
+
+def load(file: Path | BinaryIO) -> Samples:
+    """What `save` wrote. It holds no limit: a zip from elsewhere goes through `read_uploads`."""
+    try:
+        with zipfile.ZipFile(file) as archive:
+            manifest = _Manifest.model_validate_json(archive.read(_MANIFEST))
+            names = enumerate(manifest.files)
+            files = tuple((name, archive.read(_entry(index))) for index, name in names)
+            return Samples(manifest.kind, manifest.texts, files)
+    except (zipfile.BadZipFile, KeyError, ValidationError):
+        raise invalid("The stored samples are damaged. Upload them again.") from None
+
+
+def _entry(index: int) -> str:
+    return f"files/{index}"
