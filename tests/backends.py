@@ -10,8 +10,8 @@ from urllib.parse import quote
 import sqlalchemy as sa
 
 from onnxkiln_workers.contract.settings import Settings
-from onnxkiln_workers.jobs.database import open_database
-from onnxkiln_workers.jobs.storage_mark import MARK_PREFIX
+from onnxkiln_workers.jobs.db.database import open_database
+from onnxkiln_workers.jobs.storage.mark import MARK_PREFIX
 from tests.servers import BUCKET, USER, Servers
 
 

@@ -22,7 +22,7 @@ import pytest
 from benchmarks.load.crowd import Crowd
 from benchmarks.load.download import download_with_a_break, write_large_file
 from benchmarks.load.history import fill
-from onnxkiln_workers.jobs.home import Home, open_home
+from onnxkiln_workers.jobs.deployment import Home, open_home
 from tests.backends import Backend, on_servers
 from tests.mock_hub import Repo, serve_hub
 from tests.servers import servers

@@ -4,9 +4,9 @@ import uuid
 
 import sqlalchemy as sa
 
-from onnxkiln_workers.jobs.database import writing
-from onnxkiln_workers.jobs.records import require_row
-from onnxkiln_workers.jobs.tables import events, jobs
+from onnxkiln_workers.jobs.db.database import writing
+from onnxkiln_workers.jobs.db.job_rows import require_row
+from onnxkiln_workers.jobs.db.tables import events, jobs
 
 MODELS = 100
 _ROWS_PER_WRITE = 2000  # Short transactions: the worker beats meanwhile.

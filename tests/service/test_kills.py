@@ -8,8 +8,8 @@ from contextlib import ExitStack
 import pytest
 
 from onnxkiln_workers.contract.progress import STAGES
-from onnxkiln_workers.jobs.attempts import MAX_ATTEMPTS
-from onnxkiln_workers.jobs.heartbeats import list_workers
+from onnxkiln_workers.jobs.queue.attempts import MAX_ATTEMPTS
+from onnxkiln_workers.jobs.queue.heartbeats import list_workers
 from tests.service.processes import (
     PATIENCE_SECONDS,
     SCRIPTED,

@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from onnxkiln_workers.jobs.heartbeats import list_workers
+from onnxkiln_workers.jobs.queue.heartbeats import list_workers
 from tests.service.processes import (
     assert_problem,
     assert_published_once,

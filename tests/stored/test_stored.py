@@ -13,8 +13,8 @@ import pytest
 
 from onnxkiln_workers.contract.report import Report
 from onnxkiln_workers.contract.settings import Settings
-from onnxkiln_workers.jobs.home import open_home
-from onnxkiln_workers.jobs.retention import enforce_retention
+from onnxkiln_workers.jobs.deployment import open_home
+from onnxkiln_workers.jobs.storage.retention import enforce_retention
 from tests.service.processes import HOME_NAME, SCRIPTED, serving
 from tests.workers.jobs.runs import built
 

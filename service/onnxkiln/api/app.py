@@ -11,7 +11,7 @@ from onnxkiln.api.problems import answer_errors_as_problems, documented
 from onnxkiln.dashboard.site import add_dashboard
 from onnxkiln.hooks import routes as hooks
 from onnxkiln_workers.contract.errors import ErrorCode
-from onnxkiln_workers.jobs.home import Home
+from onnxkiln_workers.jobs.deployment import Home
 
 
 def create_app(home: Home) -> FastAPI:

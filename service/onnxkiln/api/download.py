@@ -10,7 +10,7 @@ from starlette.types import Receive, Scope, Send
 
 from onnxkiln.api.problems import problem_response
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
-from onnxkiln_workers.jobs.artifacts import StoredFile
+from onnxkiln_workers.jobs.storage.artifacts import StoredFile
 
 _RANGE = re.compile(r"\s*([0-9]{0,30})-([0-9]{0,30})\s*")
 

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 from onnxkiln.api.problems import documented
 from onnxkiln.api.state import OpenHome
 from onnxkiln_workers.contract.errors import ErrorCode
-from onnxkiln_workers.jobs.heartbeats import living_workers
+from onnxkiln_workers.jobs.queue.heartbeats import living_workers
 
 router = APIRouter(tags=["health"])
 

@@ -17,8 +17,8 @@ from prometheus_client.utils import floatToGoString
 from onnxkiln.api.state import OpenHome
 from onnxkiln_workers.contract.graphs import Provider
 from onnxkiln_workers.contract.progress import STAGES
-from onnxkiln_workers.jobs.heartbeats import list_workers
-from onnxkiln_workers.jobs.tallies import BOUNDS_SECONDS, Total, read_totals, unfinished_jobs
+from onnxkiln_workers.jobs.metrics import BOUNDS_SECONDS, Total, read_totals, unfinished_jobs
+from onnxkiln_workers.jobs.queue.heartbeats import list_workers
 
 # Shown from the start: Prometheus sees no increase in a series that first appears at 1.
 _USUAL_OUTCOMES = (("succeeded", "", "passed"), ("succeeded", "", "failed"), ("cancelled", "", ""))

@@ -22,8 +22,8 @@ from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.job import Job, Trigger
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.contract.validation import validate
-from onnxkiln_workers.jobs.store import JobStore
-from onnxkiln_workers.jobs.submission import Receipt, Submission
+from onnxkiln_workers.jobs.submit.job_store import JobStore
+from onnxkiln_workers.jobs.submit.submission import Receipt, Submission
 
 # How often a wait looks whether its caller has left, or the server is stopping.
 _GLANCE_SECONDS = 0.25

@@ -10,7 +10,7 @@ from onnxkiln.api.state import Jobs
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.job import Upload
 from onnxkiln_workers.contract.settings import Settings
-from onnxkiln_workers.jobs.uploads import naming_a_full_disk
+from onnxkiln_workers.jobs.storage.uploads import naming_a_full_disk
 
 # A folder that is sent whole brings hidden files along, which are no samples.
 _FILES_PER_SAMPLE = 2

@@ -10,8 +10,8 @@ import uvicorn
 from onnxkiln.api.app import create_app
 from onnxkiln.api.listener import url_of
 from onnxkiln_workers.contract.settings import Settings
-from onnxkiln_workers.jobs.home import open_home
-from onnxkiln_workers.jobs.pool import worker_pool
+from onnxkiln_workers.jobs.deployment import open_home
+from onnxkiln_workers.jobs.worker.pool import worker_pool
 
 # A download that is cut can resume; a stop that hangs on a slow client is worse.
 _DRAIN_SECONDS = 5

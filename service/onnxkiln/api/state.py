@@ -4,8 +4,8 @@ from typing import Annotated
 
 from fastapi import Depends, Request
 
-from onnxkiln_workers.jobs.home import Home
-from onnxkiln_workers.jobs.store import JobStore
+from onnxkiln_workers.jobs.deployment import Home
+from onnxkiln_workers.jobs.submit.job_store import JobStore
 
 
 async def _home(request: Request) -> Home:

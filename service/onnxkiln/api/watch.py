@@ -9,7 +9,7 @@ from anyio import CapacityLimiter, to_thread
 from fastapi import Depends, Request
 
 from onnxkiln.api.state import Jobs
-from onnxkiln_workers.jobs.store import JobStore, StoredEvent
+from onnxkiln_workers.jobs.submit.job_store import JobStore, StoredEvent
 
 _POLL_SECONDS = 0.25
 # Threads of its own, and few: a burst of events must not keep other requests waiting.

@@ -26,7 +26,7 @@ def run_server(host: str, port: int, workers: int, allow_anonymous: bool) -> Non
 
 def run_lone_worker() -> None:
     settings = _start()
-    from onnxkiln_workers.jobs.worker import run_worker
+    from onnxkiln_workers.jobs.worker.loop import run_worker
 
     run_worker(settings, threading.Event())
 

@@ -23,8 +23,8 @@ from onnxkiln_workers.contract.orders import Failed, Optimized, OptimizeOrder
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.contract.settings import load_settings
 from onnxkiln_workers.contract.validation import validate
-from onnxkiln_workers.jobs.child import run_in_child
 from onnxkiln_workers.jobs.gates import judge
+from onnxkiln_workers.jobs.worker.child import run_in_child
 from onnxkiln_workers.samples import read_samples, save
 
 

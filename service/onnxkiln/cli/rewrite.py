@@ -13,7 +13,7 @@ from onnxkiln.cli.staging import ignore_interruptions, real_path, staging_folder
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.orders import Failed, RewriteOrder
 from onnxkiln_workers.contract.validation import validate
-from onnxkiln_workers.jobs.child import run_in_child
+from onnxkiln_workers.jobs.worker.child import run_in_child
 
 # A tensor's external data entry as protobuf writes it: the key, then the length of the value.
 _LOCATION = re.compile(rb"\x0a\x08location\x12([\x01-\x7f])")

@@ -13,7 +13,7 @@ from onnxkiln.api.samples import read_multipart
 from onnxkiln.dashboard import form
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.job import Upload
-from onnxkiln_workers.jobs.store import JobStore
+from onnxkiln_workers.jobs.submit.job_store import JobStore
 
 
 @dataclass(frozen=True)

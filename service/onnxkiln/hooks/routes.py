@@ -21,9 +21,9 @@ from onnxkiln.hooks.rules import PushSender, submissions_for
 from onnxkiln.hooks.trigger_file import load_rules
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.job import Job, Sender, Trigger
-from onnxkiln_workers.jobs.courier import delivering
-from onnxkiln_workers.jobs.home import Home
-from onnxkiln_workers.jobs.submission import Receipt
+from onnxkiln_workers.jobs.deployment import Home
+from onnxkiln_workers.jobs.notify.sender import delivering
+from onnxkiln_workers.jobs.submit.submission import Receipt
 
 log = logging.getLogger(__name__)
 

@@ -14,8 +14,8 @@ from onnxkiln_workers.contract.job import Trigger
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.contract.settings import Settings
 from onnxkiln_workers.contract.validation import validate
-from onnxkiln_workers.jobs.commit_status import CommitStatus
-from onnxkiln_workers.jobs.submission import Submission
+from onnxkiln_workers.jobs.notify.commit_status import CommitStatus
+from onnxkiln_workers.jobs.submit.submission import Submission
 
 PushSender = Literal["huggingface", "github", "gitlab"]
 Patterns = Annotated[list[Annotated[str, Field(min_length=1)]] | None, Field(min_length=1)]

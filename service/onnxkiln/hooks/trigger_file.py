@@ -15,7 +15,7 @@ from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.contract.settings import Settings
 from onnxkiln_workers.contract.validation import InvalidInput, invalid_input
-from onnxkiln_workers.jobs.submission import admit_request
+from onnxkiln_workers.jobs.submit.submission import admit_request
 
 Location = tuple[str | int, ...]
 Mistake = tuple[Location, str]

@@ -6,10 +6,10 @@ import sqlalchemy as sa
 from prometheus_client.parser import text_string_to_metric_families
 
 from onnxkiln_workers.contract.progress import StageFinished
-from onnxkiln_workers.jobs.database import writing
-from onnxkiln_workers.jobs.home import open_home
-from onnxkiln_workers.jobs.tables import tallies
-from onnxkiln_workers.jobs.tallies import Total, fold_tallies, read_totals, tally_stage
+from onnxkiln_workers.jobs.db.database import writing
+from onnxkiln_workers.jobs.db.tables import tallies
+from onnxkiln_workers.jobs.deployment import open_home
+from onnxkiln_workers.jobs.metrics import Total, fold_tallies, read_totals, tally_stage
 from tests.service.processes import SCRIPTED, eventually, serving
 
 

@@ -10,9 +10,9 @@ from datetime import UTC, datetime
 from onnxkiln_workers.contract.errors import ErrorInfo
 from onnxkiln_workers.contract.report import Report
 from onnxkiln_workers.contract.settings import Settings
-from onnxkiln_workers.jobs.artifacts import artifact_key
-from onnxkiln_workers.jobs.attempts import begin_attempt
-from onnxkiln_workers.jobs.home import Home, open_home
+from onnxkiln_workers.jobs.deployment import Home, open_home
+from onnxkiln_workers.jobs.queue.attempts import begin_attempt
+from onnxkiln_workers.jobs.storage.artifacts import artifact_key
 from tests.service.processes import Service, serving
 
 HOSTILE = "</pre></title>\"'><img src=x onerror=alert(1)><script>alert(2)</script>"

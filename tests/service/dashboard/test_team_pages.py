@@ -1,8 +1,8 @@
 """What the pages say of workers, and of results that were reused or have expired."""
 
-from onnxkiln_workers.jobs.attempts import begin_attempt
-from onnxkiln_workers.jobs.heartbeats import sign_off
-from onnxkiln_workers.jobs.retention import enforce_retention
+from onnxkiln_workers.jobs.queue.attempts import begin_attempt
+from onnxkiln_workers.jobs.queue.heartbeats import sign_off
+from onnxkiln_workers.jobs.storage.retention import enforce_retention
 from tests.service.dashboard.staged import a_report
 from tests.workers.jobs.runs import COMMIT, hire
 

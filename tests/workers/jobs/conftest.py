@@ -1,6 +1,6 @@
 import pytest
 
-from onnxkiln_workers.jobs.home import open_home
+from onnxkiln_workers.jobs.deployment import open_home
 from tests.mock_hub import serve_hub
 
 

@@ -3,9 +3,9 @@
 from onnxkiln_workers.contract.abilities import Abilities
 from onnxkiln_workers.contract.report import Machine
 from onnxkiln_workers.contract.request import OptimizeRequest
-from onnxkiln_workers.jobs.artifacts import artifact_key
-from onnxkiln_workers.jobs.attempts import begin_attempt
-from onnxkiln_workers.jobs.heartbeats import beat
+from onnxkiln_workers.jobs.queue.attempts import begin_attempt
+from onnxkiln_workers.jobs.queue.heartbeats import beat
+from onnxkiln_workers.jobs.storage.artifacts import artifact_key
 from tests.service.scripted.scripted_figures import report
 
 COMMIT, OTHER_COMMIT = "a" * 40, "b" * 40

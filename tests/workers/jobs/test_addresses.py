@@ -4,7 +4,7 @@ import pytest
 
 from onnxkiln_workers.contract.errors import KilnError
 from onnxkiln_workers.contract.settings import Settings
-from onnxkiln_workers.jobs.addresses import admit_callback, may_reach
+from onnxkiln_workers.jobs.notify.addresses import admit_callback, may_reach
 from tests.service.receiver import CALLBACK_SECRET
 
 PRIVATE = """

@@ -13,10 +13,10 @@ from alembic.runtime.migration import MigrationContext
 from onnxkiln_workers.contract.abilities import Abilities
 from onnxkiln_workers.contract.errors import KilnError
 from onnxkiln_workers.contract.report import Machine
-from onnxkiln_workers.jobs.database import OUTAGE, insert_new, open_database, take_turns, writing
-from onnxkiln_workers.jobs.heartbeats import beat, list_workers, living_workers
-from onnxkiln_workers.jobs.records import as_job, require_row
-from onnxkiln_workers.jobs.tables import discarded_artifacts, metadata
+from onnxkiln_workers.jobs.db.database import OUTAGE, insert_new, open_database, take_turns, writing
+from onnxkiln_workers.jobs.db.job_rows import as_job, require_row
+from onnxkiln_workers.jobs.db.tables import discarded_artifacts, metadata
+from onnxkiln_workers.jobs.queue.heartbeats import beat, list_workers, living_workers
 from tests.service.scripted.scripted_figures import report
 
 
@@ -61,7 +61,7 @@ def test_a_machine_with_a_wrong_clock_is_seen_alive(shared_backend, monkeypatch,
     machine = Machine(cpu="any", cores=1, memory_bytes=1, platform="any")
     with shared_backend.engine() as engine:
         with monkeypatch.context() as patch:
-            patch.setattr("onnxkiln_workers.jobs.tables.datetime", Wrong)
+            patch.setattr("onnxkiln_workers.jobs.db.tables.datetime", Wrong)
             beat(engine, "skewed", Abilities(providers=("cpu",), machine=machine, versions={}))
             assert living_workers(engine) == {"skewed"}
         (worker,) = list_workers(engine)
@@ -70,7 +70,7 @@ def test_a_machine_with_a_wrong_clock_is_seen_alive(shared_backend, monkeypatch,
 
 @pytest.mark.wide
 def test_a_session_that_the_server_ends_counts_as_an_outage(shared_backend, monkeypatch):
-    monkeypatch.setattr("onnxkiln_workers.jobs.database.STALL_SECONDS", 1)
+    monkeypatch.setattr("onnxkiln_workers.jobs.db.database.STALL_SECONDS", 1)
     with shared_backend.engine() as engine, pytest.raises(OUTAGE), writing(engine) as connection:
         time.sleep(2)
         connection.execute(sa.select(1))
@@ -118,7 +118,7 @@ def test_a_damaged_database_is_refused_and_left_as_it_is(tmp_path):
 
 def test_a_job_of_the_first_schema_reads_as_a_job_of_today(tmp_path):
     config = Config()
-    config.set_main_option("script_location", "onnxkiln_workers.jobs:migrations")
+    config.set_main_option("script_location", "onnxkiln_workers.jobs.db:migrations")
     with sa.create_engine(f"sqlite:///{tmp_path}/jobs.sqlite").begin() as connection:
         config.attributes["connection"] = connection
         command.upgrade(config, "1")

@@ -1,5 +1,5 @@
 from onnxkiln_workers.contract.request import OptimizeRequest
-from onnxkiln_workers.jobs.attempts import begin_attempt
+from onnxkiln_workers.jobs.queue.attempts import begin_attempt
 from tests.service.scripted.scripted_figures import report
 
 

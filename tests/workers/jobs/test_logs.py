@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from onnxkiln_workers.jobs.environment import hide_secrets, hide_tokens
+from onnxkiln_workers.jobs.worker.environment import hide_secrets, hide_tokens
 from tests.service.processes import environment
 
 PROGRAM = """

@@ -11,7 +11,7 @@ import pytest
 
 from onnxkiln_workers.contract.cache_ledger import Ledger
 from onnxkiln_workers.contract.settings import Settings
-from onnxkiln_workers.jobs.model_cache import prune_model_cache
+from onnxkiln_workers.jobs.worker.model_cache import prune_model_cache
 from tests.mock_hub import Repo, serve_hub
 from tests.service.processes import environment
 

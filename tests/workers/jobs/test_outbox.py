@@ -7,11 +7,17 @@ from datetime import timedelta
 import pytest
 
 from onnxkiln_workers.contract.request import OptimizeRequest
-from onnxkiln_workers.jobs import outbox
-from onnxkiln_workers.jobs.commit_status import CommitStatus
-from onnxkiln_workers.jobs.outbox import BACK_OFF_SECONDS, Outcome, claim_due, next_attempt, settle
-from onnxkiln_workers.jobs.store import Submission
-from onnxkiln_workers.jobs.tables import now
+from onnxkiln_workers.jobs.db.tables import now
+from onnxkiln_workers.jobs.notify import outbox
+from onnxkiln_workers.jobs.notify.commit_status import CommitStatus
+from onnxkiln_workers.jobs.notify.outbox import (
+    BACK_OFF_SECONDS,
+    Outcome,
+    claim_due,
+    next_attempt,
+    settle,
+)
+from onnxkiln_workers.jobs.submit.job_store import Submission
 
 REFUSED = Outcome(500, "The receiver answered 500.")
 

@@ -4,10 +4,10 @@ import pytest
 import sqlalchemy as sa
 
 from onnxkiln_workers.contract.errors import KilnError
-from onnxkiln_workers.jobs.artifacts import ArtifactStorage
-from onnxkiln_workers.jobs.database import writing
-from onnxkiln_workers.jobs.retention import enforce_retention
-from onnxkiln_workers.jobs.tables import jobs, now, uploads
+from onnxkiln_workers.jobs.db.database import writing
+from onnxkiln_workers.jobs.db.tables import jobs, now, uploads
+from onnxkiln_workers.jobs.storage.artifacts import ArtifactStorage
+from onnxkiln_workers.jobs.storage.retention import enforce_retention
 from tests.workers.jobs.runs import built, content, hire, submit
 
 

@@ -8,10 +8,10 @@ from onnxkiln_workers.contract.errors import ErrorCode, ErrorInfo
 from onnxkiln_workers.contract.graphs import PASS_NAMES
 from onnxkiln_workers.contract.progress import Log, StageFinished, StageStarted
 from onnxkiln_workers.contract.request import OptimizeRequest
-from onnxkiln_workers.jobs.attempts import MAX_ATTEMPTS, Superseded, write_off_attempts
-from onnxkiln_workers.jobs.heartbeats import sign_off
-from onnxkiln_workers.jobs.home import open_home
-from onnxkiln_workers.jobs.reuse import recipe_of
+from onnxkiln_workers.jobs.deployment import open_home
+from onnxkiln_workers.jobs.queue.attempts import MAX_ATTEMPTS, Superseded, write_off_attempts
+from onnxkiln_workers.jobs.queue.heartbeats import sign_off
+from onnxkiln_workers.jobs.submit.reuse import recipe_of
 from tests.mock_hub import Repo
 from tests.service.scripted.scripted_figures import report
 from tests.workers.jobs.runs import (
@@ -142,7 +142,7 @@ def test_a_forced_result_replaces_one_from_a_machine_whose_clock_is_ahead(
     with open_home(shared_backend.settings()) as home:
         hire(home)
         with monkeypatch.context() as patch:
-            patch.setattr("onnxkiln_workers.jobs.tables.datetime", Ahead)
+            patch.setattr("onnxkiln_workers.jobs.db.tables.datetime", Ahead)
             first = built(home)
         forced = built(home, force=True)
         assert submit(home).reused_from == forced.id

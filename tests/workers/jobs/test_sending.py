@@ -9,8 +9,8 @@ import subprocess
 import pytest
 
 from onnxkiln_workers.contract.settings import Settings
-from onnxkiln_workers.jobs import sending
-from onnxkiln_workers.jobs.outbox import Message, Outcome
+from onnxkiln_workers.jobs.notify import delivery as sending
+from onnxkiln_workers.jobs.notify.outbox import Message, Outcome
 from tests.service.receiver import CALLBACK_SECRET, receiving
 
 NAME = "receiver.test"

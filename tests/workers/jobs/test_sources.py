@@ -4,7 +4,7 @@ import socket
 import pytest
 
 from onnxkiln_workers.contract.request import OptimizeRequest
-from onnxkiln_workers.jobs import sources
+from onnxkiln_workers.jobs.submit import source_ids as sources
 from tests.mock_hub import Repo
 
 

@@ -4,8 +4,8 @@ import zipfile
 import pytest
 
 from onnxkiln_workers.contract.errors import KilnError
-from onnxkiln_workers.jobs.home import open_home
-from onnxkiln_workers.jobs.storage import Bucket
+from onnxkiln_workers.jobs.deployment import open_home
+from onnxkiln_workers.jobs.storage.backends import Bucket
 
 LARGE = 20 << 20  # More than one part of an upload.
 

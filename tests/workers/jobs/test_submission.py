@@ -7,7 +7,7 @@ import pytest
 from onnxkiln.api.optimize import submit_once
 from onnxkiln_workers.contract.errors import KilnError
 from onnxkiln_workers.contract.request import OptimizeRequest
-from onnxkiln_workers.jobs.submission import Submission
+from onnxkiln_workers.jobs.submit.submission import Submission
 from onnxkiln_workers.samples import load
 from tests.workers.jobs.runs import begin, built, hire, submit
 

@@ -8,9 +8,9 @@ from onnxkiln_workers.contract.job import Job
 from onnxkiln_workers.contract.model_id import is_local
 from onnxkiln_workers.contract.report import Report
 from onnxkiln_workers.contract.request import OptimizeRequest
+from onnxkiln_workers.jobs.db.job_rows import as_job, find_row
+from onnxkiln_workers.jobs.db.tables import jobs, reports
 from onnxkiln_workers.jobs.gates import Baseline
-from onnxkiln_workers.jobs.records import as_job, find_row
-from onnxkiln_workers.jobs.tables import jobs, reports
 
 # The request's fields that do not change what is built or how it is measured.
 _NOT_OPTIONS = {"model_id", "revision", "gates", "callback_url", "force"}

@@ -12,7 +12,7 @@ from contextvars import ContextVar
 from datetime import UTC, datetime
 
 from onnxkiln_workers.contract.settings import variable
-from onnxkiln_workers.jobs.environment import hide_secrets
+from onnxkiln_workers.jobs.worker.environment import hide_secrets
 
 _JOB_IN_PATH = re.compile(r"/jobs/([0-9a-f]{32})\b")
 _job_id: ContextVar[str | None] = ContextVar("job_id", default=None)

@@ -14,7 +14,7 @@ from onnxkiln.api.state import Jobs
 from onnxkiln.dashboard.rendering import page_router, render, static_address
 from onnxkiln.dashboard.weightless import weightless_graph
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
-from onnxkiln_workers.jobs.store import JobStore
+from onnxkiln_workers.jobs.submit.job_store import JobStore
 
 _NETRON = Path(str(distribution("netron").locate_file("netron")))
 _ASSET = re.compile(r"[\w-]{1,64}\.(js|css|json|png|ico)", re.ASCII)

@@ -14,8 +14,8 @@ from onnxkiln_workers.contract.accuracy import DISTANCES, METRICS, RequestedPrec
 from onnxkiln_workers.contract.errors import KilnError
 from onnxkiln_workers.contract.graphs import PASS_NAMES
 from onnxkiln_workers.contract.task_names import TASKS
-from onnxkiln_workers.jobs.heartbeats import living_workers
-from onnxkiln_workers.jobs.home import Home
+from onnxkiln_workers.jobs.deployment import Home
+from onnxkiln_workers.jobs.queue.heartbeats import living_workers
 
 PAGE_SIZE = 25
 EXAMPLES = {

@@ -16,8 +16,8 @@ from onnxkiln_workers.charts.candidates import plot_candidates
 from onnxkiln_workers.charts.captions import shares
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.report import Report
-from onnxkiln_workers.jobs.heartbeats import living_workers
-from onnxkiln_workers.jobs.overview import notable_events
+from onnxkiln_workers.jobs.db.overview import notable_events
+from onnxkiln_workers.jobs.queue.heartbeats import living_workers
 
 router = page_router()
 

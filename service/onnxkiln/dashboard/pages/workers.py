@@ -4,7 +4,7 @@ from fastapi import Request, Response
 
 from onnxkiln.api.state import OpenHome
 from onnxkiln.dashboard.rendering import page_router, render
-from onnxkiln_workers.jobs.heartbeats import list_workers
+from onnxkiln_workers.jobs.queue.heartbeats import list_workers
 
 router = page_router()
 

@@ -1,0 +1,77 @@
+"""Find jobs, a page at a time. Only a search by text reads more rows as more are stored."""
+
+from collections.abc import Sequence
+
+import sqlalchemy as sa
+
+from onnxkiln_workers.contract.errors import ErrorCode, KilnError
+from onnxkiln_workers.contract.gates import Verdict
+from onnxkiln_workers.contract.job import Job, JobPage, Status
+from onnxkiln_workers.jobs.db.job_rows import Row, as_job
+from onnxkiln_workers.jobs.db.tables import jobs
+
+_SAME_RUN = jobs.alias()
+_PLACE_OF_RUN = sa.select(sa.func.min(_SAME_RUN.c.number)).where(
+    _SAME_RUN.c.run_id == sa.bindparam("run_id")
+)
+_RUNS_AHEAD = sa.select(sa.func.count(jobs.c.run_id.distinct())).where(
+    jobs.c.status == "queued", jobs.c.number < _PLACE_OF_RUN.scalar_subquery()
+)
+
+
+def placed(connection: sa.Connection, row: Row) -> Job:
+    """The job, with its place in the queue."""
+    job = as_job(row)
+    if job.status == "queued":
+        job.queue_position = 1 + (connection.scalar(_RUNS_AHEAD, {"run_id": row["run_id"]}) or 0)
+    return job
+
+
+def read_page(
+    connection: sa.Connection,
+    statuses: Sequence[Status],
+    cursor: str | None,
+    limit: int,
+    search: str | None,
+    model_id: str | None,
+    verdict: Verdict | None,
+) -> JobPage:
+    query = sa.select(jobs).order_by(jobs.c.number.desc()).limit(limit + 1)
+    if cursor is not None:
+        query = query.where(jobs.c.number < _read_cursor(cursor))
+    search = (search or "").strip()
+    if not (search + (model_id or "")).isprintable():  # No job has it, and PostgreSQL takes no NUL.
+        return JobPage(jobs=[], next=None)
+    if search:
+        query = query.where(_matches(search))
+    if model_id is not None:
+        query = query.where(jobs.c.model_id == model_id)
+    if verdict is not None:
+        query = query.where(jobs.c.verdict == verdict)
+    # A query for each status follows its index; one for several would sort all that match.
+    queries = [query.where(jobs.c.status == status) for status in set(statuses)] or [query]
+    # By number: a job whose status changes between two of the queries is in both.
+    found = {row["number"]: row for one in queries for row in connection.execute(one).mappings()}
+    numbers = sorted(found, reverse=True)
+    return JobPage(
+        jobs=[placed(connection, found[number]) for number in numbers[:limit]],
+        next=str(numbers[limit - 1]) if len(numbers) > limit else None,
+    )
+
+
+def _matches(text: str) -> sa.ColumnElement[bool]:
+    names = (jobs.c.model_id, jobs.c.request["revision"].as_string())
+    hashes = (jobs.c.id, jobs.c.summary["commit"].as_string(), jobs.c.trigger["commit"].as_string())
+    return sa.or_(
+        *(name.icontains(text, autoescape=True) for name in names),
+        *(one.istartswith(text, autoescape=True) for one in hashes),
+    )
+
+
+def _read_cursor(cursor: str) -> int:
+    if not (cursor.isascii() and cursor.isdigit() and len(cursor) < 10):
+        raise KilnError(
+            ErrorCode.INVALID_VALUE,
+            f"{cursor[:80]!r} is not a cursor. Give the value of `next` from the page before.",
+        )
+    return int(cursor)

@@ -1,0 +1,146 @@
+"""Messages about jobs that are still to be sent, and the record of them on the job.
+
+A message is stored in the transaction that changes the job, so no restart loses one. It is sent
+at least once: whoever claims it has it for a while, and then anyone may claim it again.
+"""
+
+import uuid
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Any
+
+import sqlalchemy as sa
+
+from onnxkiln_workers.contract.job import Delivery, DeliveryKind, Job
+from onnxkiln_workers.jobs.db.database import clock, writing
+from onnxkiln_workers.jobs.db.tables import jobs, outbox
+from onnxkiln_workers.jobs.notify.commit_status import CommitStatus, state_of
+
+# The pauses between attempts: short for a receiver that restarts, and over a day in all.
+BACK_OFF_SECONDS = (2, 5, 15, 60, 300, 1800, 7200, 18_000, 36_000, 36_000)
+CLAIM_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Message:
+    id: str
+    job_id: str
+    kind: DeliveryKind
+    target: str
+    body: str
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One attempt. With no `error`, the message has arrived."""
+
+    response_status: int | None = None
+    error: str | None = None
+    final: bool = False
+    retry_after_seconds: int = 0
+
+
+def post(connection: sa.Connection, job: Job, commit_status: dict[str, Any] | None) -> Job:
+    """Store the messages that a new or ended job owes. Returns the job with them on it."""
+    status = CommitStatus(**commit_status) if commit_status else None
+    owed: list[dict[str, Any]] = []
+    if status:
+        owed.append({"kind": "github_status", "target": status.path, "state": state_of(job)})
+    if job.finished and job.request.callback_url:
+        owed.append({"kind": "callback", "target": job.request.callback_url})
+    if not owed:
+        return job
+    time = clock(connection)
+    new = [Delivery(id=f"msg_{uuid.uuid4().hex}", next_attempt_at=time, **one) for one in owed]
+    job = job.model_copy(update={"deliveries": [*job.deliveries, *new]})
+    _show(connection, job.id, job.deliveries)
+    # An earlier status that waits for its next attempt would hold up the new one.
+    connection.execute(sa.update(outbox).where(outbox.c.job_id == job.id).values(due_at=time))
+    for delivery in new:
+        connection.execute(
+            sa.insert(outbox).values(
+                **delivery.model_dump(include={"id", "kind", "target", "attempts"}),
+                job_id=job.id,
+                body=status.body(job) if status and delivery.state else job.model_dump_json(),
+                due_at=delivery.next_attempt_at,
+            )
+        )
+    return job
+
+
+def claim_due(engine: sa.Engine, limit: int) -> list[Message]:
+    with engine.connect() as connection:  # Mostly nothing is due, which needs no lock.
+        if connection.execute(_due(clock(connection)).limit(1)).first() is None:
+            return []
+    with writing(engine) as connection:
+        time = clock(connection)
+        query = _due(time).limit(limit).with_for_update(skip_locked=True)
+        due = [Message(**row) for row in connection.execute(query).mappings()]
+        claim = sa.update(outbox).where(outbox.c.id.in_([message.id for message in due]))
+        connection.execute(claim.values(claimed_until=time + timedelta(seconds=CLAIM_SECONDS)))
+    return due
+
+
+def _due(time: datetime) -> sa.Select[Any]:
+    """A job's messages of one kind go in order, or `pending` could overwrite `success`."""
+    earlier = outbox.alias()
+    waits = sa.exists().where(
+        earlier.c.job_id == outbox.c.job_id,
+        earlier.c.kind == outbox.c.kind,
+        earlier.c.number < outbox.c.number,
+    )
+    free = outbox.c.claimed_until.is_(None) | (outbox.c.claimed_until < time)
+    return (
+        sa.select(outbox.c.id, outbox.c.job_id, outbox.c.kind, outbox.c.target, outbox.c.body)
+        .where(outbox.c.due_at <= time, free, ~waits)
+        .order_by(outbox.c.due_at)
+    )
+
+
+def release(engine: sa.Engine, message: Message) -> None:
+    """Give up the claim without counting an attempt."""
+    with writing(engine) as connection:
+        this = outbox.c.id == message.id
+        connection.execute(sa.update(outbox).where(this).values(claimed_until=None))
+
+
+def settle(engine: sa.Engine, message: Message, outcome: Outcome) -> None:
+    """Record an attempt, and plan the next if there is to be one."""
+    this = outbox.c.id == message.id
+    on_job = sa.select(jobs.c.deliveries).where(jobs.c.id == message.job_id)
+    siblings = (outbox.c.job_id == message.job_id) & (outbox.c.kind == message.kind) & ~this
+    with writing(engine) as connection:
+        shown = connection.scalar(on_job.with_for_update()) or []
+        before = connection.scalar(sa.select(outbox.c.attempts).where(this).with_for_update())
+        if before is None:  # The claim ran out, and another process has settled it.
+            return
+        attempts, time = before + 1, clock(connection)
+        outdated = connection.scalar(sa.select(sa.exists().where(siblings)))
+        due = None if outdated else next_attempt(attempts, outcome, time)
+        if due is None:
+            connection.execute(sa.delete(outbox).where(this))
+        else:
+            retry = {"attempts": attempts, "due_at": due, "claimed_until": None}
+            connection.execute(sa.update(outbox).where(this).values(retry))
+        news = {
+            "status": "pending" if due else "failed" if outcome.error else "delivered",
+            "attempts": attempts,
+            "last_attempt_at": time,
+            "next_attempt_at": due,
+            "response_status": outcome.response_status,
+            "error": outcome.error,
+        }
+        deliveries = [Delivery(**one | (news if one["id"] == message.id else {})) for one in shown]
+        _show(connection, message.job_id, deliveries)
+
+
+def next_attempt(attempts: int, outcome: Outcome, time: datetime) -> datetime | None:
+    if outcome.error is None or outcome.final or attempts > len(BACK_OFF_SECONDS):
+        return None
+    asked = min(outcome.retry_after_seconds, BACK_OFF_SECONDS[-1])
+    return time + timedelta(seconds=max(BACK_OFF_SECONDS[attempts - 1], asked))
+
+
+def _show(connection: sa.Connection, job_id: str, deliveries: list[Delivery]) -> None:
+    shown = [delivery.model_dump(mode="json") for delivery in deliveries]
+    connection.execute(sa.update(jobs).where(jobs.c.id == job_id).values(deliveries=shown))

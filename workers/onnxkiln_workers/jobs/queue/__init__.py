@@ -1,0 +1,1 @@
+"""Which job runs next, on which worker, and what became of each attempt."""

@@ -1,0 +1,1 @@
+"""Artifacts and uploads, in a folder or a bucket."""

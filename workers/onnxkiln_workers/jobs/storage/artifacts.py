@@ -1,0 +1,104 @@
+"""Artifacts and uploads in storage. A file counts once the database names its key."""
+
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import BinaryIO
+
+import sqlalchemy as sa
+
+from onnxkiln_workers.jobs.db.database import insert_new, writing
+from onnxkiln_workers.jobs.db.tables import discarded_artifacts, jobs
+from onnxkiln_workers.jobs.storage.backends import Checkpoint, Storage, StorageError
+
+# What a download holds in memory, and what one request to a bucket brings.
+_CHUNK_BYTES = 4 << 20
+
+
+def artifact_key(attempt_id: str) -> str:
+    return f"{attempt_id}.zip"
+
+
+def pack(folder: Path, archive: Path, checkpoint: Callable[[], None]) -> None:
+    """Move the folder's files into a zip. Uncompressed: weights hardly shrink."""
+    with zipfile.ZipFile(archive, "w") as packed:
+        for file in sorted(path for path in folder.rglob("*") if path.is_file()):
+            name = file.relative_to(folder)
+            entry = zipfile.ZipInfo.from_file(file, name, strict_timestamps=False)
+            with file.open("rb") as source, packed.open(entry, "w") as target:
+                while chunk := source.read(_CHUNK_BYTES):
+                    checkpoint()
+                    target.write(chunk)
+            file.unlink()
+
+
+@dataclass(frozen=True)
+class StoredFile:
+    storage: Storage
+    key: str
+    size: int
+    modified: datetime
+
+    def open(self) -> BinaryIO:
+        """It can seek, so a zip's entries are read without the rest."""
+        return self.storage.open(self.key, self.size)
+
+    def stream(self, start: int = 0, end: int | None = None) -> Iterator[bytes]:
+        left = (self.size if end is None else end) - start
+        with self.open() as file:
+            file.seek(start)
+            while left > 0 and (chunk := file.read(min(left, _CHUNK_BYTES))):
+                left -= len(chunk)
+                yield chunk
+
+    def save(self, target: Path, checkpoint: Checkpoint = lambda: None) -> None:
+        with target.open("wb") as file:
+            for chunk in self.stream():
+                checkpoint()
+                file.write(chunk)
+
+
+@dataclass(frozen=True)
+class ArtifactStorage:
+    storage: Storage
+    engine: sa.Engine
+
+    def put(self, key: str, file: Path, checkpoint: Checkpoint = lambda: None) -> None:
+        """Take the file, which may be moved. A key is never used for another file."""
+        self.storage.put(key, file, checkpoint)
+
+    def find(self, key: str) -> StoredFile | None:
+        entry = self.storage.entry(key)
+        return StoredFile(self.storage, key, entry.size, entry.modified) if entry else None
+
+    def keys(self) -> list[str]:
+        return self.storage.keys()
+
+    def remove(self, key: str) -> None:
+        self.storage.remove(key)
+
+    def discard(self, key: str) -> None:
+        """Remove the file unless a job names it: now, or when the storage is back."""
+        with writing(self.engine) as connection:
+            insert_new(connection, discarded_artifacts, key=key)
+        self.remove_discarded()
+
+    def remove_discarded(self) -> None:
+        with self.engine.connect() as connection:
+            keys = connection.scalars(sa.select(discarded_artifacts.c.key)).all()
+        with suppress(StorageError):  # The notes stay, for the next time.
+            for key in keys:
+                if not self._is_published(key):
+                    self.remove(key)
+                with writing(self.engine) as connection:
+                    connection.execute(
+                        sa.delete(discarded_artifacts).where(discarded_artifacts.c.key == key)
+                    )
+
+    def _is_published(self, key: str) -> bool:
+        """A worker that never heard the answer to its commit takes its own success for a loss."""
+        with self.engine.connect() as connection:
+            return bool(connection.scalar(sa.select(sa.exists().where(jobs.c.artifact_key == key))))

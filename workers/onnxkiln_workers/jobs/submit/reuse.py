@@ -1,0 +1,119 @@
+"""Give a job the result of a finished run, or a part in an unfinished one.
+
+Two jobs are identical when three things are: the recipe (what the request asks to be built and
+measured), the source (a commit, or a folder's hash) and the builder (a worker's kind of machine,
+with our version and our libraries'). Whoever changes a job holds the lock on its recipe.
+"""
+
+import hashlib
+import json
+from collections.abc import Collection
+from pathlib import PurePosixPath
+
+import sqlalchemy as sa
+
+from onnxkiln_workers.contract.job import UNFINISHED
+from onnxkiln_workers.contract.model_id import is_local
+from onnxkiln_workers.contract.progress import Log
+from onnxkiln_workers.contract.report import Report
+from onnxkiln_workers.contract.request import OptimizeRequest
+from onnxkiln_workers.jobs.baseline import options_of
+from onnxkiln_workers.jobs.db.database import clock, writing
+from onnxkiln_workers.jobs.db.job_rows import (
+    Row,
+    add_event,
+    append_events,
+    change_status,
+    lock_recipe,
+)
+from onnxkiln_workers.jobs.db.tables import events, jobs, reports
+from onnxkiln_workers.jobs.queue import outcomes as results
+from onnxkiln_workers.jobs.storage.artifacts import ArtifactStorage
+
+
+def recipe_of(request: OptimizeRequest) -> str:
+    # The artifact names its model: a Hub id in full, a folder by its last part.
+    name = request.model_id
+    named = f"/{PurePosixPath(name).name}" if is_local(name) else name
+    text = json.dumps([named, options_of(request)], sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def find_result(
+    connection: sa.Connection, recipe: str, source: str | None, builders: Collection[str]
+) -> Row | None:
+    """The identical job whose artifact is the latest, so that a forced run replaces the earlier."""
+    if source is None:
+        return None
+    query = (
+        sa.select(jobs)
+        .where(jobs.c.recipe == recipe, jobs.c.source == source, jobs.c.builder.in_(builders))
+        .where(jobs.c.artifact_key.is_not(None))
+        .order_by(jobs.c.finished_at.desc())
+        .limit(1)
+    )
+    return connection.execute(query).mappings().first()
+
+
+def find_unfinished(connection: sa.Connection, recipe: str, source: str | None) -> Row | None:
+    if source is None:
+        return None
+    query = (
+        sa.select(jobs)
+        .where(jobs.c.recipe == recipe, jobs.c.source == source, jobs.c.status.in_(UNFINISHED))
+        .order_by(jobs.c.number)
+        .limit(1)
+    )
+    return connection.execute(query).mappings().first()
+
+
+def forget_lost_results(
+    engine: sa.Engine, storage: ArtifactStorage, recipe: str, source: str | None
+) -> None:
+    """A result whose file someone removed from storage is not offered again.
+
+    Of every builder: one that is not alive now may be the one that takes the job.
+    """
+    identical = (jobs.c.recipe == recipe) & (jobs.c.source == source)
+    with engine.connect() as connection:
+        builders = connection.scalars(sa.select(jobs.c.builder).where(identical).distinct()).all()
+    for builder in filter(None, builders):
+        while True:
+            with engine.connect() as connection:
+                result = find_result(connection, recipe, source, [builder])
+            if result is None or storage.find(result["artifact_key"]) is not None:
+                break
+            with writing(engine) as connection:
+                lock_recipe(connection, recipe)
+                lost = jobs.c.artifact_key == result["artifact_key"]
+                connection.execute(sa.update(jobs).where(lost).values(builder=None))
+
+
+def take_result(connection: sa.Connection, row: Row, result: Row) -> None:
+    origin = result["reused_from"] or result["id"]
+    body = connection.execute(sa.select(reports.c.body).where(reports.c.job_id == result["id"]))
+    add_event(connection, row["id"], Log(message=f"Reusing the result of job {origin}."))
+    results.succeed(
+        connection,
+        row,
+        Report.model_validate_json(body.scalar_one()),
+        result["artifact_key"],
+        reused_from=origin,
+        builder=result["builder"],
+        stage=result["stage"],
+        started_at=clock(connection),
+    )
+
+
+def catch_up(connection: sa.Connection, row: Row, running: Row) -> None:
+    """Bring a job that joins a run to where that is, with the events of its current attempt."""
+    shared = ("attempt_id", "worker_id", "attempts", "started_at", "stage", "builder")
+    change_status(connection, row, "running", **{name: running[name] for name in shared})
+    theirs = events.c.job_id == running["id"]
+    start = connection.scalar(
+        sa.select(sa.func.max(events.c.id)).where(theirs, events.c.type == "status")
+    )
+    # A large model has thousands of these, and the next one says all that they said.
+    told = (events.c.id > start) & (events.c.type != "download")
+    bodies = connection.scalars(sa.select(events.c.body).where(theirs, told).order_by(events.c.id))
+    append_events(connection, row["id"], [json.loads(body) for body in bodies])

@@ -1,0 +1,147 @@
+"""A worker process: take one job at a time until told to stop."""
+
+import logging
+import os
+import signal
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+from onnxkiln_workers.contract.abilities import Abilities
+from onnxkiln_workers.contract.settings import Settings
+from onnxkiln_workers.jobs.db.database import OUTAGE
+from onnxkiln_workers.jobs.deployment import Home, open_home
+from onnxkiln_workers.jobs.metrics import fold_tallies
+from onnxkiln_workers.jobs.queue.heartbeats import HEARTBEAT_SECONDS, beat, sign_off
+from onnxkiln_workers.jobs.queue.reconcile import (
+    WORKER_PREFIX,
+    deliver_again,
+    follow_up_deliveries,
+    reconcile,
+)
+from onnxkiln_workers.jobs.retry import in_short
+from onnxkiln_workers.jobs.storage.retention import enforce_retention
+from onnxkiln_workers.jobs.worker.child import find_abilities
+from onnxkiln_workers.jobs.worker.claims import claimed_folder
+from onnxkiln_workers.jobs.worker.model_cache import prune_model_cache
+from onnxkiln_workers.jobs.worker.runner import run_job
+
+# After an outage of the database every worker looks silent. Each gets this long to beat again.
+_GRACE_SECONDS = 10
+_CHORE_SECONDS = 60
+_EXIT_SECONDS = 3
+
+log = logging.getLogger(__name__)
+
+
+def run_worker(
+    settings: Settings, stopping: threading.Event, ready: Callable[[], None] = lambda: None
+) -> None:
+    """Work until `stopping` is set, as SIGTERM and Ctrl-C do. A running job is handed back.
+
+    It must be the last thing that its process does.
+    """
+    for number in (signal.SIGTERM, signal.SIGINT):
+        # On a thread: the handler may interrupt this one while it holds the event's lock.
+        signal.signal(number, lambda *_: threading.Thread(target=stopping.set).start())
+    worker_id = uuid.uuid4().hex[:12]
+    with (
+        open_home(settings) as home,
+        claimed_folder(home.workers / (WORKER_PREFIX + worker_id)) as folder,
+    ):
+        abilities = find_abilities()
+        pulse = _Pulse(home, worker_id, abilities, folder)
+        run = partial(run_job, home, worker_id, stopping)
+        with pulse.beating():
+            providers = abilities.providers
+            with home.queue.delivering(worker_id, providers, run, partial(deliver_again, home)):
+                log.info("Worker %s is ready, for %s, on %s", worker_id, "+".join(providers), home)
+                ready()
+                _keep_house(home, worker_id, pulse, stopping)
+            with _outlasting("Handing back"):
+                follow_up_deliveries(home)
+    log.info("Worker %s has stopped.", worker_id)
+    _leave_regardless()
+
+
+def _leave_regardless() -> None:
+    """Python waits for the queue's threads, and they wait for ever for a database that is away."""
+    timer = threading.Timer(_EXIT_SECONDS, os._exit, [0])
+    timer.daemon = True
+    timer.start()
+
+
+class _Pulse:
+    """On a thread of its own, so that a slow storage or disk is not taken for a death."""
+
+    def __init__(self, home: Home, worker_id: str, abilities: Abilities, folder: Path) -> None:
+        self._engine, self._id, self._abilities = home.engine, worker_id, abilities
+        self._folder = folder
+        self._since = self._last = time.monotonic()
+
+    @property
+    def steady(self) -> bool:
+        """Has the database been within reach long enough for the others to have beaten too?"""
+        recent = time.monotonic() - self._last < _GRACE_SECONDS
+        return recent and self._last - self._since >= _GRACE_SECONDS
+
+    @contextmanager
+    def beating(self) -> Iterator[None]:
+        self._beat()
+        done = threading.Event()
+        thread = threading.Thread(target=self._keep_beating, args=[done])
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+            with _outlasting("Signing off"):
+                sign_off(self._engine, self._id)
+
+    def _keep_beating(self, done: threading.Event) -> None:
+        while not done.wait(HEARTBEAT_SECONDS):
+            with _outlasting("The heartbeat"):
+                self._beat()
+
+    def _beat(self) -> None:
+        beat(self._engine, self._id, self._abilities)
+        moment = time.monotonic()
+        if moment - self._last >= _GRACE_SECONDS:
+            self._since = moment
+        self._last = moment
+        with suppress(OSError):
+            os.utime(self._folder)  # A container's health check reads this.
+
+
+def _keep_house(home: Home, worker_id: str, pulse: _Pulse, stopping: threading.Event) -> None:
+    chores_due = time.monotonic()
+    while not stopping.is_set():
+        if time.monotonic() >= chores_due:
+            chores_due = time.monotonic() + _CHORE_SECONDS
+            with _outlasting("Looking after the queue"):
+                home.queue.end_stranded(worker_id)
+            with _outlasting("Retention"):
+                enforce_retention(home.engine, home.settings)
+            with _outlasting("Folding the metrics"):
+                fold_tallies(home.engine)
+            with _outlasting("Pruning the model cache"):
+                prune_model_cache(home.settings)
+        with _outlasting("Housekeeping"):
+            reconcile(home, judge_silence=pulse.steady)
+        stopping.wait(HEARTBEAT_SECONDS)
+
+
+@contextmanager
+def _outlasting(what: str) -> Iterator[None]:
+    """A full disk or a database that is away may pass; the worker outlasts it."""
+    try:
+        yield
+    except OUTAGE as error:
+        log.warning("%s must wait: %s", what, in_short(error))
+    except Exception:
+        log.exception("%s failed.", what)

@@ -1,0 +1,114 @@
+"""One attempt at one job: run the pipeline in a child, record what it says, publish its work."""
+
+import errno
+import logging
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from onnxkiln_workers.contract.errors import ErrorCode, ErrorInfo, KilnError
+from onnxkiln_workers.contract.orders import Failed, Optimized, OptimizeOrder
+from onnxkiln_workers.jobs.db.database import OUTAGE
+from onnxkiln_workers.jobs.deployment import Home
+from onnxkiln_workers.jobs.logs import job_context
+from onnxkiln_workers.jobs.queue.attempts import Attempt, Superseded, begin_attempt
+from onnxkiln_workers.jobs.queue.reconcile import SCRATCH_PREFIX
+from onnxkiln_workers.jobs.retry import patiently
+from onnxkiln_workers.jobs.storage.artifacts import artifact_key, pack
+from onnxkiln_workers.jobs.submit.model_roots import admit
+from onnxkiln_workers.jobs.worker.child import Killed, log_tail, run_in_child
+from onnxkiln_workers.jobs.worker.claims import claimed_folder
+from onnxkiln_workers.jobs.worker.watch import Stopping, Watch
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+
+def run_job(home: Home, worker_id: str, stopping: threading.Event, job_id: str) -> None:
+    def write(step: Callable[[], T]) -> T:
+        return patiently(step, go_on=lambda: not stopping.is_set())
+
+    if stopping.is_set():
+        return
+    attempt = write(partial(begin_attempt, home.engine, job_id, worker_id))
+    if attempt is None:
+        return
+    job_id, watch = attempt.job_id, Watch(attempt, stopping, home.settings.job_timeout_seconds)
+    with job_context(job_id):
+        log.info("Job %s started: %s", job_id, attempt.request.model_id)
+        try:
+            result = _work(home, attempt, watch)
+            write(watch.flush)
+            write(partial(_conclude, attempt, result))
+        except Stopping:
+            with suppress(Superseded):
+                attempt.hand_back()
+                log.info("Job %s was handed back to the queue.", job_id)
+        except Superseded:
+            write(partial(home.artifacts.discard, artifact_key(attempt.id)))
+            log.info("Job %s was cancelled or taken over; its work is dropped.", job_id)
+
+
+def _work(home: Home, attempt: Attempt, watch: Watch) -> Optimized | Failed:
+    try:
+        # The scratch folder is gone before the job is seen to have ended.
+        with claimed_folder(home.scratch / f"{SCRATCH_PREFIX}{attempt.id}") as scratch:
+            return _build(home, attempt, scratch, watch)
+    except (Superseded, Stopping):
+        raise
+    except Exception as error:
+        return Failed(error=_explain(error, attempt.job_id))
+
+
+def _build(home: Home, attempt: Attempt, scratch: Path, watch: Watch) -> Optimized | Failed:
+    # Again: a link may have changed while the job waited.
+    request = admit(attempt.request, home.settings.model_roots)
+    order = OptimizeOrder(request=request, output=scratch / "artifact", scratch=scratch / "work")
+    order.scratch.mkdir()
+    if isinstance(request.samples, str):
+        fetch, file = home.jobs.uploads.fetch, scratch / "samples.zip"
+        order.samples = watch.transfer(partial(fetch, request.samples, file, watch.checkpoint))
+    memory = home.settings.job_memory_bytes
+    result = run_in_child(order, scratch, watch.record, watch.checkpoint, memory_bytes=memory)
+    # Also after a failure. A service manager signals every process at once: then the child's
+    # death is no crash.
+    watch.checkpoint()
+    if isinstance(result, Failed):
+        if result.error.code in (ErrorCode.CRASHED, ErrorCode.INTERNAL, ErrorCode.EXPORT_FAILED):
+            log.error("Job %s: the end of its log:\n%s", attempt.job_id, log_tail(scratch))
+        return result
+    assert isinstance(result, Optimized)
+    archive = scratch / "artifact.zip"
+    pack(order.output, archive, watch.checkpoint)
+    watch.transfer(partial(home.artifacts.put, artifact_key(attempt.id), archive, watch.checkpoint))
+    return result
+
+
+def _conclude(attempt: Attempt, result: Optimized | Failed) -> None:
+    if isinstance(result, Optimized):
+        attempt.succeed(result.report, artifact_key(attempt.id))
+        log.info("Job %s succeeded.", attempt.job_id)
+    elif isinstance(result, Killed):
+        attempt.retry(result.error)
+        log.warning("Job %s lost its process, which was killed.", attempt.job_id)
+    else:
+        error = result.error
+        attempt.fail(error, result.report)
+        log.info("Job %s failed (%s): %s", attempt.job_id, error.code, error.message)
+
+
+def _explain(error: Exception, job_id: str) -> ErrorInfo:
+    if isinstance(error, KilnError):
+        return error.info
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        message = "The worker's disk is full. Delete old jobs or free some space, and submit again."
+        return ErrorInfo(code=ErrorCode.DISK_FULL, message=message)
+    if isinstance(error, OUTAGE):
+        message = "The worker could not reach the database for the job's samples. Submit it again."
+        return ErrorInfo(code=ErrorCode.UNAVAILABLE, message=message)
+    log.error("Job %s: the worker met an error.", job_id, exc_info=error)
+    message = "The worker met an error that it did not expect. Please report it, with its log."
+    return ErrorInfo(code=ErrorCode.INTERNAL, message=message)
