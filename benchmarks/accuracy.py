@@ -14,8 +14,8 @@ import numpy as np
 
 from benchmarks.feeds import Feed, feed_for, fitted, input_shapes
 from benchmarks.table import ROWS, Model, Row
-from onnxkiln_workers.pipeline.binding import run_once
-from onnxkiln_workers.pipeline.sessions import open_session
+from onnxkiln_workers.pipeline.runtime.binding import run_once
+from onnxkiln_workers.pipeline.runtime.sessions import open_session
 
 TEXTS = Path(__file__).with_name("texts.txt")
 BATCH = 8  # for encoders, whose dynamic scales depend on a row's neighbours

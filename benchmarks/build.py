@@ -68,10 +68,11 @@ def _ours_unchecked(order: Order) -> None:
     """The job's stages but for verify and benchmark, whose cost is not the export's to compare."""
     from onnxkiln_workers.contract.graphs import PASS_NAMES
     from onnxkiln_workers.contract.request import OptimizeRequest
-    from onnxkiln_workers.pipeline import package, provenance
-    from onnxkiln_workers.pipeline.export import export_model
-    from onnxkiln_workers.pipeline.optimize import optimize_graphs
-    from onnxkiln_workers.pipeline.resolve import resolve
+    from onnxkiln_workers.exporters.optimum.export import export_model
+    from onnxkiln_workers.exporters.optimum.resolve import resolve
+    from onnxkiln_workers.pipeline.optimize.graphs import optimize_graphs
+    from onnxkiln_workers.pipeline.package import folder as package
+    from onnxkiln_workers.pipeline.package import provenance
 
     model, output = order.model, order.output
     request = OptimizeRequest(model_id=model.hub_id, task=model.task)

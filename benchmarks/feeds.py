@@ -6,7 +6,7 @@ import numpy as np
 from onnxruntime import InferenceSession
 
 from benchmarks.table import Row
-from onnxkiln_workers.pipeline.sessions import numpy_type
+from onnxkiln_workers.pipeline.runtime.sessions import numpy_type
 
 Feed = dict[str, np.ndarray]
 Shapes = dict[str, list[int]]  # without the batch; 0 is an open size

@@ -12,8 +12,8 @@ from benchmarks.contenders import OURS, PLAIN, STOCK, Contender, entrants
 from benchmarks.feeds import Feed, input_shapes, timed_feed
 from benchmarks.table import CPU, Row
 from benchmarks.workshop import Failure, Workshop
-from onnxkiln_workers.pipeline.checks.timing import Rounds, speedup_of
-from onnxkiln_workers.tasks.agreement import compare, expect
+from onnxkiln_workers.exporters.bundle.agreement import compare, expect
+from onnxkiln_workers.pipeline.benchmark.timing import Rounds, speedup_of
 
 ROUNDS = 16
 TURN_SECONDS = 0.15

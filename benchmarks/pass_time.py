@@ -16,9 +16,9 @@ import onnx_ir as ir
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from onnxkiln_workers.contract.graphs import PASS_NAMES
+from onnxkiln_workers.exporters.optimum.export import export_model
 from onnxkiln_workers.passes.options import PassOptions
 from onnxkiln_workers.passes.run import run_passes
-from onnxkiln_workers.pipeline.export import export_model
 
 LAYERS = (30, 300)
 ROUNDS = 3

@@ -24,8 +24,8 @@ Engine = Callable[[Feed], Calls]
 def onnxruntime(row: Row, provider: str, graph: str) -> Engine:
     from onnxruntime import InferenceSession
 
-    from onnxkiln_workers.pipeline.binding import repeatable, run_once
-    from onnxkiln_workers.pipeline.sessions import open_session
+    from onnxkiln_workers.pipeline.runtime.binding import repeatable, run_once
+    from onnxkiln_workers.pipeline.runtime.sessions import open_session
 
     if provider == CPU:
         session = InferenceSession(graph, providers=["CPUExecutionProvider"])

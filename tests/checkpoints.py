@@ -9,9 +9,9 @@ import pytest
 
 from onnxkiln_workers.contract.errors import KilnError
 from onnxkiln_workers.contract.request import OptimizeRequest
+from onnxkiln_workers.exporters.optimum.resolve import resolve
 from onnxkiln_workers.pipeline import run
-from onnxkiln_workers.pipeline.never_slower import Timed
-from onnxkiln_workers.pipeline.resolve import resolve
+from onnxkiln_workers.pipeline.benchmark.slowdown import Timed
 
 
 def edit_json(path, drop=(), **changes):

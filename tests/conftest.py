@@ -59,8 +59,8 @@ def plain_export(tmp_path_factory):
     made = {}
 
     def export(name, task=None, *, preprocessor=True, **overrides):
-        from onnxkiln_workers.pipeline.export import export_model
-        from onnxkiln_workers.tasks.subject import Subject
+        from onnxkiln_workers.exporters.inputs.source_model import Subject
+        from onnxkiln_workers.exporters.optimum.export import export_model
         from tests.zoo import ZOO, build_model, build_preprocessor
 
         key = repr((name, task, preprocessor, overrides))

@@ -20,8 +20,8 @@ def _what_is_lacking():
     """Not whether the provider loads: with both in place, a failure to load must fail the tests."""
     import onnxruntime
 
-    from onnxkiln_workers.pipeline.machine import gpu_name
-    from onnxkiln_workers.pipeline.sessions import CUDA
+    from onnxkiln_workers.pipeline.runtime.machine import gpu_name
+    from onnxkiln_workers.pipeline.runtime.sessions import CUDA
 
     if gpu_name() is None:
         return "no NVIDIA GPU"

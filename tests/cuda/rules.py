@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnxkiln_workers.passes.analysis import nodes
 from onnxkiln_workers.passes.analysis.facts import Facts
-from onnxkiln_workers.pipeline.fallbacks import holds_sizes
+from onnxkiln_workers.pipeline.package.fallbacks import holds_sizes
 from tests.cuda.kernels import types_on_cuda
 from tests.workers.passes.graphs import run, session
 

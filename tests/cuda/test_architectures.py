@@ -7,6 +7,7 @@ import onnx_ir as ir
 import pytest
 
 from onnxkiln_workers.contract.graphs import PASS_NAMES
+from onnxkiln_workers.exporters.inputs.cases import Sampler, parity_cases
 from onnxkiln_workers.passes.half import to_half
 from onnxkiln_workers.passes.options import PassOptions
 from onnxkiln_workers.passes.quantize.encoding import Format, encode
@@ -14,10 +15,9 @@ from onnxkiln_workers.passes.quantize.rewrite import quantize
 from onnxkiln_workers.passes.quantize.rounding import Activations
 from onnxkiln_workers.passes.quantize.weights import find_weights
 from onnxkiln_workers.passes.run import count_operators, run_passes
-from onnxkiln_workers.pipeline.checks.exported_model import ExportedModel, graph_files
-from onnxkiln_workers.pipeline.optimize import optimize_graphs
-from onnxkiln_workers.pipeline.verify import Verifier
-from onnxkiln_workers.tasks.cases import Sampler, parity_cases
+from onnxkiln_workers.pipeline.optimize.graphs import optimize_graphs
+from onnxkiln_workers.pipeline.runtime.runner import ExportedModel, graph_files
+from onnxkiln_workers.pipeline.verify.parity import Verifier
 from tests.cuda.rules import broken_rules
 
 QUICK = ["bert", "llama", "flan-t5"]

@@ -5,12 +5,12 @@ import onnx
 import pytest
 
 from onnxkiln_workers.contract.request import OptimizeRequest
-from onnxkiln_workers.pipeline.binding import run_once
-from onnxkiln_workers.pipeline.fallbacks import cpu_fallbacks
+from onnxkiln_workers.exporters.inputs.bounds import bounds_for
+from onnxkiln_workers.exporters.inputs.source_model import Subject
+from onnxkiln_workers.pipeline.package.fallbacks import cpu_fallbacks
 from onnxkiln_workers.pipeline.run import run_pipeline
-from onnxkiln_workers.pipeline.sessions import open_session
-from onnxkiln_workers.tasks.accuracy.bounds import bounds_for
-from onnxkiln_workers.tasks.subject import Subject
+from onnxkiln_workers.pipeline.runtime.binding import run_once
+from onnxkiln_workers.pipeline.runtime.sessions import open_session
 from tests.cuda.test_lowering import cached, masked
 from tests.workers.passes import blocks as b
 from tests.workers.passes.graphs import apply, parse, run, session

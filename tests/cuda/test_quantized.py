@@ -6,16 +6,16 @@ import onnx_ir as ir
 import pytest
 
 from onnxkiln_workers.contract.graphs import PASS_NAMES
+from onnxkiln_workers.exporters.inputs.bounds import bounds_for
+from onnxkiln_workers.exporters.inputs.examples import split_samples
 from onnxkiln_workers.passes.run import count_operators
-from onnxkiln_workers.pipeline.checks import exported_model
-from onnxkiln_workers.pipeline.checks.exported_model import graph_files
-from onnxkiln_workers.pipeline.optimize import optimize_graphs
-from onnxkiln_workers.pipeline.precision.check import AccuracyCheck
-from onnxkiln_workers.pipeline.precision.conversions import Converter
-from onnxkiln_workers.pipeline.sessions import open_session
+from onnxkiln_workers.pipeline.optimize.graphs import optimize_graphs
+from onnxkiln_workers.pipeline.quantize.accuracy import AccuracyCheck
+from onnxkiln_workers.pipeline.quantize.converter import Converter
+from onnxkiln_workers.pipeline.runtime import runner as exported_model
+from onnxkiln_workers.pipeline.runtime.runner import graph_files
+from onnxkiln_workers.pipeline.runtime.sessions import open_session
 from onnxkiln_workers.samples import from_request
-from onnxkiln_workers.tasks.accuracy.bounds import bounds_for
-from onnxkiln_workers.tasks.accuracy.examples import split_samples
 from tests.cuda.rules import broken_rules
 
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from onnxkiln_workers.pipeline.checks.exported_model import graph_files
-from onnxkiln_workers.pipeline.optimize import optimize_graphs
-from onnxkiln_workers.tasks.usage import usage_snippet
+from onnxkiln_workers.exporters.optimum.snippet import usage_snippet
+from onnxkiln_workers.pipeline.optimize.graphs import optimize_graphs
+from onnxkiln_workers.pipeline.runtime.runner import graph_files
 
 
 def run_on_the_cpu(snippet):

@@ -16,12 +16,12 @@ from onnxkiln.cli.summary import (
     reuse_lines,
 )
 from onnxkiln.cli.text import printable, size
-from onnxkiln_workers.charts.captions import allowed, basis, gain, measured
 from onnxkiln_workers.contract.accuracy import Accuracy
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.gates import GateResult
 from onnxkiln_workers.contract.measurements import Benchmark
 from onnxkiln_workers.contract.report import Report
+from onnxkiln_workers.reporting.captions import allowed, basis, gain, measured
 
 # GitHub refuses a comment of over 65,536 characters.
 _MAX_LISTED, _MAX_TEXT = 10, 600

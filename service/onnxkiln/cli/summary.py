@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from onnxkiln.cli.text import printable, size
-from onnxkiln_workers.charts.captions import allowed, basis, gain, measured, outcome, shares
 from onnxkiln_workers.contract.accuracy import MetricResult
 from onnxkiln_workers.contract.gates import GateResult
 from onnxkiln_workers.contract.graphs import GraphReport
 from onnxkiln_workers.contract.measurements import Benchmark, Parity
 from onnxkiln_workers.contract.report import Candidate, Report, RewriteReport
+from onnxkiln_workers.reporting.captions import allowed, basis, gain, measured, outcome, shares
 
 _MAX_LISTED = 5
 

@@ -5,11 +5,11 @@ from datetime import UTC, datetime
 from typing import Any
 
 from onnxkiln.cli.text import size
-from onnxkiln_workers.charts.captions import METRIC_LABELS, allowed, basis, measured, outcome
 from onnxkiln_workers.contract.accuracy import Metric
 from onnxkiln_workers.contract.job import Job
 from onnxkiln_workers.contract.measurements import Interval
 from onnxkiln_workers.contract.request import Workload
+from onnxkiln_workers.reporting.captions import METRIC_LABELS, allowed, basis, measured, outcome
 
 TIMES = "\N{MULTIPLICATION SIGN}"
 MINUS = "\N{MINUS SIGN}"

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from onnxkiln.dashboard.figures import metric_in_sentence, ratio, scientific, trend
-from onnxkiln_workers.charts.captions import measured
 from onnxkiln_workers.contract.graphs import AttentionBlock
 from onnxkiln_workers.contract.measurements import Benchmark, Parity, ParityCase
 from onnxkiln_workers.contract.report import Report
+from onnxkiln_workers.reporting.captions import measured
 
 # Below this, a difference in size is the graph's own description, and not worth a claim.
 _SAME_SIZE = 0.005

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from onnxkiln_workers.charts.candidates import plot_candidates
-from onnxkiln_workers.charts.captions import measured
+from onnxkiln_workers.reporting.candidates import plot_candidates
+from onnxkiln_workers.reporting.captions import measured
 from tests.lowered import candidate, result
 
 

@@ -21,7 +21,7 @@ OLD, NEW = "a" * 40, "b" * 40
 JOB = """
 import contextlib, pathlib, sys
 from onnxkiln_workers.contract.errors import KilnError
-from onnxkiln_workers.pipeline.checkpoint import hub, hub_faults
+from onnxkiln_workers.exporters.checkpoint import hub, hub_faults
 hub_faults.PAUSES_SECONDS = ()
 hub.hf.constants.DOWNLOAD_CHUNK_SIZE = 100
 for name in sys.argv[1:]:

@@ -8,10 +8,10 @@ import tempfile
 from pathlib import Path
 
 from onnxkiln_workers.contract.graphs import PASS_NAMES
-from onnxkiln_workers.pipeline.export import export_model
-from onnxkiln_workers.pipeline.optimize import optimize_graphs
-from onnxkiln_workers.pipeline.verify import Verifier
-from onnxkiln_workers.tasks.subject import Subject
+from onnxkiln_workers.exporters.inputs.source_model import Subject
+from onnxkiln_workers.exporters.optimum.export import export_model
+from onnxkiln_workers.pipeline.optimize.graphs import optimize_graphs
+from onnxkiln_workers.pipeline.verify.parity import Verifier
 from tests.zoo import ZOO, build_model, build_preprocessor
 
 HEADER = """\

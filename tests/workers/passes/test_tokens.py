@@ -6,7 +6,7 @@ import torch
 from onnx import helper
 
 from onnxkiln_workers.contract.graphs import PASS_NAMES
-from onnxkiln_workers.pipeline.checkpoint.sentence_head import POOLINGS
+from onnxkiln_workers.exporters.checkpoint.sentence_head import POOLINGS
 from tests.workers.passes import blocks as b
 from tests.workers.passes.blocks import WIDTH, additive, ahead, attend, keys_of, project, qkv
 from tests.workers.passes.graphs import apply, nodes_of, normal, parse, rewrite, run, session, trace

@@ -7,7 +7,7 @@ from optimum.onnxruntime import ORTModelForSeq2SeqLM
 from optimum.utils import is_transformers_version
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
-from onnxkiln_workers.tasks.usage import MASK_REPAIR
+from onnxkiln_workers.exporters.optimum.snippet import MASK_REPAIR
 from tests.checkpoints import optimized
 from tests.zoo import ZOO, save_model
 

@@ -6,9 +6,9 @@ import onnxruntime as ort
 import pytest
 
 from onnxkiln_workers.contract.request import Workload
-from onnxkiln_workers.pipeline import benchmark as stage
-from onnxkiln_workers.pipeline.machine import cpu_limit
-from onnxkiln_workers.tasks.workloads import plan_workloads
+from onnxkiln_workers.exporters.inputs.workloads import plan_workloads
+from onnxkiln_workers.pipeline.benchmark import measure as stage
+from onnxkiln_workers.pipeline.runtime.machine import cpu_limit
 from tests.workers.pipeline.faults import edited, wrong_scale
 
 

@@ -5,11 +5,12 @@ import onnx
 import onnxruntime as ort
 import pytest
 
-from onnxkiln_workers.pipeline import benchmark, binding
-from onnxkiln_workers.pipeline.fallbacks import computed_on_the_cpu, cpu_fallbacks
-from onnxkiln_workers.pipeline.sessions import CPU
-from onnxkiln_workers.pipeline.verify import Verifier
-from onnxkiln_workers.tasks.workloads import plan_workloads
+from onnxkiln_workers.exporters.inputs.workloads import plan_workloads
+from onnxkiln_workers.pipeline.benchmark import measure as benchmark
+from onnxkiln_workers.pipeline.package.fallbacks import computed_on_the_cpu, cpu_fallbacks
+from onnxkiln_workers.pipeline.runtime import binding
+from onnxkiln_workers.pipeline.runtime.sessions import CPU
+from onnxkiln_workers.pipeline.verify.parity import Verifier
 from tests.workers.passes.graphs import normal, parse, session
 
 

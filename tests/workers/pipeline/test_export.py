@@ -6,7 +6,7 @@ import torch
 from optimum.exporters.onnx import onnx_export_from_model
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
-from onnxkiln_workers.pipeline.export import export_model
+from onnxkiln_workers.exporters.optimum.export import export_model
 from tests.zoo import ZOO, build_model
 
 

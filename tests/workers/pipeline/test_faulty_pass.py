@@ -1,8 +1,8 @@
 import pytest
 
 from onnxkiln_workers.contract.measurements import Parity
-from onnxkiln_workers.pipeline.faulty_pass import keep_sound_passes
-from onnxkiln_workers.tasks.agreement import Finding, judge
+from onnxkiln_workers.exporters.bundle.agreement import Finding, judge
+from onnxkiln_workers.pipeline.search import keep_sound_passes
 
 CLEAN, FUSE, EXPAND = NAMES = ("clean-up", "attention-fusion", "expand-removal")
 

@@ -4,7 +4,7 @@ import onnxruntime
 import pytest
 from onnx import helper, numpy_helper
 
-from onnxkiln_workers.pipeline import graph_files
+from onnxkiln_workers.pipeline.runtime import graph_files
 
 
 @pytest.mark.parametrize(

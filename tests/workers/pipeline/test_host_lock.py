@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from onnxkiln_workers.contract.errors import KilnError
-from onnxkiln_workers.pipeline.host_lock import heavy_work, quiet_host
+from onnxkiln_workers.pipeline.runtime.host_lock import heavy_work, quiet_host
 
 PATIENCE = 60  # only a failing test waits this long
 
@@ -83,7 +83,7 @@ def test_two_jobs_that_benchmark_from_inside_heavy_work_do_not_deadlock():
 
 def test_a_killed_holder_frees_the_lock():
     script = """
-from onnxkiln_workers.pipeline.host_lock import quiet_host
+from onnxkiln_workers.pipeline.runtime.host_lock import quiet_host
 with quiet_host(print):
     print("held", flush=True)
     input()

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from onnxkiln_workers.pipeline import machine
+from onnxkiln_workers.pipeline.runtime import machine
 
 V1 = "4:cpu,cpuacct:/docker/abc\n3:memory:/docker/abc\n0::/\n"
 
@@ -57,7 +57,8 @@ def test_a_container_limited_to_2_of_64_cores_gets_2_threads(monkeypatch):
 def test_torch_and_onnxruntime_follow_the_affinity(plain_export):
     script = f"""
 import os, pathlib, torch
-from onnxkiln_workers.pipeline import machine, sessions
+from onnxkiln_workers.pipeline.runtime import machine
+from onnxkiln_workers.pipeline.runtime import sessions
 os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 machine.limit_torch_threads()
 session = sessions.open_session(pathlib.Path({str(plain_export("bert")[1])!r}, "model.onnx"))

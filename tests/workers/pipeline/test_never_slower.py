@@ -9,8 +9,8 @@ from onnxkiln_workers.contract.graphs import GraphReport, PassReport
 from onnxkiln_workers.contract.measurements import Benchmark, Interval, Parity, WorkloadResult
 from onnxkiln_workers.contract.request import OptimizeRequest, Workload
 from onnxkiln_workers.pipeline import run
-from onnxkiln_workers.pipeline.faulty_pass import Sound
-from onnxkiln_workers.pipeline.never_slower import keep_fast_passes, slowdown
+from onnxkiln_workers.pipeline.benchmark.slowdown import keep_fast_passes, slowdown
+from onnxkiln_workers.pipeline.search import Sound
 from tests.zoo import save_model
 
 PASSES = ("clean-up", "attention-fusion", "expand-removal", "skip-padding")

@@ -23,7 +23,8 @@ from onnxkiln_workers.contract.report import CheckFailed, Report
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.passes.options import Outcome
 from onnxkiln_workers.passes.run import PASSES
-from onnxkiln_workers.pipeline import graph_files, run
+from onnxkiln_workers.pipeline import run
+from onnxkiln_workers.pipeline.runtime import graph_files
 from tests.checkpoints import edit_json, optimized
 from tests.mock_hub import Repo, serve_hub
 from tests.zoo import ZOO, build_model, save_model

@@ -2,7 +2,7 @@ import onnxruntime as ort
 import pytest
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
-from onnxkiln_workers.pipeline import sessions
+from onnxkiln_workers.pipeline.runtime import sessions
 
 without_cuda = pytest.mark.skipif(
     sessions.CUDA in ort.get_available_providers(), reason="this onnxruntime has CUDA"

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from transformers import VisionEncoderDecoderModel
 
-from onnxkiln_workers.pipeline.export import export_model
-from onnxkiln_workers.pipeline.verify import Verifier
-from onnxkiln_workers.tasks.subject import Subject
+from onnxkiln_workers.exporters.inputs.source_model import Subject
+from onnxkiln_workers.exporters.optimum.export import export_model
+from onnxkiln_workers.pipeline.verify.parity import Verifier
 from tests.workers.pipeline import faults
 from tests.workers.pipeline.faults import edited, on_output, wrong_scale, wrong_when
 from tests.zoo import build_model

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from onnxkiln_workers.tasks.agreement import BOUND, Finding, compare, expect, judge
+from onnxkiln_workers.exporters.bundle.agreement import BOUND, Finding, compare, expect, judge
 
 RANDOM = np.random.default_rng(0)
 VALUES = RANDOM.normal(size=(2, 9, 500)).astype(np.float32)

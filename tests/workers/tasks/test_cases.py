@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from onnxkiln_workers.tasks.cases import Sampler, case_notes, parity_cases
-from onnxkiln_workers.tasks.form import form_of
-from onnxkiln_workers.tasks.masks import padding_mask
-from onnxkiln_workers.tasks.subject import Subject
+from onnxkiln_workers.exporters.bundle.masks import padding_mask
+from onnxkiln_workers.exporters.inputs.cases import Sampler, case_notes, parity_cases
+from onnxkiln_workers.exporters.inputs.signature import form_of
+from onnxkiln_workers.exporters.inputs.source_model import Subject
 from tests.zoo import ZOO, build_model, build_preprocessor
 
 

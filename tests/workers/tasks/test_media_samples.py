@@ -8,8 +8,12 @@ import torch
 import transformers
 from PIL import Image
 
-from onnxkiln_workers.tasks.media_samples import MAX_CLIP_SECONDS, prepared_audio, prepared_images
-from onnxkiln_workers.tasks.subject import Subject
+from onnxkiln_workers.exporters.inputs.media import (
+    MAX_CLIP_SECONDS,
+    prepared_audio,
+    prepared_images,
+)
+from onnxkiln_workers.exporters.inputs.source_model import Subject
 from tests.workers.samples.files import audio_file, grain, image_file, refusal, tone
 from tests.zoo import ZOO, build_model, build_preprocessor
 

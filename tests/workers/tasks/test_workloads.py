@@ -2,8 +2,8 @@ import pytest
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.request import Workload
-from onnxkiln_workers.tasks.subject import Subject
-from onnxkiln_workers.tasks.workloads import plan_workloads
+from onnxkiln_workers.exporters.inputs.source_model import Subject
+from onnxkiln_workers.exporters.inputs.workloads import plan_workloads
 from tests.zoo import ZOO, build_model
 
 PADDED = [128, 20, 35, 50, 64, 12, 90, 40]

@@ -51,7 +51,7 @@ def _carry_out(order: Order, emit: Emit) -> Result:
     # Imported here: each takes seconds, and a rewrite needs no PyTorch.
     if isinstance(order, OptimizeOrder):
         if order.request.provider != "cpu":  # Refuse before the long import, not after it.
-            from onnxkiln_workers.pipeline.sessions import require_provider
+            from onnxkiln_workers.pipeline.runtime.sessions import require_provider
 
             require_provider(order.request.provider)
         emit(Log(message="Loading PyTorch and Optimum."))

@@ -9,8 +9,12 @@ import sys
 from onnxkiln_workers.contract.abilities import Abilities
 from onnxkiln_workers.contract.errors import KilnError
 from onnxkiln_workers.contract.graphs import Provider
-from onnxkiln_workers.pipeline.machine import describe_machine
-from onnxkiln_workers.pipeline.provenance import EXPORT_LIBRARIES, GRAPH_LIBRARIES, library_versions
+from onnxkiln_workers.pipeline.package.provenance import (
+    EXPORT_LIBRARIES,
+    GRAPH_LIBRARIES,
+    library_versions,
+)
+from onnxkiln_workers.pipeline.runtime.machine import describe_machine
 
 # Another release of any of these may build another artifact, or measure other figures.
 _LIBRARIES = (
@@ -24,7 +28,7 @@ _LIBRARIES = (
 
 def main() -> None:
     _tell("cpu")
-    from onnxkiln_workers.pipeline.sessions import require_provider
+    from onnxkiln_workers.pipeline.runtime.sessions import require_provider
 
     try:
         require_provider("cuda")

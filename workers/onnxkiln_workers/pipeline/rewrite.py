@@ -20,17 +20,22 @@ from onnxkiln_workers.contract.graphs import (
 from onnxkiln_workers.contract.measurements import Parity
 from onnxkiln_workers.contract.progress import Emit, Log
 from onnxkiln_workers.contract.report import RewriteReport
+from onnxkiln_workers.exporters.bundle.agreement import BOUND, widening_note
+from onnxkiln_workers.exporters.onnx_source.onnx_file import read_model
+from onnxkiln_workers.exporters.onnx_source.reference import check_rewrite, run_original
 from onnxkiln_workers.passes.options import PassOptions
 from onnxkiln_workers.passes.run import run_passes
-from onnxkiln_workers.pipeline.faulty_pass import keep_sound_passes
-from onnxkiln_workers.pipeline.graph_files import save_graph
-from onnxkiln_workers.pipeline.host_lock import heavy_work
-from onnxkiln_workers.pipeline.onnx_file import read_model
-from onnxkiln_workers.pipeline.provenance import caveats, file_entry, library_versions, requirements
-from onnxkiln_workers.pipeline.rewrite_check import check_rewrite, run_original
-from onnxkiln_workers.pipeline.sessions import require_provider
-from onnxkiln_workers.pipeline.stages import Stages
-from onnxkiln_workers.tasks.agreement import BOUND, widening_note
+from onnxkiln_workers.pipeline.package.provenance import (
+    caveats,
+    file_entry,
+    library_versions,
+    requirements,
+)
+from onnxkiln_workers.pipeline.runtime.graph_files import save_graph
+from onnxkiln_workers.pipeline.runtime.host_lock import heavy_work
+from onnxkiln_workers.pipeline.runtime.progress import Stages
+from onnxkiln_workers.pipeline.runtime.sessions import require_provider
+from onnxkiln_workers.pipeline.search import keep_sound_passes
 
 
 @dataclass(frozen=True)

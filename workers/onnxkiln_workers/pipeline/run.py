@@ -14,27 +14,32 @@ from onnxkiln_workers.contract.measurements import Benchmark, Parity
 from onnxkiln_workers.contract.progress import Emit, Log
 from onnxkiln_workers.contract.report import CheckFailed, DroppedPass, Report
 from onnxkiln_workers.contract.request import OptimizeRequest
-from onnxkiln_workers.pipeline import package, provenance
-from onnxkiln_workers.pipeline.benchmark import benchmark
-from onnxkiln_workers.pipeline.export import export_model
-from onnxkiln_workers.pipeline.fallbacks import cpu_fallbacks
-from onnxkiln_workers.pipeline.faulty_pass import Sound, keep_sound_passes
-from onnxkiln_workers.pipeline.host_lock import heavy_work
-from onnxkiln_workers.pipeline.machine import describe_machine, limit_torch_threads, memory_limit
-from onnxkiln_workers.pipeline.never_slower import keep_fast_passes
-from onnxkiln_workers.pipeline.optimize import optimize_graphs
-from onnxkiln_workers.pipeline.precision.account import describe, speed_notes
-from onnxkiln_workers.pipeline.precision.builds import Build
-from onnxkiln_workers.pipeline.precision.choice import choose, time_builds
-from onnxkiln_workers.pipeline.precision.plan import PrecisionPlan
-from onnxkiln_workers.pipeline.quiet import quiet
-from onnxkiln_workers.pipeline.resolve import resolve
-from onnxkiln_workers.pipeline.sessions import require_provider
-from onnxkiln_workers.pipeline.stages import Stages
-from onnxkiln_workers.pipeline.verify import Verifier
-from onnxkiln_workers.tasks.subject import Subject
-from onnxkiln_workers.tasks.usage import usage_snippet
-from onnxkiln_workers.tasks.workloads import plan_workloads
+from onnxkiln_workers.exporters.checkpoint.quiet import quiet
+from onnxkiln_workers.exporters.inputs.source_model import Subject
+from onnxkiln_workers.exporters.inputs.workloads import plan_workloads
+from onnxkiln_workers.exporters.optimum.export import export_model
+from onnxkiln_workers.exporters.optimum.resolve import resolve
+from onnxkiln_workers.exporters.optimum.snippet import usage_snippet
+from onnxkiln_workers.pipeline.benchmark.choice import choose, time_builds
+from onnxkiln_workers.pipeline.benchmark.measure import benchmark
+from onnxkiln_workers.pipeline.benchmark.slowdown import keep_fast_passes
+from onnxkiln_workers.pipeline.optimize.graphs import optimize_graphs
+from onnxkiln_workers.pipeline.package import folder as package
+from onnxkiln_workers.pipeline.package import provenance
+from onnxkiln_workers.pipeline.package.account import describe, speed_notes
+from onnxkiln_workers.pipeline.package.fallbacks import cpu_fallbacks
+from onnxkiln_workers.pipeline.quantize.builds import Build
+from onnxkiln_workers.pipeline.quantize.plan import PrecisionPlan
+from onnxkiln_workers.pipeline.runtime.host_lock import heavy_work
+from onnxkiln_workers.pipeline.runtime.machine import (
+    describe_machine,
+    limit_torch_threads,
+    memory_limit,
+)
+from onnxkiln_workers.pipeline.runtime.progress import Stages
+from onnxkiln_workers.pipeline.runtime.sessions import require_provider
+from onnxkiln_workers.pipeline.search import Sound, keep_sound_passes
+from onnxkiln_workers.pipeline.verify.parity import Verifier
 
 
 def run_pipeline(

@@ -8,8 +8,8 @@ from fastapi import Request, Response
 
 from onnxkiln.api.state import Jobs
 from onnxkiln.dashboard.rendering import page_router, render
-from onnxkiln_workers.charts.ticks import round_ticks
 from onnxkiln_workers.contract.job import Job
+from onnxkiln_workers.reporting.ticks import round_ticks
 
 _MAX_JOBS = 500
 _MAX_POINTS = 40

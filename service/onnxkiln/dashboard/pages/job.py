@@ -12,12 +12,12 @@ from onnxkiln.dashboard.advice import advice_for
 from onnxkiln.dashboard.commands import download_commands, submit_command
 from onnxkiln.dashboard.rendering import go_to, local_path, page_router, render
 from onnxkiln.dashboard.timeline import build_timeline
-from onnxkiln_workers.charts.candidates import plot_candidates
-from onnxkiln_workers.charts.captions import shares
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.report import Report
 from onnxkiln_workers.jobs.db.overview import notable_events
 from onnxkiln_workers.jobs.queue.heartbeats import living_workers
+from onnxkiln_workers.reporting.candidates import plot_candidates
+from onnxkiln_workers.reporting.captions import shares
 
 router = page_router()
 

@@ -7,7 +7,7 @@ from markdown_it import MarkdownIt
 
 from onnxkiln_workers.contract.measurements import Parity
 from onnxkiln_workers.contract.report import Machine, Report, Requirements, Source
-from onnxkiln_workers.pipeline.artifact.model_card import model_card, write_card
+from onnxkiln_workers.reporting.model_card import model_card, write_card
 from tests.lowered import candidate, lowered, result
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from onnxkiln_workers.contract.errors import ErrorCode
 from onnxkiln_workers.contract.progress import Download, Log
-from onnxkiln_workers.pipeline.checkpoint import hub_faults
+from onnxkiln_workers.exporters.checkpoint import hub_faults
 from tests.checkpoints import edit_json, optimized, refusal, resolved
 from tests.mock_hub import Repo, serve_hub
 from tests.zoo import build_model, save_model

@@ -9,7 +9,7 @@ from sentence_transformers.sentence_transformer import modules
 from transformers import T5EncoderModel
 
 from onnxkiln_workers.contract.errors import ErrorCode
-from onnxkiln_workers.pipeline.checkpoint.sentence_head import POOLINGS, SentenceHead
+from onnxkiln_workers.exporters.checkpoint.sentence_head import POOLINGS, SentenceHead
 from tests.checkpoints import edit_json, optimized, refusal, resolved
 from tests.zoo import ZOO, build_preprocessor, save_model
 

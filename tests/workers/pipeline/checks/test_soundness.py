@@ -6,7 +6,7 @@ import math
 import onnx_ir as ir
 import pytest
 
-from onnxkiln_workers.pipeline.verify import Verifier
+from onnxkiln_workers.pipeline.verify.parity import Verifier
 from tests.workers.pipeline.faults import edited, on_output, wrong_scale
 
 

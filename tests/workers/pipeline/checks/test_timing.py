@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from onnxkiln_workers.pipeline.checks.timing import MIN_ROUNDS, interleave, speedup_of, timing_of
+from onnxkiln_workers.pipeline.benchmark.timing import MIN_ROUNDS, interleave, speedup_of, timing_of
 
 
 class Machine:

@@ -9,11 +9,11 @@ import pytest
 import torch
 from transformers import T5EncoderModel, TrOCRConfig, TrOCRForCausalLM, VisionEncoderDecoderModel
 
-from onnxkiln_workers.pipeline import sessions
-from onnxkiln_workers.pipeline.export import export_model
-from onnxkiln_workers.pipeline.verify import Verifier
-from onnxkiln_workers.tasks.subject import Subject
-from onnxkiln_workers.tasks.usage import usage_snippet
+from onnxkiln_workers.exporters.inputs.source_model import Subject
+from onnxkiln_workers.exporters.optimum.export import export_model
+from onnxkiln_workers.exporters.optimum.snippet import usage_snippet
+from onnxkiln_workers.pipeline.runtime import sessions
+from onnxkiln_workers.pipeline.verify.parity import Verifier
 from tests.workers.pipeline.faults import edited, on_output, wrong_scale
 from tests.zoo import ZOO, build_model, build_preprocessor
 from tests.zoo.table import TOKENS

@@ -6,13 +6,13 @@ import transformers
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.request import OptimizeRequest
-from onnxkiln_workers.pipeline.export import export_model
-from onnxkiln_workers.pipeline.precision.check import AccuracyCheck
-from onnxkiln_workers.pipeline.precision.plan import PrecisionPlan
+from onnxkiln_workers.exporters.inputs.bounds import bounds_for
+from onnxkiln_workers.exporters.inputs.examples import split_samples
+from onnxkiln_workers.exporters.inputs.source_model import Subject
+from onnxkiln_workers.exporters.optimum.export import export_model
+from onnxkiln_workers.pipeline.quantize.accuracy import AccuracyCheck
+from onnxkiln_workers.pipeline.quantize.plan import PrecisionPlan
 from onnxkiln_workers.samples import Samples, built_in, from_request
-from onnxkiln_workers.tasks.accuracy.bounds import bounds_for
-from onnxkiln_workers.tasks.accuracy.examples import split_samples
-from onnxkiln_workers.tasks.subject import Subject
 from tests.zoo import build_model, build_preprocessor
 from tests.zoo.table import TEXT, TOKENS, VIT
 

@@ -5,9 +5,9 @@ import pytest
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.measurements import Interval
-from onnxkiln_workers.pipeline.precision.account import speed_notes
-from onnxkiln_workers.pipeline.precision.builds import Build
-from onnxkiln_workers.pipeline.precision.choice import choose, time_builds
+from onnxkiln_workers.pipeline.benchmark.choice import choose, time_builds
+from onnxkiln_workers.pipeline.package.account import speed_notes
+from onnxkiln_workers.pipeline.quantize.builds import Build
 
 
 def build(precision, speedup, worst=None, passes=True):

@@ -2,15 +2,15 @@ import pytest
 import torch
 from optimum.onnxruntime import ORTModelForFeatureExtraction
 
-from onnxkiln_workers.charts.captions import against_bound
 from onnxkiln_workers.contract.accuracy import DISTANCES
 from onnxkiln_workers.contract.errors import ErrorCode
 from onnxkiln_workers.contract.report import CheckFailed, Report
 from onnxkiln_workers.contract.request import OptimizeRequest
+from onnxkiln_workers.exporters.inputs.bounds import bounds_for
+from onnxkiln_workers.exporters.inputs.source_model import Subject
 from onnxkiln_workers.pipeline.run import run_pipeline
+from onnxkiln_workers.reporting.captions import against_bound
 from onnxkiln_workers.samples import from_request, save
-from onnxkiln_workers.tasks.accuracy.bounds import bounds_for
-from onnxkiln_workers.tasks.subject import Subject
 from tests.checkpoints import optimized
 from tests.zoo import ZOO, build_model, build_preprocessor, save_model
 

@@ -3,9 +3,9 @@ from dataclasses import replace
 import pytest
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
+from onnxkiln_workers.exporters.inputs.examples import split_samples
+from onnxkiln_workers.exporters.inputs.source_model import Subject
 from onnxkiln_workers.samples import built_in, from_request
-from onnxkiln_workers.tasks.accuracy.examples import split_samples
-from onnxkiln_workers.tasks.subject import Subject
 from tests.zoo import ZOO, build_model, build_preprocessor
 
 

@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
-from onnxkiln_workers.tasks.accuracy.bounds import bounds_for
-from onnxkiln_workers.tasks.accuracy.metrics import Judge, answers
-from onnxkiln_workers.tasks.accuracy.trials import Trial
-from onnxkiln_workers.tasks.case import Case
-from onnxkiln_workers.tasks.subject import Subject
+from onnxkiln_workers.exporters.bundle.cases import Case
+from onnxkiln_workers.exporters.inputs.bounds import bounds_for
+from onnxkiln_workers.exporters.inputs.source_model import Subject
+from onnxkiln_workers.exporters.inputs.trials import Trial
+from onnxkiln_workers.pipeline.quantize.metrics import Judge, answers
 from tests.zoo import build_model
 
 

@@ -1,1 +1,0 @@
-"""Charts as SVG, for the artifact and the dashboard alike. No model library is loaded."""

@@ -1,0 +1,1 @@
+"""The producers, which turn a source model into a bundle."""

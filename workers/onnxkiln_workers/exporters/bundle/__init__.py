@@ -1,0 +1,1 @@
+"""What a producer leaves for the pipeline."""

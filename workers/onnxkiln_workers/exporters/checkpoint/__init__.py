@@ -1,0 +1,1 @@
+"""Find, fetch, translate and load a model's files."""

@@ -1,0 +1,138 @@
+"""Load a staged checkpoint in fp32, and refuse it if any weight in use would be random."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, PretrainedConfig, PreTrainedModel
+
+from onnxkiln_workers.contract.errors import ErrorCode, KilnError, first_line
+from onnxkiln_workers.exporters.checkpoint.architectures import model_class
+from onnxkiln_workers.exporters.checkpoint.model_files import write_json
+from onnxkiln_workers.exporters.checkpoint.repository import invalid_file, stays_inside
+from onnxkiln_workers.exporters.checkpoint.task_choice import missing_head
+from onnxkiln_workers.exporters.checkpoint.transformers5 import saved_by_version_5
+from onnxkiln_workers.exporters.checkpoint.weights import corrupt
+
+# How the model was last run, which is ours to decide. An attention implementation can also name
+# code to download, and `transformers_weights` another file to read.
+_RUN_SETTINGS = {
+    *("_attn_implementation", "attn_implementation", "dtype", "torch_dtype", "torchscript"),
+    *("output_attentions", "output_hidden_states", "return_dict", "transformers_weights"),
+}
+# Checkpoints often leave these out; only training reads them.
+_TRAINING_ONLY = ("masked_spec_embed", "mask_token")
+
+
+def load_config(name: str, settings: dict[str, Any], folder: Path) -> PretrainedConfig:
+    _refuse_local_backbone(name, settings)
+    write_json(folder / "config.json", _without_run_settings(settings))
+    try:
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:
+        cause = first_line(error).replace(str(folder), name)
+        raise invalid_file(name, "config.json", f"is not valid ({cause})") from error
+
+
+def _refuse_local_backbone(name: str, settings: dict[str, Any]) -> None:
+    """transformers and timm take a backbone's name for a path, where there is one."""
+    backbone = settings.get("backbone")
+    if isinstance(backbone, str):
+        path = backbone.removeprefix("local-dir:")
+        if path != backbone or not stays_inside(path) or os.path.lexists(path):
+            raise invalid_file(name, "config.json", f"names {backbone!r}, outside its folder")
+    for inner in settings.values():
+        if isinstance(inner, dict):
+            _refuse_local_backbone(name, inner)
+
+
+def _without_run_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    kept = {
+        key: _without_run_settings(value)
+        if key.endswith(("config", "coder")) and isinstance(value, dict)
+        else value
+        for key, value in settings.items()
+        if key not in _RUN_SETTINGS
+    }
+    # The checkpoint holds its backbone's weights; this would download others first.
+    return kept | (
+        {"use_pretrained_backbone": False} if kept.get("use_pretrained_backbone") else {}
+    )
+
+
+def load_model(
+    name: str,
+    folder: Path,
+    config: PretrainedConfig,
+    task: str,
+    *,
+    embeds_sentences: bool = False,
+    head_from_embeddings: bool = False,
+    eager: bool = False,
+) -> PreTrainedModel:
+    """With SDPA attention where the architecture has it, which is transformers' own default."""
+    try:
+        model, loaded = model_class(config, task, embeds_sentences).from_pretrained(
+            folder,
+            config=config,
+            torch_dtype=torch.float32,
+            weights_only=True,
+            **({"attn_implementation": "eager"} if eager else {}),
+            local_files_only=True,
+            ignore_mismatched_sizes=True,  # They come back in a list, and are refused below.
+            output_loading_info=True,
+        )
+    except MemoryError:
+        raise
+    except ImportError as error:
+        raise KilnError(
+            ErrorCode.UNSUPPORTED_ARCHITECTURE,
+            f"{name} needs a package that is not installed ({first_line(error)}). Install it "
+            "beside onnxkiln.",
+        ) from error
+    except Exception as error:
+        cause = first_line(error).replace(str(folder), name)
+        raise invalid_file(name, "config.json", f"describes no loadable model ({cause})") from error
+
+    missing = set(loaded["missing_keys"])
+    if head_from_embeddings and hasattr(model, "lm_head"):
+        model.lm_head.weight.data = model.get_input_embeddings().weight.data.clone()
+        missing.discard("lm_head.weight")
+    if mismatched := loaded["mismatched_keys"]:
+        key = mismatched[0] if isinstance(mismatched[0], str) else mismatched[0][0]
+        raise corrupt(f"In {name}, {key} has another shape than config.json describes")
+    _refuse_random_weights(name, model, task, missing)
+    if model.can_generate():
+        # Older checkpoints keep generation settings in the config; take those `generate` would.
+        model.generation_config = model._prepare_generation_config(None)[0]
+    return model.float().eval()
+
+
+def caps_attention(config: PretrainedConfig) -> bool:
+    """Version 4's SDPA leaves this soft cap out; version 5 applies it."""
+    return config.model_type == "gemma2" and config.attn_logit_softcapping is not None
+
+
+def needs_eager(config: PretrainedConfig, settings: dict[str, Any]) -> bool:
+    """Whether SDPA would compute another model than the one that `settings` were saved from."""
+    asked = "eager" in (settings.get("attn_implementation"), settings.get("_attn_implementation"))
+    return caps_attention(config) and (asked or saved_by_version_5(settings))
+
+
+def _refuse_random_weights(name: str, model: PreTrainedModel, task: str, missing: set[str]) -> None:
+    weights = dict(model.named_parameters(remove_duplicate=False))
+    pooled = task.endswith("classification") or task == "multiple-choice"
+    random = sorted(
+        key
+        for key in missing & set(weights)
+        if not key.endswith(_TRAINING_ONLY) and (pooled or "pooler" not in key.split("."))
+    )
+    if not random:
+        return
+    body = {id(weight) for weight in model.base_model.parameters()}
+    lost = [key for key in random if id(weights[key]) in body and ".pooler." not in key]
+    if lost and (len(lost) == len(random) or len(lost) > len(body) / 2):
+        raise corrupt(f"{name} lacks {len(lost)} of its architecture's weights, such as {lost[0]}")
+    head = next(key for key in random if key not in lost)
+    raise missing_head(name, task, f"it lacks {head}")

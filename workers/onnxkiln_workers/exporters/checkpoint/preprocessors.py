@@ -1,0 +1,110 @@
+"""Fetch and load what accompanies the weights: tokenizer, processor, licence."""
+
+import shutil
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from onnxkiln_workers.contract.errors import KilnError, first_line
+from onnxkiln_workers.exporters.checkpoint.architectures import needs_remote_code
+from onnxkiln_workers.exporters.checkpoint.model_files import write_json
+from onnxkiln_workers.exporters.checkpoint.repository import Repository, invalid_file
+from onnxkiln_workers.exporters.checkpoint.transformers5 import translate_preprocessors
+
+_VOCABULARIES = (
+    *("tokenizer.json", "*vocab*.json", "vocab*.txt", "merges.txt", "dict.txt", "bpe.codes"),
+    *("*.model", "*.spm", "*.tokenizer"),
+)
+_SETTINGS = (
+    *("generation_config.json", "tokenizer_config.json", "special_tokens_map.json"),
+    *("preprocessor_config.json", "processor_config.json"),
+    *("sentence_*_config.json", "config_sentence_transformers.json"),
+)
+_OTHERS = (
+    *("added_tokens.json", "normalizer.json", "emoji.json", "chat_template.*"),
+    *("additional_chat_templates/*.jinja", "licen[cs]e*", "notice", "notice.*"),
+)
+# Settings whose value a tokenizer or processor would open. The paths belong to another machine.
+_PATHS = (
+    *("*_file", "*_files", "*_file_*", "*_path", "*_dir", "*_spm", "*_ckpt"),
+    *("vocab", "init_inputs", "audio_tokenizer"),
+)
+_NESTED = ("*_kwargs", "*_processor", "feature_extractor")
+
+
+def stage_companions(repository: Repository, folder: Path) -> None:
+    for file in sorted(repository.files):
+        if _matches(file, _SETTINGS):
+            kept = _without_paths(repository.read_json(file))
+            _refuse_custom_class(repository, kept)
+            write_json(folder / file, kept)
+        elif _matches(file, _VOCABULARIES + _OTHERS):
+            (folder / file).parent.mkdir(exist_ok=True)
+            shutil.copyfile(repository.fetch(file), folder / file)
+
+
+def _without_paths(settings: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_paths(value) if isinstance(value, dict) and _matches(key, _NESTED) else value
+        for key, value in settings.items()
+        if not _matches(key, _PATHS)
+    }
+
+
+def load_preprocessors(name: str, folder: Path) -> tuple[Any, Any, list[str]]:
+    """The tokenizer and the processor, each None where the model has none, and notes."""
+    try:
+        translate_preprocessors(folder)
+        tokenizer, notes = _tokenizer(folder)
+        return tokenizer, _processor(folder), notes
+    except (KilnError, MemoryError):
+        raise
+    except Exception as error:
+        cause = first_line(error).replace(str(folder), name)
+        raise invalid_file(
+            name, "a tokenizer or processor file", f"is unusable ({cause})"
+        ) from error
+
+
+def _tokenizer(folder: Path) -> tuple[Any, list[str]]:
+    has_vocabulary = any(_matches(path.name, _VOCABULARIES) for path in folder.iterdir())
+    if not has_vocabulary and not (folder / "tokenizer_config.json").exists():
+        return None, []
+    try:
+        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False), []
+    except ImportError as error:
+        return None, [f"The tokenizer is packaged but could not be tried ({first_line(error)})."]
+    except Exception:
+        if has_vocabulary:
+            raise
+        return None, ["The model has a tokenizer config but no vocabulary."]
+
+
+def _processor(folder: Path) -> Any:
+    if not (folder / "preprocessor_config.json").exists():
+        return None
+    # A full processor can fail for want of a tokenizer, or of a language model for CTC decoding.
+    failure: Exception = ValueError("no processor class fits it")
+    for loader in ("AutoProcessor", "AutoImageProcessor", "AutoFeatureExtractor"):
+        try:
+            found = getattr(transformers, loader).from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:
+            failure = error
+            continue
+        if not isinstance(found, transformers.PreTrainedTokenizerBase):
+            return found
+    raise failure
+
+
+def _refuse_custom_class(repository: Repository, settings: dict[str, Any]) -> None:
+    if not settings.get("auto_map"):
+        return
+    for key in ("tokenizer_class", "image_processor_type", "feature_extractor_type"):
+        if settings.get(key) and not hasattr(transformers, str(settings[key])):
+            raise needs_remote_code(repository.name, settings[key])
+
+
+def _matches(file: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatch(file.lower(), p) and file.count("/") == p.count("/") for p in patterns)

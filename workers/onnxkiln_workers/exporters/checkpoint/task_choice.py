@@ -1,0 +1,91 @@
+"""Infer a model's task, or check the one that a request names, from its config alone."""
+
+from contextlib import suppress
+from typing import Any
+
+from optimum.exporters.tasks import TasksManager
+
+from onnxkiln_workers.contract.errors import ErrorCode, KilnError
+from onnxkiln_workers.contract.task_names import TASKS, canonical_task
+from onnxkiln_workers.exporters.checkpoint.architectures import (
+    FEATURES,
+    declared_classes,
+    offered_tasks,
+)
+from onnxkiln_workers.exporters.checkpoint.repository import Repository
+
+# These heads exist only in a checkpoint trained for them. Several share the name `classifier`, so
+# the weights alone cannot tell a sentence's classifier from a token's.
+_FINE_TUNED = {
+    "audio-classification",
+    "audio-frame-classification",
+    "image-classification",
+    "multiple-choice",
+    "question-answering",
+    "text-classification",
+    "token-classification",
+}
+
+
+def choose_task(
+    repository: Repository, settings: dict[str, Any], requested: str | None, embeds_sentences: bool
+) -> str:
+    model_type = settings["model_type"]
+    offered = offered_tasks(model_type)
+    if settings.get("is_encoder_decoder") and "text-generation" in offered:
+        offered.remove("text-generation")  # It would export the decoder without its encoder.
+    trained_for = _tasks_of(model_type, declared_classes(settings))
+    tagged = None
+    with suppress(KilnError):
+        tagged = canonical_task(repository.pipeline_tag or "")
+
+    if requested:
+        task = canonical_task(requested)
+    elif embeds_sentences:
+        task = FEATURES
+    else:
+        task = _infer(offered, trained_for, tagged)
+    if task not in offered:
+        raise KilnError(
+            ErrorCode.UNSUPPORTED_TASK,
+            f"Optimum cannot export {repository.name} ({model_type}) for {task}. Name one of "
+            f"these tasks: {', '.join(offered)}.",
+        )
+    if task in _FINE_TUNED and trained_for and task not in (*trained_for, tagged):
+        saved_as = ", ".join(declared_classes(settings))
+        raise missing_head(repository.name, task, f"it was saved as {saved_as}")
+    return task
+
+
+def missing_head(name: str, task: str, evidence: str) -> KilnError:
+    return KilnError(
+        ErrorCode.MISSING_HEAD,
+        f"{name} has no trained head for {task} ({evidence}), so its outputs would be random. "
+        "Name a checkpoint fine-tuned for that task, or a task that this one was trained for.",
+    )
+
+
+def _infer(offered: list[str], trained_for: list[str], tagged: str | None) -> str:
+    """The saved class decides; the Hub's tag, which anyone may have typed, settles the rest."""
+    if tagged in offered and (tagged in trained_for or tagged == FEATURES or not trained_for):
+        return str(tagged)
+    if trained_for:
+        return next((task for task in trained_for if task in offered), trained_for[0])
+    return next((t for t in ("text2text-generation", FEATURES) if t in offered), offered[0])
+
+
+def _tasks_of(model_type: str, classes: list[str]) -> list[str]:
+    """The tasks that load through one of these classes, feature extraction first."""
+    found = []
+    for task in sorted(TASKS, key=lambda task: task != FEATURES):
+        loaded = TasksManager._TRANSFORMERS_TASKS_TO_MODEL_MAPPINGS.get(task, {}).get(
+            model_type, ()
+        )
+        names = {loaded} if isinstance(loaded, str) else set(loaded)
+        if custom := TasksManager._CUSTOM_CLASSES.get(("pt", model_type, task)):
+            names.add(custom[1])
+        if task == FEATURES:
+            names |= {name for name in classes if name.endswith("EncoderModel")}
+        if names & set(classes):
+            found.append(task)
+    return found

@@ -1,0 +1,1 @@
+"""Inputs for a model: parity cases, workloads and prepared samples."""

@@ -1,0 +1,217 @@
+"""Samples as the model reads them, split into those that calibrate and those that judge."""
+
+import random
+from collections.abc import Iterable, Iterator
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from itertools import cycle
+
+import numpy as np
+
+from onnxkiln_workers.contract.errors import ErrorCode, KilnError
+from onnxkiln_workers.contract.samples import SampleKind
+from onnxkiln_workers.exporters.bundle.masks import mask_of
+from onnxkiln_workers.exporters.inputs.bounds import answer_of
+from onnxkiln_workers.exporters.inputs.signature import Form, accepts, form_of, part_config
+from onnxkiln_workers.exporters.inputs.source_model import Subject
+from onnxkiln_workers.exporters.inputs.text import Part, token_ids, vocabulary_of
+from onnxkiln_workers.samples import Samples, built_in
+
+MAX_TOKENS = 256  # of one text
+# Past these, calibration learns no more, and a metric's noise is well below its bound's margin.
+CALIBRATION_TOKENS, CALIBRATION_FILES = 8192, 16
+JUDGED_TEXTS, JUDGED_FILES, JUDGED_GENERATIONS = 1024, 128, 128
+CALIBRATION_SHARE = 0.4
+# With fewer of the user's samples, all of them judge, and the built-in ones calibrate.
+MIN_TO_SPLIT = 50
+# The reference's logits, or its vectors for each token, stay in memory: 1.2 GB.
+MAX_VALUES = 3e8
+MASK_EVERY = 5  # of a fill-mask model's tokens; it is scored on these alone
+NEW_TOKENS = 24
+_WORDS: dict[SampleKind, str] = {
+    "text": "texts",
+    "pairs": "pairs of texts",
+    "images": "images",
+    "audio": "audio clips",
+}
+
+
+@dataclass(frozen=True)
+class Example:
+    """Two are equal if the model cannot tell them apart."""
+
+    ids: tuple[int, ...] = ()
+    types: tuple[int, ...] = ()
+    data: bytes = field(default=b"", repr=False)
+    name: str = field(default="", compare=False)
+
+
+@dataclass(frozen=True)
+class Examples:
+    calibration: list[Example]
+    judged: list[Example]
+    medium: SampleKind | None  # of `Example.data`
+    from_request: bool
+    notes: list[str]
+
+
+def split_samples(subject: Subject, samples: Samples | None) -> Examples:
+    form, (text, medium) = form_of(subject), _kinds_read(subject)
+    if samples is not None and ("text" if samples.texts else samples.kind) not in (
+        text and "text",
+        medium,
+    ):
+        wanted = " or ".join(_WORDS[kind] for kind in (text, medium) if kind)
+        raise KilnError(
+            ErrorCode.INVALID_SAMPLES,
+            f"The samples are {_WORDS[samples.kind]}, and this model reads {wanted}. "
+            "Give those, or leave the samples out.",
+        )
+    reader: Part = "decoder" if form.decoder == "causal" else "encoder"
+    has_tokenizer = bool(text and token_ids(subject, reader))
+    if samples is not None and samples.texts and not has_tokenizer:
+        raise KilnError(
+            ErrorCode.INVALID_SAMPLES,
+            "The model has no tokenizer that turns plain text into ids in its vocabulary, so it "
+            "cannot read the samples. Save one with the model, or leave the samples out.",
+        )
+
+    if samples is not None and samples.texts and answer_of(subject) == "vectors":
+        # An embedder reads each text of a pair by itself.
+        samples = Samples("text", tuple((each,) for sample in samples.texts for each in sample))
+
+    def distinct(given: Samples) -> list[Example]:
+        if given.files:
+            examples = [Example(data=data, name=name) for name, data in given.files]
+        else:
+            examples = (_tokenized if has_tokenizer else _generated)(subject, form, reader, given)
+        examples = list(dict.fromkeys(examples))
+        random.Random(0).shuffle(examples)
+        return examples
+
+    # The kind that is counted. A model that reads two gets the other from the built-in set.
+    kind = (text if samples is not None and samples.texts else medium) or text or "text"
+    shipped = distinct(built_in(kind))
+    own = shipped if samples is None else distinct(samples)
+    if not own:
+        raise KilnError(
+            ErrorCode.INVALID_SAMPLES,
+            "No sample gives tokens that the model has embeddings for. Give other texts.",
+        )
+    taken = set(own)
+    spare = [example for example in shipped if example not in taken]
+    calibration, rest = _split(own, form) if len(own) >= MIN_TO_SPLIT or not spare else ([], own)
+    calibration += spare
+    if text and medium:
+        others = _split(distinct(built_in(text if kind == medium else medium)), form)
+        calibration, rest = map(_joined, (calibration, rest), others)
+    calibration, judged = _for_calibration(calibration, form), _for_judging(rest, subject, form)
+
+    notes = []
+    if samples is None:
+        made_of = "samples" if has_tokenizer or not text else "token ids, for want of a tokenizer"
+        notes.append(
+            f"Accuracy was judged on {len(judged)} built-in {made_of}. Your own data judges "
+            "better: give it as samples."
+        )
+    else:
+        notes += _notes(len(samples), len(own), len(rest), len(judged))
+    return Examples(calibration, judged, medium, samples is not None, notes)
+
+
+def _split(examples: list[Example], form: Form) -> tuple[list[Example], list[Example]]:
+    calibration = _for_calibration(examples[: int(len(examples) * CALIBRATION_SHARE)], form)
+    return calibration, examples[len(calibration) :]
+
+
+def _joined(examples: list[Example], others: list[Example]) -> list[Example]:
+    """Each text with a file, or each file with a text."""
+    pairs = (sorted(pair, key=lambda e: bool(e.ids)) for pair in zip(examples, cycle(others)))
+    return [replace(file, ids=words.ids, types=words.types) for file, words in pairs]
+
+
+def _notes(given: int, usable: int, held_out: int, judged: int) -> Iterator[str]:
+    fates = {
+        "repeated another or gave no tokens that the model knows": given - usable,
+        "calibrated": usable - held_out,
+        "were past what the check holds": held_out - judged,
+    }
+    if others := [f"{count} {fate}" for fate, count in fates.items() if count]:
+        yield f"Of the {given} samples, {judged} were judged; {'; '.join(others)}."
+    if judged == held_out < MIN_TO_SPLIT:
+        samples = "1 sample" if judged == 1 else f"{judged} samples"
+        yield f"Accuracy was judged on only {samples}. More would judge better."
+
+
+def _kinds_read(subject: Subject) -> tuple[SampleKind | None, SampleKind | None]:
+    """The built-in kind of text, and of file, that the model reads."""
+    model, config = subject.model, subject.config
+    source = form_of(subject).source
+    if source != "text" and any(accepts(model, n) for n in ("input_values", "input_features")):
+        return None, "audio"
+    labels = {str(label).lower() for label in config.id2label.values()}
+    compares = subject.task == "text-classification" and (
+        len(labels) == 1 or "entailment" in labels
+    )
+    text: SampleKind = "pairs" if compares or subject.task == "question-answering" else "text"
+    if source != "text" and accepts(model, "pixel_values"):
+        return text if accepts(model, "input_ids") else None, "images"
+    return text, None
+
+
+def _longest(form: Form, subject: Subject) -> int:
+    limit = form.max_length or getattr(part_config(subject.config, "encoder"), "n_positions", None)
+    return min(MAX_TOKENS, limit or MAX_TOKENS)
+
+
+def _tokenized(subject: Subject, form: Form, reader: Part, samples: Samples) -> list[Example]:
+    assert subject.tokenizer is not None
+    # A call changes a fast tokenizer's truncation, which the usage check compares.
+    tokenizer = deepcopy(subject.tokenizer)
+    columns = [list(column) for column in zip(*samples.texts, strict=True)]
+    encoded = tokenizer(*columns, truncation=True, max_length=_longest(form, subject))
+    types = encoded.get("token_type_ids") or [()] * len(samples)
+    if (getattr(subject.config, "type_vocab_size", None) or 0) < 2:
+        types = [()] * len(samples)
+    size = part_config(subject.config, reader).vocab_size
+    rows = zip(encoded["input_ids"], types, strict=True)
+    # A tokenizer may hold added tokens for which the model has no embedding.
+    return [Example(tuple(ids), tuple(kinds)) for ids, kinds in rows if ids and max(ids) < size]
+
+
+def _generated(subject: Subject, form: Form, reader: Part, samples: Samples) -> list[Example]:
+    """Ids in rows about as long as the texts."""
+    words = [sum(len(text.split()) for text in sample) for sample in samples.texts]
+    mask = mask_of(np.clip(words, 4, _longest(form, subject)).tolist())
+    ids = vocabulary_of(subject, reader).fill(mask)
+    return [Example(tuple(row[real == 1].tolist())) for row, real in zip(ids, mask, strict=True)]
+
+
+def _for_calibration(examples: list[Example], form: Form) -> list[Example]:
+    if any(example.data for example in examples):
+        return examples[:CALIBRATION_FILES]
+    chosen = _within(examples, CALIBRATION_TOKENS)
+    return chosen[:JUDGED_GENERATIONS] if form.decoder == "cross" else chosen
+
+
+def _for_judging(examples: list[Example], subject: Subject, form: Form) -> list[Example]:
+    examples = examples[: JUDGED_FILES if examples[0].data else JUDGED_TEXTS]
+    answer, config = answer_of(subject), part_config(subject.config, "decoder")
+    # A model that does not generate answers twice: alone, and in a batch.
+    if answer == "vectors" and subject.sentence_head is None:
+        return _within(examples, int(MAX_VALUES / 2 / getattr(config, "hidden_size", 1)))
+    if answer in ("vectors", "labels"):
+        return examples
+    positions = int(MAX_VALUES / config.vocab_size)
+    if form.decoder == "cross":
+        return examples[: min(JUDGED_GENERATIONS, positions // NEW_TOKENS)]
+    return _within(examples, positions if form.decoder else positions * MASK_EVERY // 2)
+
+
+def _within(examples: Iterable[Example], tokens: int) -> list[Example]:
+    chosen = []
+    for example in examples:
+        if (tokens := tokens - len(example.ids)) < 0:
+            break
+        chosen.append(example)
+    return chosen

@@ -1,0 +1,170 @@
+"""Images and sounds, generated or from files, prepared by the model's processor if it has one."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+from PIL import ImageOps
+
+from onnxkiln_workers.contract.errors import ErrorCode, KilnError
+from onnxkiln_workers.exporters.bundle.agreement import Tensors
+from onnxkiln_workers.exporters.bundle.masks import mask_of
+from onnxkiln_workers.exporters.inputs.signature import part_config
+from onnxkiln_workers.exporters.inputs.source_model import Subject
+from onnxkiln_workers.samples.media import decode_clip, decode_image
+from onnxkiln_workers.samples.value import NamedFile
+
+DEFAULT_IMAGE_SIZE = 224
+DEFAULT_SAMPLING_RATE = 16_000
+# Attention's memory grows with the square of a clip's length, and speech models learn from less.
+MAX_CLIP_SECONDS = 30
+# Below some 25 ms, the first convolutions leave no frame.
+MIN_CLIP_SECONDS = 0.25
+
+
+def image_inputs(subject: Subject, batch: int, size: tuple[int, int] | None = None) -> Tensors:
+    """At `size`, or else at the size that the processor or the config gives."""
+    channels, height, width = _image_shape(subject)
+    pictures = [_picture(row, *size or (height, width), channels) for row in range(batch)]
+    processor = _unwrapped(subject.processor, "image_processor")
+    if processor is not None and size is None and channels == 3:
+        return _processed(processor, [(255 * picture).astype(np.uint8) for picture in pictures])
+    return _normalised(pictures)
+
+
+def prepared_images(subject: Subject, files: Sequence[NamedFile]) -> Tensors:
+    """A batch of sample files."""
+    channels, height, width = _image_shape(subject)
+    if channels not in (1, 3):
+        raise KilnError(
+            ErrorCode.INVALID_SAMPLES,
+            f"The model takes images of {channels} channels, and sample files give 1 or 3, so its "
+            "accuracy cannot be checked. Use fp32, without samples or accuracy bounds.",
+        )
+    images = [decode_image(file).convert("L" if channels == 1 else "RGB") for file in files]
+    processor = _unwrapped(subject.processor, "image_processor")
+    if processor is None or not _gives_one_size(processor):
+        images = [ImageOps.fit(image, (width, height)) for image in images]
+    pictures = [np.atleast_3d(np.array(image)) for image in images]
+    if processor is None or (channels == 1 and np.size(getattr(processor, "image_mean", 0)) > 1):
+        return _normalised([picture / 255 for picture in pictures])
+    return _processed(processor, pictures)
+
+
+def _image_shape(subject: Subject) -> tuple[int, int, int]:
+    whole = subject.config
+    config = getattr(whole, "vision_config", None) or part_config(whole, "encoder")
+    side = getattr(config, "image_size", None) or DEFAULT_IMAGE_SIZE
+    height, width = side[-2:] if isinstance(side, list | tuple) else (side, side)
+    return getattr(config, "num_channels", 3), height, width
+
+
+def _gives_one_size(processor: Any) -> bool:
+    """Some keep an image's size or its proportions, and a batch needs one shape."""
+    crops = getattr(processor, "do_center_crop", False)
+    size = getattr(processor, "size", None) or {}
+    square = "height" in size or hasattr(processor, "crop_pct")
+    resizes = getattr(processor, "do_resize", False)
+    return bool(crops or (resizes and square and not getattr(processor, "keep_aspect_ratio", 0)))
+
+
+def _processed(processor: Any, pictures: Sequence[np.ndarray]) -> Tensors:
+    # Left to guess, it takes an image that is 1 or 3 pixels high for one with its channels first.
+    prepared = processor(images=pictures, input_data_format="channels_last", return_tensors="pt")
+    return {"pixel_values": np.ascontiguousarray(prepared["pixel_values"].numpy(), np.float32)}
+
+
+def _normalised(pictures: Sequence[np.ndarray]) -> Tensors:
+    pixels = 4 * np.stack(pictures).transpose(0, 3, 1, 2) - 2
+    return {"pixel_values": np.ascontiguousarray(pixels, np.float32)}
+
+
+def audio_inputs(subject: Subject, seconds: Sequence[float], names: Collection[str]) -> Tensors:
+    """A clip of each duration, padded on the right; `names` are the graph's inputs."""
+    extractor = _unwrapped(subject.processor, "feature_extractor")
+    rate = _rate_of(extractor)
+    clips = [_sound(row, int(duration * rate), rate) for row, duration in enumerate(seconds)]
+    return _batch_of(subject, clips, extractor, names)
+
+
+def prepared_audio(subject: Subject, files: Sequence[NamedFile], names: Collection[str]) -> Tensors:
+    """A batch of sample files, padded on the right; `names` are the graph's inputs."""
+    extractor = _unwrapped(subject.processor, "feature_extractor") or _usual_extractor(subject)
+    rate = _rate_of(extractor)
+    clips = [decode_clip(file, rate, MAX_CLIP_SECONDS) for file in files]
+    shortest = int(MIN_CLIP_SECONDS * rate)
+    clips = [np.pad(clip, (0, max(0, shortest - len(clip)))) for clip in clips]
+    return _batch_of(subject, clips, extractor, names)
+
+
+def _usual_extractor(subject: Subject) -> Any:
+    """For a model that was saved without one: its inputs must still depend on the clips."""
+    from transformers import Wav2Vec2FeatureExtractor, WhisperFeatureExtractor
+
+    if subject.model.main_input_name == "input_values":
+        return Wav2Vec2FeatureExtractor()
+    extractor = WhisperFeatureExtractor(feature_size=subject.config.num_mel_bins)
+    extractor.n_samples = 2 * subject.config.max_source_positions * extractor.hop_length
+    return extractor
+
+
+def _batch_of(
+    subject: Subject, clips: Sequence[np.ndarray], extractor: Any, names: Collection[str]
+) -> Tensors:
+    main, config = subject.model.main_input_name, subject.config
+    mask = mask_of([len(clip) for clip in clips])
+    if extractor is not None:
+        prepared = extractor(
+            clips,
+            sampling_rate=_rate_of(extractor),
+            padding="max_length" if has_fixed_window(extractor) else True,
+            return_attention_mask=True,
+            return_tensors="np",
+        )
+        values = prepared[main]
+        # A spectrogram of one fixed size comes without a mask.
+        mask = prepared.get("attention_mask", np.ones(values.shape[:2]))
+    elif main == "input_values":
+        values = np.zeros(mask.shape)
+        values[mask == 1] = 5 * np.concatenate(clips)
+    else:
+        # The encoder halves its input, and takes that one length only.
+        shape = (len(clips), config.num_mel_bins, 2 * config.max_source_positions)
+        values, mask = np.random.default_rng(0).normal(0, 0.5, shape), np.ones(shape[::2])
+    inputs = {main: np.asarray(values, np.float32)}
+    if "attention_mask" in names:
+        inputs["attention_mask"] = np.asarray(mask, np.int64)
+    return inputs
+
+
+def has_fixed_window(processor: Any) -> bool:
+    """Whether the model takes clips of one length only, to which shorter ones are padded."""
+    return hasattr(_unwrapped(processor, "feature_extractor"), "n_samples")
+
+
+def _rate_of(extractor: Any) -> int:
+    return getattr(extractor, "sampling_rate", DEFAULT_SAMPLING_RATE)
+
+
+def _unwrapped(processor: Any, attribute: str) -> Any:
+    return getattr(processor, attribute, processor)
+
+
+def _picture(seed: int, height: int, width: int, channels: int) -> np.ndarray:
+    """Waves of colour with some grain, between 0 and 1, channels last."""
+    random = np.random.default_rng(seed)
+    y, x = np.mgrid[:height, :width, :1][:2] / max(height, width)
+    across, down, phase = random.uniform(-20, 20, (3, channels))
+    waves = np.sin(across * x + down * y + phase) * np.cos(9 * x * y + phase)
+    return (0.5 + 0.4 * waves + random.normal(0, 0.05, waves.shape)).clip(0, 1)
+
+
+def _sound(seed: int, samples: int, rate: int) -> np.ndarray:
+    """A gliding, pulsing tone with harmonics over faint noise: roughly a voice's spectrum."""
+    random = np.random.default_rng(seed)
+    time = np.arange(samples) / rate
+    pitch = random.uniform(100, 220) * (1 + 0.2 * np.sin(4 * time))
+    phase = 2 * np.pi * pitch.cumsum() / rate
+    voice = sum(np.sin(k * phase) * (1 + np.sin(k * time * 3)) / k for k in range(1, 12))
+    pulses = np.sin(11 * time + seed) ** 2
+    return (0.1 * voice * pulses + random.normal(0, 0.01, samples)).astype(np.float32)

@@ -1,0 +1,128 @@
+"""Token ids that fit a model: from prose where it has a tokenizer, generated where it has none."""
+
+from collections.abc import Collection
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from onnxkiln_workers.exporters.bundle.agreement import Tensors
+from onnxkiln_workers.exporters.bundle.masks import positions_of
+from onnxkiln_workers.exporters.inputs.signature import accepts, part_config
+from onnxkiln_workers.exporters.inputs.source_model import Subject
+
+PROSE = (
+    "The kiln was lit before dawn, and by noon the shelves inside glowed orange. "
+    "Marta had stacked 140 bowls, nine jugs and a teapot that nobody had ordered. "
+    "Would the blue glaze run? It had in March, when the wind came from the sea. "
+    "Her brother, who drives the bus between Porto and Braga, said that worrying never cooled "
+    "anything. Prices rose by 3.5% last year, yet the café on the square still buys its cups here. "
+    "A good firing is mostly waiting: you check the cones, write down the temperature, and eat. "
+    "On Tuesday a customer wrote, 'The plates are lovely, but the parcel was late and one broke.' "
+    "Clay shrinks as it dries because water leaves the gaps between its particles. "
+    "After two days they opened the door, brick by brick, and found that almost all was well."
+)
+# Fewer distinct tokens than this make too dull a sample: the tokenizer does not know this prose.
+MIN_DISTINCT_TOKENS = 16
+ROW_STRIDE = 37  # each row starts at another place in the prose
+
+Part = Literal["encoder", "decoder"]
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """Ordinary tokens to draw from, and the special ones around them."""
+
+    stream: np.ndarray
+    prefix: list[int]
+    suffix: list[int]
+    pad: int
+
+    def fill(self, mask: np.ndarray) -> np.ndarray:
+        """Ids for a batch: a text at each row's real positions, and the padding id elsewhere."""
+        ids = np.full(mask.shape, self.pad, np.int64)
+        for row, real in enumerate(mask.astype(bool)):
+            length = int(real.sum())
+            count = max(0, length - len(self.prefix) - len(self.suffix))
+            body = self.stream.take(np.arange(count) + row * ROW_STRIDE, mode="wrap")
+            ids[row, real] = [*self.prefix, *body, *self.suffix][-length:]
+        return ids
+
+
+def vocabulary_of(subject: Subject, part: Part) -> Vocabulary:
+    config = part_config(subject.config, part)
+    size = _vocabulary_size(subject, part)
+    bos, pad, eos = (_token(config, f"{n}_token_id", size) for n in ("bos", "pad", "eos"))
+    stream, prefix, suffix = _tokenized(subject.tokenizer, token_ids(subject, part))
+    if len(set(stream)) < MIN_DISTINCT_TOKENS:
+        ordinary = np.setdiff1d(np.arange(size), [*bos, *pad, *eos])
+        stream = np.random.default_rng(0).choice(ordinary, 1021).tolist()
+        prefix, suffix = [], eos
+    if part == "decoder":
+        suffix = []
+        if subject.config.is_encoder_decoder:
+            prefix = _token(subject.config, "decoder_start_token_id", size) or bos or pad
+    return Vocabulary(np.array(stream), prefix, suffix, (pad or eos or [0])[0])
+
+
+def text_inputs(
+    subject: Subject, vocabulary: Vocabulary, mask: np.ndarray, names: Collection[str]
+) -> Tensors:
+    """The inputs of a model that reads text in one call; `names` are its graph's."""
+    return inputs_around(subject, vocabulary.fill(mask), mask, names)
+
+
+def inputs_around(
+    subject: Subject, ids: np.ndarray, mask: np.ndarray, names: Collection[str]
+) -> Tensors:
+    inputs = {"input_ids": ids}
+    if "attention_mask" in names or accepts(subject.model, "attention_mask"):
+        inputs["attention_mask"] = mask
+    second_half = positions_of(mask) * 2 >= mask.sum(-1, keepdims=True)
+    has_types = (getattr(subject.config, "type_vocab_size", None) or 0) > 1
+    optional = {
+        "token_type_ids": mask * second_half * has_types,
+        "position_ids": positions_of(mask),
+        "decoder_input_ids": ids,
+        "decoder_attention_mask": np.ones_like(mask),
+        "global_attention_mask": mask * (positions_of(mask) == 0),
+    }
+    return inputs | {name: value for name, value in optional.items() if name in names}
+
+
+def token_ids(subject: Subject, part: Part, text: str = PROSE) -> list[int]:
+    """Empty unless the model has a tokenizer that turns plain text into ids in its vocabulary."""
+    if subject.tokenizer is None:
+        return []
+    # A call changes a fast tokenizer's truncation and padding, which are saved with the artifact.
+    tokenizer = deepcopy(subject.tokenizer)
+    try:
+        ids = tokenizer(text, verbose=False)["input_ids"]
+    except Exception:  # some want words and boxes, or a language, and not plain text
+        return []
+    return ids if max(ids, default=0) < _vocabulary_size(subject, part) else []
+
+
+def _vocabulary_size(subject: Subject, part: Part) -> int:
+    config = part_config(subject.config, part)
+    return (part == "decoder" and getattr(config, "decoder_vocab_size", None)) or config.vocab_size
+
+
+def _tokenized(tokenizer: Any, ids: list[int]) -> tuple[list[int], list[int], list[int]]:
+    """The ordinary tokens among `ids`, and the special ones before and after them."""
+    if not ids:
+        return [], [], []
+    special = {*tokenizer.all_special_ids} - {tokenizer.unk_token_id}
+    special |= {tokenizer.bos_token_id, tokenizer.eos_token_id}
+    ordinary = [index for index, token in enumerate(ids) if token not in special]
+    if not ordinary:
+        return [], [], []
+    return [ids[index] for index in ordinary], ids[: ordinary[0]], ids[ordinary[-1] + 1 :]
+
+
+def _token(config: Any, name: str, size: int) -> list[int]:
+    """The token as a list of one, or an empty list."""
+    value = getattr(config, name, None)
+    values = value if isinstance(value, list) else [value]
+    return [token for token in values if isinstance(token, int) and 0 <= token < size][:1]

@@ -1,0 +1,1 @@
+"""The producer for a model that is ONNX already."""

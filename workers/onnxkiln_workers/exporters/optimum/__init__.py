@@ -1,0 +1,1 @@
+"""The producer that exports a checkpoint with Optimum, under transformers 4."""

@@ -1,0 +1,185 @@
+"""The export stage: a loaded PyTorch model in, Optimum's plain fp32 graphs out."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from optimum.exporters.onnx.convert import export_models
+from optimum.exporters.onnx.utils import _get_submodels_and_onnx_configs
+from optimum.utils import DEFAULT_DUMMY_SHAPES
+from transformers import PreTrainedModel
+
+from onnxkiln_workers.contract.errors import ErrorCode, KilnError, first_line
+from onnxkiln_workers.exporters.checkpoint.architectures import encoder_alone_config, exported_task
+from onnxkiln_workers.exporters.checkpoint.model_files import save_configs
+from onnxkiln_workers.exporters.checkpoint.quiet import quiet
+from onnxkiln_workers.exporters.inputs.signature import form_of
+from onnxkiln_workers.exporters.inputs.source_model import Subject
+from onnxkiln_workers.exporters.optimum.merging import merge_decoders, share_tied_weights
+from onnxkiln_workers.exporters.optimum.tracing import (
+    add_sentence_embedding,
+    trace_at_the_configured_image_size,
+    trace_on_a_real_cache,
+)
+from onnxkiln_workers.pipeline.runtime.graph_files import load_graph, save_graph
+from onnxkiln_workers.pipeline.runtime.sessions import within_the_cpu_limit
+
+_FIRST_STEP = "decoder_model.onnx"
+_CACHED_STEP = "decoder_with_past_model.onnx"
+_MERGED = "decoder_model_merged.onnx"
+
+
+def export_model(
+    model: PreTrainedModel,
+    task: str,
+    folder: Path,
+    *,
+    sentence_head: torch.nn.Module | None = None,
+    preprocessors: list[Any] | None = None,
+) -> list[Path]:
+    """Write the graphs and configs into `folder`, and return the graphs' paths.
+
+    The attention is the one that the model was loaded with, and the model is left as it came.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with TemporaryDirectory(dir=folder) as traced, _restored(model), quiet():
+            names = _trace(model, task, Path(traced), sentence_head, preprocessors)
+            subsamples = model.main_input_name != "input_ids"
+            names = [name for name in names if name != _CACHED_STEP]
+            files = [_finish(Path(traced), name, folder, subsamples) for name in names]
+    except (KilnError, MemoryError, OSError):
+        raise
+    except Exception as error:
+        cause = first_line(error).replace(f"{folder}/", "")
+        raise KilnError(
+            ErrorCode.EXPORT_FAILED,
+            f"Optimum could not export this {model.config.model_type} model for {task} "
+            f"({cause}). Check that the task suits the model; if it does, the "
+            "exporter cannot trace this configuration.",
+        ) from error
+    save_configs(model, folder)
+    return files
+
+
+def _trace(
+    model: PreTrainedModel,
+    task: str,
+    folder: Path,
+    sentence_head: torch.nn.Module | None,
+    preprocessors: list[Any] | None,
+) -> list[str]:
+    config, parts = _get_submodels_and_onnx_configs(
+        model=model,
+        task=exported_task(model.config, task),
+        monolith=False,
+        custom_onnx_configs={},
+        custom_architecture=False,
+        _variant="default",
+        library_name="transformers",
+        preprocessors=preprocessors,
+    )
+    for part, part_config in parts.values():
+        if getattr(part_config, "use_past_in_inputs", False):
+            trace_on_a_real_cache(part, part_config)
+        if not preprocessors:
+            trace_at_the_configured_image_size(part_config)
+    if (encoder_alone := encoder_alone_config(model)) is not None:
+        parts = {"model": (model, encoder_alone)}
+    if sentence_head is not None:
+        add_sentence_embedding(model, parts["model"][1], sentence_head)
+
+    with within_the_cpu_limit():
+        export_models(
+            parts,
+            output_dir=folder,
+            opset=config.DEFAULT_ONNX_OPSET,
+            output_names=[f"{name}.onnx" for name in parts],
+            input_shapes=_dummy_shapes(model, task),
+            dtype="fp32",
+        )
+    return [f"{name}.onnx" for name in parts]
+
+
+def _finish(traced: Path, name: str, folder: Path, subsamples: bool) -> Path:
+    model = load_graph(traced / name)
+    changed = share_tied_weights(model) | _free_image_sizes(model.graph)
+    if name == _FIRST_STEP and (traced / _CACHED_STEP).exists():
+        cached = load_graph(traced / _CACHED_STEP)
+        share_tied_weights(cached)
+        model, name, changed = merge_decoders(model, cached), _MERGED, True
+    if subsamples:
+        changed |= _name_the_source_mask_apart(model.graph)
+    if changed:
+        save_graph(model, folder / name)
+    else:
+        for file in traced.glob(f"{name}*"):  # With its external data.
+            file.replace(folder / file.name)
+    return folder / name
+
+
+def _free_image_sizes(graph: ir.Graph) -> bool:
+    """Optimum writes a feature map's traced size into the graph, though it follows the image's."""
+
+    def sides(value: ir.Value) -> tuple[Any, ...]:
+        return value.shape[2:] if value.shape is not None and len(value.shape) == 4 else ()
+
+    image = [
+        side for value in graph.inputs if value.name == "pixel_values" for side in sides(value)
+    ]
+    if all(isinstance(side, int) for side in image):
+        return False
+    maps = [value for value in graph.outputs if any(isinstance(s, int) for s in sides(value))]
+    for value in maps:
+        assert value.shape is not None
+        value.shape = ir.Shape([*value.shape[:2], f"{value.name}_height", f"{value.name}_width"])
+    return bool(maps)
+
+
+def _name_the_source_mask_apart(graph: ir.Graph) -> bool:
+    """It spans the encoder's input, but Optimum gives it the length of the shorter output."""
+    for value in graph.inputs:
+        if value.name == "encoder_attention_mask" and value.shape and len(value.shape) == 2:
+            value.shape = ir.Shape([value.shape[0], "encoder_input_length"])
+            return True
+    return False
+
+
+def _dummy_shapes(model: PreTrainedModel, task: str) -> dict[str, int]:
+    shapes = dict(DEFAULT_DUMMY_SHAPES)
+    form = form_of(Subject(model, task))
+    for limit in filter(None, (form.max_length, form.max_decoder_length)):
+        # A cached step is traced with as many new tokens as cached ones.
+        shapes["sequence_length"] = min(shapes["sequence_length"], max(2, limit // 2))
+    if model.config.model_type == "whisper":
+        # Its encoder takes one length only, and halves it.
+        shapes["nb_max_frames"] = 2 * model.config.max_source_positions
+    return shapes
+
+
+@contextmanager
+def _restored(model: PreTrainedModel) -> Iterator[None]:
+    """Undo what exporting does to a model, which is afterwards the reference for parity."""
+    modules = list(model.modules())
+    configs = {id(m.config): m.config for m in modules if getattr(m, "config", None)}.values()
+    settings = [
+        (config, {k: v if hasattr(v, "to_dict") else deepcopy(v) for k, v in vars(config).items()})
+        for config in configs
+    ]
+    unpatched = [module for module in modules if "forward" not in vars(module)]
+    children = dict(model._modules)
+    try:
+        yield
+    finally:
+        for config, values in settings:
+            vars(config).clear()
+            vars(config).update(values)
+        for module in unpatched:
+            vars(module).pop("forward", None)
+        for name in set(model._modules) - set(children):
+            delattr(model, name)

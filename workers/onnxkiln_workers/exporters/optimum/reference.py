@@ -1,0 +1,207 @@
+"""Run a case through PyTorch, and keep what its outputs are compared with."""
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import DynamicCache
+
+from onnxkiln_workers.exporters.bundle.agreement import (
+    JITTER,
+    JITTER_RUNS,
+    MAX_KEPT_VALUES,
+    Expected,
+    Tensors,
+    expect,
+)
+from onnxkiln_workers.exporters.bundle.cases import Case, Decoding
+from onnxkiln_workers.exporters.inputs.signature import Form, accepts
+from onnxkiln_workers.exporters.inputs.source_model import Subject
+from onnxkiln_workers.exporters.optimum.dummy_inputs import parts_of
+
+# For each call of a case (the encoder or whole model, then each of the decoder's), its outputs.
+Reference = list[dict[str, Expected]]
+
+# Outputs with one vector for each row of the batch, and not one for each position.
+POOLED_OUTPUTS = {"sentence_embedding", "pooler_output"}
+POOLED_TASKS = {"audio-classification", "image-classification", "text-classification"}
+CACHE_NAMES = {
+    1: ("key_value",),
+    2: ("key", "value"),
+    4: ("decoder.key", "decoder.value", "encoder.key", "encoder.value"),
+}
+
+
+def reference_of(subject: Subject, form: Form, case: Case, names: Collection[str]) -> Reference:
+    """`names` are the graphs' inputs. Padded positions are left out."""
+    with torch.no_grad():
+        if case.decoding is None:
+            run = _dummy_outputs if form.source == "dummy" else _outputs
+            return [
+                {
+                    name: expect(value, _real(subject, form, case, name, value))
+                    for name, value in run(subject, case).items()
+                }
+            ]
+        if form.decoder == "causal":
+            return _continue(subject, case.decoding, "position_ids" in names)
+        return _translate(subject, form, case, case.decoding)
+
+
+def jittered_references(
+    subject: Subject, form: Form, case: Case, names: Collection[str]
+) -> Iterator[Reference]:
+    """The reference again, as if every layer had rounded its output differently."""
+    generator = torch.Generator().manual_seed(0)
+
+    def jitter(_module: Any, _inputs: Any, output: Any) -> Any:
+        if not (torch.is_tensor(output) and output.is_floating_point()):
+            return None
+        return output * (1 + JITTER * torch.randn(output.shape, generator=generator))
+
+    for _ in range(JITTER_RUNS):
+        with ExitStack() as hooks:
+            for module in subject.model.modules():
+                if next(module.children(), None) is None:
+                    hooks.enter_context(module.register_forward_hook(jitter))
+            reference = reference_of(subject, form, case, names)
+        yield reference
+
+
+def as_torch(inputs: Tensors) -> dict[str, torch.Tensor]:
+    return {name: torch.tensor(value) for name, value in inputs.items()}
+
+
+def _outputs(subject: Subject, case: Case) -> Tensors:
+    inputs = as_torch(case.inputs)
+    outputs = dict(subject.model(**inputs, **_asking(subject.model, return_dict=True)))
+    if subject.sentence_head is not None:
+        hidden = outputs["last_hidden_state"]
+        outputs["sentence_embedding"] = subject.sentence_head(hidden, inputs["attention_mask"])
+    return _flat(outputs)
+
+
+def _dummy_outputs(subject: Subject, case: Case) -> Tensors:
+    """From the model as it is; through Optimum's patches only where they make the outputs."""
+    module, config = parts_of(subject)[case.file]
+
+    def run() -> Tensors:
+        outputs = module(**as_torch(case.inputs))
+        if not isinstance(outputs, Mapping):
+            return {}
+        return _flat({config.torch_to_onnx_output_map.get(k, k): v for k, v in outputs.items()})
+
+    outputs: Tensors = {}
+    if case.file == "model.onnx":
+        with suppress(TypeError):  # an argument that only the patched model takes
+            outputs = run()
+    if not set(config.outputs) <= set(outputs):
+        with _patched(module, config):
+            outputs = run()
+    return {name: value for name, value in outputs.items() if name in config.outputs}
+
+
+@contextmanager
+def _patched(module: Any, config: Any) -> Iterator[None]:
+    configs = [m.config for m in module.modules() if hasattr(getattr(m, "config", 0), "use_cache")]
+    settings = [item.use_cache for item in configs]
+    try:
+        with config.patch_model_for_export(module):
+            yield
+    finally:
+        for item, use_cache in zip(configs, settings, strict=True):
+            item.use_cache = use_cache
+
+
+def _continue(subject: Subject, decoding: Decoding, with_positions: bool) -> Reference:
+    model, kept = subject.model, slice(-1 if subject.last_logits else 0, None)
+    # The model's own choice of cache may forget what lies outside a window; the export's does not.
+    takes_cache = getattr(model, "_supports_cache_class", None)
+    if takes_cache is None:
+        takes_cache = model._supports_default_dynamic_cache()
+    cache = DynamicCache() if takes_cache else None
+    reference: Reference = []
+    for start, end in decoding.spans():
+        inputs = as_torch(decoding.inputs(start, end))
+        if not with_positions:
+            del inputs["position_ids"]
+        if not accepts(model, "cache_position"):
+            del inputs["cache_position"]
+        output = model(**inputs, past_key_values=cache, use_cache=True, return_dict=True)
+        cache = output.past_key_values
+        real = decoding.mask[:, start:end][:, kept]
+        reference.append({"logits": expect(output.logits[:, kept].numpy(), real)})
+    reference[-1] |= _cache(cache, decoding.mask, None)
+    return reference
+
+
+def _translate(subject: Subject, form: Form, case: Case, decoding: Decoding) -> Reference:
+    model, inputs = subject.model, as_torch(case.inputs)
+    encoded = model.get_encoder()(**inputs, return_dict=True)
+    hidden = encoded.last_hidden_state.numpy()
+    real = _real(subject, form, case, "last_hidden_state", hidden)
+    reference: Reference = [{"last_hidden_state": expect(hidden, real)}]
+    mask = {name: value for name, value in inputs.items() if name == "attention_mask"}
+    cache = None
+    for start, end in decoding.spans():
+        output = model(
+            **mask,
+            encoder_outputs=encoded,
+            decoder_input_ids=torch.tensor(decoding.ids[:, start:end]),
+            past_key_values=cache,
+            use_cache=True,
+            return_dict=True,
+        )
+        cache = output.past_key_values
+        reference.append({"logits": expect(output.logits.numpy())})
+    reference[-1] |= _cache(cache, decoding.mask, real)
+    return reference
+
+
+def _cache(cache: Any, real: np.ndarray, real_source: np.ndarray | None) -> dict[str, Expected]:
+    """The cache after the last call, which holds what every call before it wrote."""
+    layers = cache.to_legacy_cache() if hasattr(cache, "to_legacy_cache") else cache or ()
+    tensors = {}
+    for index, layer in enumerate(layers):
+        parts = [layer] if torch.is_tensor(layer) else layer
+        for name, tensor in zip(CACHE_NAMES[len(parts)], parts, strict=True):
+            if tensor is not None:
+                tensors[f"present.{index}.{name}"] = tensor.numpy()
+    expected = {}
+    for name, value in tensors.items():
+        marks = real_source if ".encoder." in name else real
+        if marks is not None and value.ndim == 4:
+            marks = marks[:, None]
+        expected[name] = expect(value, marks, MAX_KEPT_VALUES // len(tensors))
+    return expected
+
+
+def _real(
+    subject: Subject, form: Form, case: Case, name: str, value: np.ndarray
+) -> np.ndarray | None:
+    """The positions of an output that are not padding; None where it has no such axis."""
+    mask = case.inputs.get("attention_mask")
+    if mask is None or name in POOLED_OUTPUTS or subject.task in POOLED_TASKS:
+        return None
+    if value.shape[:2] == mask.shape and (form.source == "text" or value.ndim > 2):
+        return mask
+    if form.source == "audio":
+        frames = value.shape[1]
+        return np.arange(frames) < np.floor(frames * mask.mean(-1, keepdims=True))
+    return None
+
+
+def _asking(model: Any, **settings: Any) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if accepts(model, name)}
+
+
+def _flat(outputs: Mapping[str, Any]) -> Tensors:
+    flat = {}
+    for name, value in outputs.items():
+        if torch.is_tensor(value):
+            flat[name] = value.numpy()
+        elif isinstance(value, list | tuple) and name != "past_key_values":
+            flat |= _flat({f"{name}.{index}": item for index, item in enumerate(value)})
+    return flat

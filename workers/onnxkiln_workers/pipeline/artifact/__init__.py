@@ -1,1 +1,0 @@
-"""The files around the graphs: configs and the model card."""

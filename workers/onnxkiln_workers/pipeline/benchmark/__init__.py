@@ -1,0 +1,1 @@
+"""The benchmark stage: time a build beside the plain graphs."""

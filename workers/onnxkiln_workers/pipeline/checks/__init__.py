@@ -1,1 +1,0 @@
-"""The parts of verifying and timing a graph: generated inputs, calls and statistics."""

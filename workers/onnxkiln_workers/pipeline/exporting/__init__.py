@@ -1,1 +1,0 @@
-"""The parts of the export stage: what happens before and after Optimum's trace."""

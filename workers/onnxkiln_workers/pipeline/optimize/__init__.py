@@ -1,0 +1,1 @@
+"""The optimize stage: run the passes over a bundle's graphs."""

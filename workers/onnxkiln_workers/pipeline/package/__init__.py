@@ -1,0 +1,1 @@
+"""The package stage: write a build's report and card, and deliver its folder."""

@@ -1,0 +1,95 @@
+"""Lower every layer; while the check fails, raise the layers that do most harm for their size."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+from onnxkiln_workers.contract.accuracy import Accuracy, Layer, Precision
+from onnxkiln_workers.contract.progress import Emit, Log
+from onnxkiln_workers.passes.quantize.splicing import SWITCH
+from onnxkiln_workers.pipeline.quantize.accuracy import AccuracyCheck
+from onnxkiln_workers.pipeline.quantize.converter import Converter, Key, Plan
+from onnxkiln_workers.pipeline.runtime.runner import ExportedModel
+from onnxkiln_workers.reporting.captions import against_bound
+
+_HIGHER: dict[Precision, Precision] = {"int4": "int8", "int8": "fp32", "fp16": "fp32"}
+# Each step removes at least a fifth of the remaining harm, and at most three quarters: the probe's
+# harms only roughly add up to the check's figures.
+_LEAST_LEFT, _MOST_LEFT = 0.25, 0.8
+
+
+@dataclass(frozen=True)
+class Search:
+    converter: Converter
+    check: AccuracyCheck
+    emit: Emit
+    # The share of the multiplied weights that stays at the precision, for it to deserve its name.
+    least_kept: float
+
+    def lower(self, precision: Precision, folder: Path) -> tuple[list[Layer], Accuracy]:
+        """The first plan that passes, or the last one tried. Its graphs are in `folder`."""
+        plan: dict[Key, Precision] = dict.fromkeys(self.converter.sizes, precision)
+        layers, accuracy = self._try(precision, plan, folder)
+        # From int4 there are two steps up, and the harm is measured anew for the second.
+        for _ in range(2 if precision == "int4" else 1):
+            if accuracy.passed:
+                break
+            harms = self._harms(plan, folder)
+            queue = list(self._most_harmful_first(harms, plan, precision))
+            while queue and not accuracy.passed:
+                target = sum(harms.values()) * _share_to_leave(accuracy)
+                while queue:
+                    key = queue.pop(0)
+                    plan[key], harms[key] = _HIGHER[plan[key]], 0.0
+                    if 0 < sum(harms.values()) <= target:
+                        break
+                layers, accuracy = self._try(precision, plan, folder)
+        return layers, accuracy
+
+    def _try(self, precision: Precision, plan: Plan, folder: Path) -> tuple[list[Layer], Accuracy]:
+        layers = self.converter.build(precision, plan, folder)
+        accuracy = self.check.judge(folder)
+        raised = sum(own != precision for own in plan.values())
+        figures = ", ".join(map(against_bound, accuracy.metrics))
+        self.emit(Log(message=f"{precision}, {raised} of {len(plan)} layers higher: {figures}"))
+        return layers, accuracy
+
+    def _harms(self, plan: Plan, beside: Path) -> dict[Key, float]:
+        """The damage when one layer alone is at its planned precision."""
+        self.emit(Log(message=f"Measuring how sensitive each of {len(plan)} layers is."))
+        with TemporaryDirectory(dir=beside.parent) as folder:
+            numbers = self.converter.build_switched(plan, Path(folder))
+            model, harms = ExportedModel(Path(folder), self.check.provider), {}
+            for key, number in numbers.items():
+                model.settings = {SWITCH: np.array([number])}
+                harms[key] = min(self.check.damage(model), np.finfo(np.float32).max.item())
+        return harms
+
+    def _most_harmful_first(
+        self, harms: dict[Key, float], plan: Plan, precision: Precision
+    ) -> Iterator[Key]:
+        sizes = self.converter.sizes
+        multiplied = {key: size for key, (size, is_multiplied) in sizes.items() if is_multiplied}
+        spare = sum(size for key, size in multiplied.items() if plan[key] == precision)
+        spare -= int(self.least_kept * sum(multiplied.values()))
+        for key in sorted(harms, key=lambda key: -harms[key] / sizes[key][0]):
+            cost = multiplied.get(key, 0) if plan[key] == precision else 0
+            if cost <= spare:
+                spare -= cost
+                yield key
+
+
+def _share_to_leave(accuracy: Accuracy) -> float:
+    """How far the worst metric's distance from perfect has to shrink."""
+    shares = [_MOST_LEFT]
+    for result in (result for result in accuracy.metrics if not result.passed):
+        if result.value is None:
+            shares.append(0)
+        elif result.limit == "max":
+            shares.append(result.bound / result.value)
+        else:
+            shares.append((1 - result.bound) / (1 - result.value))
+    return max(_LEAST_LEFT, min(shares))

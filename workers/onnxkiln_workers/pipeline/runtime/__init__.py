@@ -1,0 +1,1 @@
+"""What every stage runs on: sessions, graph files and the machine."""

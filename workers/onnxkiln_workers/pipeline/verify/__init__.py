@@ -1,0 +1,1 @@
+"""The verify stage: compare a build with its source."""

@@ -1,0 +1,1 @@
+"""Every sentence, table and chart about a result. No model library is loaded."""

@@ -1,1 +1,0 @@
-"""Per task: sample inputs, workloads, and what it means to agree with PyTorch."""
