@@ -1,4 +1,4 @@
-"""Published names stay. To publish new ones: `python -m onnxkiln_workers.contract.schemas schemas`."""
+"""Published names stay. To publish new ones: `make docs`."""
 
 import json
 from pathlib import Path

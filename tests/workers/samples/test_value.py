@@ -55,6 +55,7 @@ def test_damaged_stored_samples_are_refused(tmp_path):
 
 
 def test_reading_texts_loads_no_heavy_library():
-    code = "import sys, onnxkiln_workers.samples as s; s.read_uploads([('', b'a')]); print(*sys.modules)"
+    code = "import sys, onnxkiln_workers.samples as s; s.read_uploads([('', b'a')])"
+    code += "; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "onnxkiln_workers.samples" in loaded and not {"numpy", "PIL", "soundfile"} & set(loaded)

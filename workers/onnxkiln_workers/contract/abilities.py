@@ -1,4 +1,4 @@
-"""What a worker's machine and libraries can do, as `onnxkiln_workers.pipeline.abilities` finds it."""
+"""What a worker's machine and libraries can do, as `pipeline.abilities` finds it."""
 
 from pydantic import BaseModel
 

@@ -18,6 +18,9 @@ class Source(BaseModel):
     task: str
     model_type: str
     license: str | None = None
+    format: Literal["pytorch", "onnx"] = Field(
+        "pytorch", description="What parity, accuracy and speed were judged against."
+    )
 
 
 class Machine(BaseModel):

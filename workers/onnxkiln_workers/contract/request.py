@@ -102,6 +102,15 @@ class OptimizeRequest(_Strict):
     revision: str | None = Field(
         None, description="A branch, tag or commit. Default: the URL's, else the main branch."
     )
+    subfolder: str | None = Field(
+        None, max_length=1024, description="Where in the repository or folder the model lies."
+    )
+    onnx_file: str | None = Field(
+        None,
+        max_length=1024,
+        description="The graph to take, where the source holds several.",
+        examples=["onnx/model_fp16.onnx"],
+    )
     task: str | None = Field(
         None,
         description="Any of the Hub's or Optimum's names for the task. Default: inferred.",
@@ -123,6 +132,7 @@ class OptimizeRequest(_Strict):
         max_length=MAX_WORKLOADS,
         description="The shapes to benchmark. Default: some that suit the task.",
     )
+    benchmark: bool = Field(True, strict=True, description="False leaves the timing out.")
     samples: list[str] | list[tuple[str, str]] | str | None = Field(
         None,
         description="For calibration and the accuracy check: texts, pairs of texts, or the id of "

@@ -1,4 +1,4 @@
-"""The JSON schemas of the public types: `python -m onnxkiln_workers.contract.schemas FOLDER` writes them."""
+"""The JSON schemas of the public types: run with a folder, this module writes them."""
 
 import json
 import sys

@@ -1,4 +1,4 @@
-"""The child process: carry out the one order on standard input (see `onnxkiln_workers.contract.orders`)."""
+"""The child process: carry out the one order on standard input (see `contract.orders`)."""
 
 import faulthandler
 import os

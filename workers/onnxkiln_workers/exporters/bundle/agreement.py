@@ -18,8 +18,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxkiln_workers.contract.measurements import ParityCase
+from onnxkiln_workers.exporters.bundle.stored import Array
 
-Tensors = dict[str, np.ndarray]
+Tensors = dict[str, Array]
 
 # fp32 rounding leaves about 1e-6 after a deep model; a wrong mask or scale leaves 1e-2 or more.
 BOUND = 1e-4
@@ -44,8 +45,8 @@ class Expected:
     """A reference output: its shape, and the rows of its last axis that are compared."""
 
     shape: tuple[int, ...]
-    rows: np.ndarray
-    values: np.ndarray
+    rows: Array
+    values: Array
     # Whether it is free of NaN everywhere, also in the rows that are not compared.
     clean: bool
     # Whether a row is one position's vector, rather than a run of positions.

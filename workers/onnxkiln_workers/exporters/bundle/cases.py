@@ -6,16 +6,18 @@ from itertools import pairwise
 
 import numpy as np
 
-from onnxkiln_workers.exporters.bundle.agreement import Tensors
+from onnxkiln_workers.contract.request import Workload
+from onnxkiln_workers.exporters.bundle.agreement import Expected, Tensors
 from onnxkiln_workers.exporters.bundle.masks import positions_of
+from onnxkiln_workers.exporters.bundle.stored import Array
 
 
 @dataclass(frozen=True)
 class Decoding:
     """Tokens that a decoder reads in several calls, each on the cache of the calls before it."""
 
-    ids: np.ndarray
-    mask: np.ndarray
+    ids: Array
+    mask: Array
     # Where each call ends: (5, 6, 9) is a prefill of five tokens, a step, and three tokens at once.
     ends: tuple[int, ...]
 
@@ -41,3 +43,37 @@ class Case:
     file: str = "model.onnx"
     # The graph's names for the inputs that PyTorch names otherwise.
     renamed: dict[str, str] = field(default_factory=dict)
+
+
+# A line of the report: a case with its kind of call, and an output.
+Line = tuple[str, str]
+
+
+@dataclass(frozen=True)
+class Output:
+    """What the source gave for one output of one call."""
+
+    line: Line
+    expected: Expected | None  # None if the graph has this output, and the source has not
+    # Where a difference at padded positions is worth a note: the values there.
+    at_padding: Expected | None = None
+
+
+@dataclass(frozen=True)
+class Reference:
+    """A parity case. Each of its calls has a label, and outputs by their names in the graph."""
+
+    case: Case
+    calls: list[tuple[str, dict[str, Output]]]
+
+
+@dataclass(frozen=True)
+class Load:
+    """A workload as inputs."""
+
+    workload: Workload
+    cases: list[Case]
+    # Whether the calls before the last only fill its cache.
+    last_call_only: bool
+    items: int
+    unit: str

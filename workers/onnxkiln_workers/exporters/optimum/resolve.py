@@ -22,7 +22,6 @@ from onnxkiln_workers.exporters.checkpoint.architectures import (
     check_architecture,
     encoder_alone_config,
 )
-from onnxkiln_workers.exporters.checkpoint.hub import hub_repository
 from onnxkiln_workers.exporters.checkpoint.loading import (
     caps_attention,
     load_config,
@@ -34,12 +33,12 @@ from onnxkiln_workers.exporters.checkpoint.quiet import quiet
 from onnxkiln_workers.exporters.checkpoint.repository import (
     Repository,
     invalid_file,
-    local_repository,
 )
 from onnxkiln_workers.exporters.checkpoint.sentence_head import SentenceHead
 from onnxkiln_workers.exporters.checkpoint.task_choice import choose_task
 from onnxkiln_workers.exporters.checkpoint.weights import choose_weights, stage_weights
 from onnxkiln_workers.exporters.inputs.source_model import Subject
+from onnxkiln_workers.exporters.resolve import open_repository
 
 
 @dataclass(frozen=True)
@@ -80,7 +79,7 @@ class Checkpoint:
 
 @quiet()
 def resolve(request: OptimizeRequest, folder: Path, emit: Emit) -> Checkpoint:
-    whole = _open(request, emit)
+    whole = open_repository(request, emit)
     modules = sentence_modules.read_modules(whole)
     embeds = sentence_modules.embeds_sentences(modules)
     # Early sentence-transformers models keep their encoder in a folder of its own.
@@ -143,16 +142,6 @@ def resolve(request: OptimizeRequest, folder: Path, emit: Emit) -> Checkpoint:
         eager,
         notes,
     )
-
-
-def _open(request: OptimizeRequest, emit: Emit) -> Repository:
-    if not Path(request.model_id).is_absolute():
-        return hub_repository(request.model_id, request.revision, emit)
-    if request.revision:
-        raise KilnError(
-            ErrorCode.REVISION_NOT_FOUND, "A local folder has no revisions. Leave the revision out."
-        )
-    return local_repository(Path(request.model_id))
 
 
 def _read_config(repository: Repository) -> dict[str, Any]:

@@ -1,0 +1,67 @@
+"""What a bundle says of itself. No later stage reads a role from a file's name or a tensor's."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from onnxkiln_workers.contract.graphs import PASS_NAMES, PassName
+from onnxkiln_workers.contract.report import Source
+from onnxkiln_workers.exporters.bundle.agreement import BOUND
+
+Producer = Literal["optimum", "onnx_source"]
+# A `decoder` serves every call. Where there are two, one serves the first call and one the rest.
+Role = Literal["model", "encoder", "decoder", "first decoder", "cached decoder"]
+Meaning = Literal[
+    "data",
+    "ids",
+    "mask",
+    "positions",  # which count real tokens only
+    "cache positions",  # which count padding too
+    "lengths",
+    "flag",  # in a decoder: whether the call has a cache
+    "cache",
+    "cross cache",  # the first call writes it, and later ones only read it
+    "encoder states",
+    "encoder mask",
+]
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    meaning: Meaning
+    dtype: str  # numpy's name
+    # A fixed size, the name of a free axis, or None for a free axis without one.
+    dims: tuple[int | str | None, ...]
+    # For a cache, the output that feeds it; for a decoder's view of the encoder, that tensor.
+    fed_by: str | None = None
+
+
+@dataclass(frozen=True)
+class Graph:
+    file: str
+    role: Role
+    inputs: tuple[Input, ...]
+    logits: str | None = None  # of a decoder: the output with the next tokens' scores
+    # For the passes, where the shapes do not tell.
+    num_heads: int | None = None
+    hidden_size: int | None = None
+    is_one_stack: bool = False
+    # The head count and size of the empty first cache that the artifact's loader makes.
+    loader_cache: tuple[int, int] | None = None
+    draws_random: bool = False
+
+
+@dataclass(frozen=True)
+class Manifest:
+    producer: Producer
+    source: Source
+    graphs: tuple[Graph, ...]
+    # The number of parity cases, and each output's largest magnitude in any of them.
+    cases: int
+    peaks: dict[str, float]
+    # The model card's Python snippet.
+    snippet: str
+    bound: float = BOUND
+    passes: tuple[PassName, ...] = PASS_NAMES  # that run unless the request names others
+    versions: dict[str, str] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
