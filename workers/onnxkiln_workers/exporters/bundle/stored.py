@@ -6,12 +6,14 @@ from typing import Annotated, Any, TypeVar
 
 import numpy as np
 from pydantic import GetPydanticSchema, TypeAdapter
-from pydantic_core import core_schema
+from pydantic_core import PydanticSerializationUnexpectedValue, core_schema
 
 T = TypeVar("T")
 
 
 def _key(array: np.ndarray, info: Any) -> str:
+    if not isinstance(array, np.ndarray):  # Another member of a union.
+        raise PydanticSerializationUnexpectedValue("not a tensor")
     info.context[key := str(len(info.context))] = array
     return key
 
