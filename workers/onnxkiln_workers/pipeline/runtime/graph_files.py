@@ -2,12 +2,14 @@
 
 from pathlib import Path
 
+import onnx
 import onnx_ir as ir
 
 # Protobuf holds 2 GiB; the rest is room for the graph itself.
 MAX_INLINE_BYTES = 2**31 - 2**26
 # onnxruntime's shape inference reads small tensors, and cannot read them from another file.
 _MIN_EXTERNAL_BYTES = 1024
+_GRAPH_TAG = bytes([onnx.ModelProto.GRAPH_FIELD_NUMBER << 3 | 2])
 
 
 def load_graph(path: Path) -> ir.Model:
@@ -25,14 +27,52 @@ def save_graph(model: ir.Model, path: Path) -> list[Path]:
     data = path.with_name(f"{path.name}_data")
     data.unlink(missing_ok=True)
     weights = [value for graph in model.graphs() for value in graph.initializers.values()]
+    for (
+        value
+    ) in weights:  # Loading declares these, so saving must, for a file to come out the same.
+        if (tensor := value.const_value) is not None and not value.is_graph_input():
+            value.dtype, value.shape = tensor.dtype, ir.Shape(tensor.shape.numpy())
     if sum(w.const_value.nbytes for w in weights if w.const_value is not None) > MAX_INLINE_BYTES:
         ir.save(model, path, external_data=data.name, size_threshold_bytes=_MIN_EXTERNAL_BYTES)
         return [path, data]
     for weight in weights:
-        if isinstance(weight.const_value, ir.ExternalTensor):
+        if isinstance(weight.const_value, ir.ExternalTensor) and weight.graph is not model.graph:
             weight.const_value = _in_memory(weight.const_value)
-    ir.save(model, path)
+    _save_inline(model, path)
     return [path]
+
+
+def _save_inline(model: ir.Model, path: Path) -> None:
+    """A weight at a time: serialising a whole model holds its weights four times over."""
+    weights = {value: value.const_value for value in model.graph.initializers.values()}
+    for value in weights:
+        value.const_value = ir.tensor([0])
+    try:
+        proto = ir.to_proto(model)
+    finally:
+        for value, tensor in weights.items():
+            value.const_value = tensor
+    proto.graph.ClearField("initializer")
+    graph = proto.graph.SerializeToString()
+    proto.ClearField("graph")
+    with path.open("wb") as file:
+        # Protobuf reads messages that follow each other as one. The graph's length comes first.
+        start = file.write(proto.SerializeToString() + _GRAPH_TAG + _length(0))
+        size = file.write(graph)
+        for value, tensor in weights.items():
+            assert tensor is not None
+            part = onnx.GraphProto()
+            stored = _in_memory(tensor) if isinstance(tensor, ir.ExternalTensor) else tensor
+            ir.serde.serialize_tensor_into(part.initializer.add(), stored)
+            part.initializer[0].name = str(value.name)
+            size += file.write(part.SerializeToString())
+        file.seek(start - len(_length(0)))
+        file.write(_length(size))
+
+
+def _length(size: int) -> bytes:
+    """As a varint of five bytes, whatever its value."""
+    return bytes(size >> 7 * place & 0x7F | 0x80 * (place < 4) for place in range(5))
 
 
 def _nodes(model: ir.Model) -> list[ir.Node]:
