@@ -11,6 +11,7 @@ from typing import Literal
 from onnxkiln_workers.contract.gates import GateResult, Gates
 from onnxkiln_workers.contract.measurements import Interval, WorkloadResult
 from onnxkiln_workers.contract.report import Report
+from onnxkiln_workers.reporting.captions import fused_count
 
 
 @dataclass(frozen=True)
@@ -63,18 +64,17 @@ def _size(limit: float, report: Report) -> GateResult:
 
 
 def _fused_share(limit: float, report: Report) -> GateResult:
-    blocks = [block for graph in report.graphs for block in graph.attention]
-    if not blocks:
+    fused, total = fused_count(report.graphs)
+    if not total:
         message = "The model has no attention blocks."
         return GateResult(gate="min_fused_share", verdict="skipped", limit=limit, message=message)
-    fused = sum(block.fused for block in blocks)
-    share = fused / len(blocks)
+    share = fused / total
     return GateResult(
         gate="min_fused_share",
         verdict=_verdict(share >= limit),
         limit=limit,
         measured=share,
-        message=f"{fused} of {len(blocks)} attention blocks are fused ({share:.1%}); "
+        message=f"{fused} of {total} attention blocks are fused ({share:.1%}); "
         f"the least allowed is {limit:.1%}.",
     )
 

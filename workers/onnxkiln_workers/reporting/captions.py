@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import get_args
 
 from onnxkiln_workers.contract.accuracy import Accuracy, Layer, Metric, MetricResult, Precision
+from onnxkiln_workers.contract.graphs import GraphReport
 from onnxkiln_workers.contract.measurements import Interval
 from onnxkiln_workers.contract.report import Candidate
 
@@ -51,6 +52,12 @@ def basis(accuracy: Accuracy) -> str:
 def gain(speedup: Interval) -> str:
     noise = ", within the noise" if speedup.low <= 1 <= speedup.high else ""
     return f"{speedup.value:.2f}x ({speedup.low:.2f} to {speedup.high:.2f}{noise})"
+
+
+def fused_count(graphs: Sequence[GraphReport]) -> tuple[int, int]:
+    """The attention blocks that are fused, and all of them."""
+    blocks = [block for graph in graphs for block in graph.attention]
+    return sum(block.fused for block in blocks), len(blocks)
 
 
 def outcome(candidate: Candidate) -> str:

@@ -12,6 +12,7 @@ from onnxkiln_workers.jobs.baseline import find_baseline
 from onnxkiln_workers.jobs.db.job_rows import Row, as_job, change_status
 from onnxkiln_workers.jobs.db.tables import reports
 from onnxkiln_workers.jobs.gates import judge
+from onnxkiln_workers.reporting.captions import fused_count
 
 
 def succeed(
@@ -49,7 +50,7 @@ def _store(connection: sa.Connection, row: Row, report: Report) -> None:
 
 
 def _summarize(report: Report) -> Summary:
-    blocks = [block for graph in report.graphs for block in graph.attention]
+    fused, total = fused_count(report.graphs)
     benchmark = report.benchmark
     return Summary(
         commit=report.source.commit,
@@ -58,6 +59,6 @@ def _summarize(report: Report) -> Summary:
         speedup=benchmark.speedup if benchmark else None,
         size_bytes=benchmark.optimized.size_bytes if benchmark else None,
         baseline_size_bytes=benchmark.baseline.size_bytes if benchmark else None,
-        blocks_fused=sum(block.fused for block in blocks),
-        blocks_total=len(blocks),
+        blocks_fused=fused,
+        blocks_total=total,
     )
