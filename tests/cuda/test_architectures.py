@@ -18,6 +18,7 @@ from onnxkiln_workers.passes.run import count_operators, run_passes
 from onnxkiln_workers.pipeline.optimize.graphs import optimize_graphs
 from onnxkiln_workers.pipeline.runtime.runner import ExportedModel, graph_files
 from onnxkiln_workers.pipeline.verify.parity import Verifier
+from onnxkiln_workers.targets import CUDA
 from tests.cuda.rules import broken_rules
 
 QUICK = ["bert", "llama", "flan-t5"]
@@ -68,7 +69,7 @@ def test_every_node_keeps_to_the_rules_in_fp32_and_in_fp16(plain_export, tmp_pat
             else value.dtype
             for value in ends
         }
-        to_half(model, provider="cuda")
+        to_half(model, target=CUDA)
         assert broken_rules(model) == []
         assert {v.name: v.dtype for v in (*model.graph.inputs, *model.graph.outputs)} == types
         ir.save(model, half / path.name)
@@ -85,8 +86,8 @@ def test_every_node_keeps_to_the_rules_in_fp32_and_in_fp16(plain_export, tmp_pat
 @pytest.mark.parametrize("name", ["bert", "llama"])
 def test_quantized_nodes_keep_to_the_rules(plain_export, name, bits):
     model = ir.load(plain_export(name)[1] / "model.onnx")
-    run_passes(model, PASS_NAMES, PassOptions("cuda"), "model.onnx")
-    weights = [weight for weight in find_weights(model, "cuda") if weight.obstacle is None]
+    run_passes(model, PASS_NAMES, PassOptions(CUDA), "model.onnx")
+    weights = [weight for weight in find_weights(model, CUDA) if weight.obstacle is None]
     unchanged = set(model.graph)
     in_blocks = Format(bits, in_blocks=True)
     quantize(model, {each: encode(each, in_blocks, Activations(), [each]) for each in weights})

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from onnxkiln_workers.passes.editing import opset
-from onnxkiln_workers.passes.half.operators import NO_HALF_ON_CUDA
+from onnxkiln_workers.targets import CPU, CUDA
 from tests.cuda import kernels
 from tests.cuda.rules import broken_rules, unsafe_biases
 from tests.workers.passes import blocks as b
@@ -33,9 +33,9 @@ def masked(case, kv_heads=b.HEADS, after=b.guard):
     ],
 )
 def test_each_mask_reaches_the_operator_in_a_form_that_cuda_takes(case, kv_heads):
-    result, report = rewrite(masked(case, kv_heads), b.FEEDS, provider="cuda")
+    result, report = rewrite(masked(case, kv_heads), b.FEEDS, target=CUDA)
     assert report.attention[0].fused
-    for model in (result, halved(result, provider="cuda")[0]):
+    for model in (result, halved(result, target=CUDA)[0]):
         assert broken_rules(ir.from_proto(model)) == []
         assert unsafe_biases(model, b.FEEDS) == []
 
@@ -67,7 +67,7 @@ def cached(size, hidden=b.LOWEST, shapes=b.CACHED_SHAPES):
 )
 def test_a_cache_goes_where_cuda_handles_it(size, operator, cache, hidden):
     model, feeds = cached(size, hidden)
-    result, report = rewrite(model, feeds, provider="cuda")
+    result, report = rewrite(model, feeds, target=CUDA)
     assert (report.attention[0].operator, report.attention[0].cache) == (operator, cache)
     assert broken_rules(ir.from_proto(result)) == []
     assert unsafe_biases(result, feeds) == []
@@ -89,7 +89,7 @@ def test_the_opset_is_not_raised_where_a_node_would_lose_its_kernel():
     model = trace(pooled, {"x": "b s -"}, feed)
     (problem,) = broken_rules(ir.from_proto(apply(model)[0]))
     assert "MaxPool" in problem
-    assert broken_rules(ir.from_proto(rewrite(model, [feed], provider="cuda")[0])) == []
+    assert broken_rules(ir.from_proto(rewrite(model, [feed], target=CUDA)[0])) == []
 
 
 def has_kernel(kind, version, dtype):
@@ -105,7 +105,7 @@ def test_the_operators_that_lose_their_kernel_are_all_listed():
         if has_kernel(kind, old, "float") and not has_kernel(kind, opset.MODERN, "float")
         if not onnx.defs.get_schema(kind, opset.MODERN).deprecated
     }
-    assert lost - opset.WITHOUT_KERNEL == opset.WITHOUT_CUDA_KERNEL
+    assert lost | CPU.old_opsets_only == CUDA.old_opsets_only
 
 
 def test_the_operators_without_an_fp16_kernel_are_all_listed():
@@ -116,4 +116,4 @@ def test_the_operators_without_an_fp16_kernel_are_all_listed():
         if has_kernel(kind, version, "float") and not has_kernel(kind, version, "float16")
         if "tensor(float16)" in onnx.defs.get_schema(kind, version).inputs[0].types
     }
-    assert fp32_only == NO_HALF_ON_CUDA
+    assert fp32_only == CUDA.without_fp16

@@ -11,6 +11,7 @@ from onnxkiln_workers.pipeline.package.fallbacks import cpu_fallbacks
 from onnxkiln_workers.pipeline.run import run_pipeline
 from onnxkiln_workers.pipeline.runtime.binding import run_once
 from onnxkiln_workers.pipeline.runtime.sessions import open_session
+from onnxkiln_workers.targets import TARGETS
 from tests.cuda.test_lowering import cached, masked
 from tests.workers.passes import blocks as b
 from tests.workers.passes.graphs import apply, parse, run, session
@@ -57,10 +58,10 @@ def test_a_job_runs_wholly_on_the_gpu_and_names_it(tmp_path, name, precision):
 def test_masks_hold_also_for_queries_that_see_no_key(case, kv_heads, length):
     model, feed = masked(case, kv_heads), b.feed(5, length)
     (expected,) = run(session(model), feed)
-    lowered, _ = apply(model, provider="cuda")
+    lowered, _ = apply(model, target=TARGETS["cuda"])
     assert_close(on_the_gpu(lowered, feed)[0], expected, 1e-4)
 
-    (half,) = on_the_gpu(halved(lowered, provider="cuda")[0], feed)
+    (half,) = on_the_gpu(halved(lowered, target=TARGETS["cuda"])[0], feed)
     real = feed["mask"].astype(bool)
     assert np.isfinite(half).all()
     assert_close(half[real], expected[real])
@@ -69,7 +70,7 @@ def test_masks_hold_also_for_queries_that_see_no_key(case, kv_heads, length):
 @pytest.mark.parametrize("size", [8, 6])
 def test_a_cache_grows_at_any_head_size_and_alignment(size):
     model, feeds = cached(size, shapes=[*b.CACHED_SHAPES, (2, 16, 1), (2, 256, 3)])
-    lowered, _ = apply(model, provider="cuda")
+    lowered, _ = apply(model, target=TARGETS["cuda"])
     for feed in feeds:
         for found, expected in zip(
             on_the_gpu(lowered, feed), run(session(model), feed), strict=True

@@ -9,6 +9,7 @@ import math
 import pytest
 import torch
 
+from onnxkiln_workers.targets import CUDA
 from tests.workers.passes import blocks as b
 from tests.workers.passes.blocks import HEADS, LOWEST, additive, ahead, attend, keys_of, qkv
 from tests.workers.passes.graphs import nodes_of, normal, rewrite, trace
@@ -188,7 +189,7 @@ def test_layers_share_one_mask():
 
 def test_for_cuda_padding_goes_in_as_a_bias():
     model = b.export(lambda x, m: attend(*qkv(x), lambda s: MASKS["padding"][0](s, m)))
-    result, _ = rewrite(model, b.FEEDS, provider="cuda")
+    result, _ = rewrite(model, b.FEEDS, target=CUDA)
     *_, key_mask, bias = nodes_of(result, "MultiHeadAttention")[0].inputs
     assert key_mask is None
     assert bias is not None

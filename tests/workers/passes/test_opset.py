@@ -5,6 +5,7 @@ from onnxruntime.capi._pybind_state import get_all_opkernel_def
 
 from onnxkiln_workers.passes.analysis.facts import Facts
 from onnxkiln_workers.passes.editing import opset
+from onnxkiln_workers.targets import CPU
 from tests.workers.passes.graphs import normal, parse, run, session
 
 
@@ -25,7 +26,7 @@ def test_a_raised_model_computes_the_same(version, body):
     old = parse(f"(float[2,4] x) => (float[?,?] y) {{ {body} }}", version)
     model = ir.from_proto(old)
     facts = Facts(model)
-    assert opset.obstacle(facts) is None
+    assert opset.obstacle(facts, CPU) is None
     opset.raise_to_modern(facts)
     new, feed = ir.to_proto(model), {"x": normal(2, 4)}
     onnx.checker.check_model(new, full_check=True)
@@ -44,7 +45,7 @@ def test_a_raised_model_computes_the_same(version, body):
 )
 def test_a_model_whose_meaning_would_change_is_not_raised(version, body, words):
     model = parse(f"(float[1,2,2,2] x) => (float[?,?,?,?] y) {{ {body} }}", version)
-    assert words in opset.obstacle(Facts(ir.from_proto(model)))
+    assert words in opset.obstacle(Facts(ir.from_proto(model)), CPU)
 
 
 def test_the_operators_that_lose_their_kernel_are_all_known():
@@ -59,4 +60,4 @@ def test_the_operators_that_lose_their_kernel_are_all_known():
 
     kernels = [k for k in get_all_opkernel_def() if not k.domain and k.provider.startswith("CPU")]
     before = {k.op_name for k in kernels if any(runs(k, v) for v in range(opset.OLDEST, 23))}
-    assert before - {k.op_name for k in kernels if runs(k, 23)} <= opset.WITHOUT_KERNEL
+    assert before - {k.op_name for k in kernels if runs(k, 23)} <= CPU.old_opsets_only

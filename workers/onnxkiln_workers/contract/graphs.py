@@ -8,13 +8,13 @@ Provider = Literal["cpu", "cuda"]
 PassName = Literal[
     "clean-up",
     "rms-norm-fusion",
-    "attention-fusion",
     "rotary-fusion",
+    "attention-fusion",
     "expand-removal",
     "skip-unread-tokens",
     "skip-padding",
 ]
-PASS_NAMES: tuple[PassName, ...] = get_args(PassName)
+PASS_NAMES: tuple[PassName, ...] = get_args(PassName)  # in the order in which they run
 # These leave every output as it was. The one other pass zeroes outputs at padded positions, so on
 # a graph whose reader is unknown it runs only when named.
 EXACT_PASSES: tuple[PassName, ...] = tuple(name for name in PASS_NAMES if name != "skip-padding")

@@ -36,7 +36,7 @@ def clean_up(model: ir.Model, options: PassOptions) -> Outcome:
                 if change := _simplify(builder, node) or _merge(builder, node, seen):
                     changes[change] += 1
             _merge_weights(builder)
-    if options.provider == "cpu":
+    if options.target.has_slow_skip_norm:
         changes["residual Adds written as Sum"] += _keep_from_skip_norm(facts)
     changes["constant branches inlined"] += _inline_decided_branches(facts)
     return Outcome(changes)
@@ -146,7 +146,7 @@ def _keep_from_skip_norm(facts: Facts) -> int:
     """Write `Add` before a layer norm as `Sum`, which computes the same.
 
     Once both operands visibly have one 3-D shape, as they do in a clean graph, a default session
-    turns the pair into SkipLayerNormalization, which is seven times slower on a CPU.
+    turns the pair into SkipLayerNormalization.
     """
     renamed = 0
     for node in facts.model.graph.all_nodes():

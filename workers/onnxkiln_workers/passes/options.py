@@ -3,17 +3,18 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from onnxkiln_workers.contract.graphs import AttentionBlock, ExpandDecision, Provider
+from onnxkiln_workers.contract.graphs import AttentionBlock, ExpandDecision
+from onnxkiln_workers.targets import CPU, Target
 
 
 @dataclass(frozen=True)
 class PassOptions:
-    provider: Provider = "cpu"
+    target: Target = CPU
     # Hints, used only for a block whose shapes leave its head count open.
     num_heads: int | None = None
     hidden_size: int | None = None
-    # Whether the graph is known to be a model of one stack. On a CPU, the standard Attention makes
-    # a padded encoder up to a tenth faster than MultiHeadAttention does, at the price of opset 23.
+    # Whether the graph is known to be a model of one stack, which is worth a higher opset where the
+    # target prefers the standard Attention.
     is_one_stack: bool = False
 
 

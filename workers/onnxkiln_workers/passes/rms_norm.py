@@ -32,7 +32,7 @@ def fuse_rms_norms(model: ir.Model, options: PassOptions) -> Outcome:
     if not any(nodes.kind(node) == "ReduceMean" for node in model.graph.all_nodes()):
         return outcome
     facts = Facts(model)
-    if opset.obstacle(facts, options.provider):
+    if opset.obstacle(facts, options.target):
         return outcome
     with editing(facts) as builders:
         for builder in builders:

@@ -46,7 +46,7 @@ def fuse_rotary_embeddings(model: ir.Model, options: PassOptions) -> Outcome:
     if not any(_products(node) for node in model.graph.all_nodes()):
         return outcome
     facts = Facts(model).hoping()
-    if opset.obstacle(facts, options.provider):
+    if opset.obstacle(facts, options.target):
         return outcome
     recogniser = _Recogniser(facts)
     with editing(facts) as builders:

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, NameFixPass
 
 from onnxkiln_workers.contract.graphs import (
+    PASS_NAMES,
     AttentionBlock,
     ExpandDecision,
     GraphReport,
@@ -39,6 +40,7 @@ PASSES: dict[PassName, Callable[[ir.Model, PassOptions], Outcome]] = {
 MAX_ROUNDS = 6
 
 Place = tuple[str | None, str]  # a node's branch and name
+OnPass = Callable[[PassName], object]
 
 
 def count_operators(model: ir.Model) -> dict[str, int]:
@@ -52,15 +54,19 @@ def opsets_of(model: ir.Model) -> dict[str, int]:
 
 
 def run_passes(
-    model: ir.Model, names: Sequence[PassName], options: PassOptions, file: str
+    model: ir.Model,
+    names: Sequence[PassName],
+    options: PassOptions,
+    file: str,
+    on_pass: OnPass | None = None,
 ) -> GraphReport:
-    """Rewrite `model` in place."""
+    """Rewrite `model` in place. `on_pass` is called before each pass, in every round."""
     before = count_operators(model)
     if names:
         _prepare(model)
     expands = _expands(model)
     with doubtful_names_apart(model) if names else nullcontext():
-        reports, attention, decisions = _until_settled(model, names, options)
+        reports, attention, decisions = _until_settled(model, names, options, on_pass)
     if "attention-fusion" not in names:
         attention = list_blocks(model, "The attention-fusion pass did not run.")
     if any(report.changes for report in reports):
@@ -80,15 +86,17 @@ def run_passes(
 
 
 def _until_settled(
-    model: ir.Model, names: Sequence[PassName], options: PassOptions
+    model: ir.Model, names: Sequence[PassName], options: PassOptions, on_pass: OnPass | None
 ) -> tuple[list[PassReport], list[AttentionBlock], dict[Place, ExpandDecision]]:
     reports = {
-        name: PassReport(name=name, changes={}, seconds=0) for name in PASSES if name in names
+        name: PassReport(name=name, changes={}, seconds=0) for name in PASS_NAMES if name in names
     }
     attention: list[AttentionBlock] = []
     decisions: dict[Place, ExpandDecision] = {}
     idle = 0
     for report in [*reports.values()] * MAX_ROUNDS:
+        if on_pass:
+            on_pass(report.name)
         start = time.perf_counter()
         outcome = PASSES[report.name](model, options)
         report.seconds += time.perf_counter() - start

@@ -36,6 +36,7 @@ from onnxkiln_workers.pipeline.runtime.host_lock import heavy_work
 from onnxkiln_workers.pipeline.runtime.progress import Stages
 from onnxkiln_workers.pipeline.runtime.sessions import require_provider
 from onnxkiln_workers.pipeline.search import keep_sound_passes
+from onnxkiln_workers.targets import TARGETS
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ def rewrite_file(
     require_provider(provider, for_optimum=False)
     model, data = read_model(source)
     _protect({source, *data}, target)
-    options = PassOptions(provider, num_heads, hidden_size)
+    options = PassOptions(TARGETS[provider], num_heads, hidden_size)
     names = [name for name in PASS_NAMES if name in passes]
     stages = Stages(emit)
 

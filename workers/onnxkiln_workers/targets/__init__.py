@@ -1,13 +1,10 @@
 """Where an artifact will run. Passes ask a target what they may emit."""
 
-from dataclasses import dataclass
-
 from onnxkiln_workers.contract.graphs import Provider
+from onnxkiln_workers.targets.cpu import CPU
+from onnxkiln_workers.targets.cuda import CUDA
+from onnxkiln_workers.targets.target import Target
 
+TARGETS: dict[Provider, Target] = {"cpu": CPU, "cuda": CUDA}
 
-@dataclass(frozen=True)
-class Target:
-    provider: Provider
-
-
-TARGETS: dict[Provider, Target] = {"cpu": Target("cpu"), "cuda": Target("cuda")}
+__all__ = ["CPU", "CUDA", "TARGETS", "Target"]

@@ -1,7 +1,7 @@
 """Replace a recognised block by the operator that suits it.
 
 MultiHeadAttention takes what it can. The standard Attention takes the rest: grouped keys, soft
-caps, guarded per-head biases, and what `cuda` or the options ask for. GroupQueryAttention is not
+caps, guarded per-head biases, and what the target asks for. GroupQueryAttention is not
 used: it fails on several new tokens over a cache in a batch, and with a growing cache it is the
 slowest of the three on a CPU.
 """
@@ -14,7 +14,7 @@ import onnx_ir as ir
 from onnxkiln_workers.contract.graphs import AttentionBlock
 from onnxkiln_workers.passes.analysis import layout, nodes
 from onnxkiln_workers.passes.analysis.layout import Layout, View
-from onnxkiln_workers.passes.attention import cuda, masking
+from onnxkiln_workers.passes.attention import masking
 from onnxkiln_workers.passes.attention.bias import build_bias, lowest, place
 from onnxkiln_workers.passes.attention.block import Block, Refusal, count
 from onnxkiln_workers.passes.attention.mask import Mask
@@ -30,8 +30,8 @@ class Lowering:
     def __init__(
         self, builder: Builder, options: PassOptions, understand: Callable[..., Mask | None]
     ) -> None:
-        self._builder, self._provider, self._understand = builder, options.provider, understand
-        self._prefers_standard = options.is_one_stack and options.provider == "cpu"
+        self._builder, self._target, self._understand = builder, options.target, understand
+        self._prefers_standard = options.is_one_stack and options.target.prefers_standard_attention
         self._position = {node: index for index, node in enumerate(builder.graph)}
 
     def lower(self, block: Block, entry: AttentionBlock, loose_batch: bool) -> AttentionBlock:
@@ -46,11 +46,11 @@ class Lowering:
         bias = build_bias(builder, block)
         if block.cache and (
             _feeds(presents, [bias, *_sources(block)], self._position)
-            or (self._provider == "cuda" and not cuda.can_append(block))
+            or not self._has_whole_vectors(block)  # It would drop the rest of an odd head.
         ):
             block = replace(block, cache=None)
         standard, masks = self._choose(block, bias)
-        if standard and (obstacle := opset.obstacle(builder.facts, self._provider)):
+        if standard and (obstacle := opset.obstacle(builder.facts, self._target)):
             raise Refusal(f"It needs the Attention operator of opset 23, but {obstacle}.")
         inputs, produced = _inputs(builder, block, standard)
         if loose_batch and block.cache is None:
@@ -83,7 +83,7 @@ class Lowering:
 
     def _choose(self, block: Block, bias: ir.Value | None) -> tuple[bool, Masking]:
         """Whether the standard operator is needed, and how it is to mask."""
-        builder = self._builder
+        builder, target = self._builder, self._target
         two_sizes = count(block.channels) != count(block.value_channels)
         cached = block.cache is not None or block.heads_first
         standard = bool(block.group) or block.softcap is not None or (two_sizes and cached)
@@ -91,21 +91,25 @@ class Lowering:
             return standard, Masking()
         mask = self._understand(bias, layout.sizes(block.scores))
         if self._prefers_standard and mask and mask.padding and not mask.causal:
-            standard |= not opset.obstacle(builder.facts)
-        # On CUDA a key mask sends MultiHeadAttention to its unfused kernel.
-        takes_padding = not standard and self._provider == "cpu"
+            standard |= not opset.obstacle(builder.facts, target)
+        takes_padding = not standard and target.prefers_key_mask
         if mask and (flags := masking.without_bias(builder, block, mask, takes_padding)):
             return standard, flags
         guard = masking.may_give_nan(block, mask)
         per_head = (builder.facts.shape(bias) or (0, 0))[1] != 1
         standard |= guard and per_head
-        if self._provider == "cuda":
-            standard |= cuda.may_misalign_a_bias(block)
-            bias = cuda.within_range(builder, block, bias, mask, keep_infinity=guard)
+        if target.may_misalign_bias and self._has_whole_vectors(block):
+            standard |= layout.size(block.tokens) != layout.size(block.keys)
+        if (floor := target.lowest_bias) is not None:
+            bias = masking.within_range(builder, block, bias, mask, floor, keep_infinity=guard)
         if standard:
-            may_be_lowest = self._provider == "cpu" or block.dtype != ir.DataType.FLOAT
+            may_be_lowest = floor is None or block.dtype != ir.DataType.FLOAT
             return True, masking.as_standard_bias(builder, block, bias, mask, may_be_lowest)
         return False, masking.as_multi_head_bias(builder, block, bias, guard)
+
+    def _has_whole_vectors(self, block: Block) -> bool:
+        sizes = count(block.channels), count(block.value_channels)
+        return all((size or 1) % self._target.head_alignment == 0 for size in sizes)
 
 
 def _sources(block: Block) -> list[ir.Value]:

@@ -72,6 +72,28 @@ def as_multi_head_bias(builder: Builder, block: Block, bias: ir.Value, guard: bo
     return Masking(_OWN_BIAS, bias=finite, sees_a_key=per_token)
 
 
+def within_range(
+    builder: Builder,
+    block: Block,
+    bias: ir.Value,
+    mask: Mask | None,
+    floor: float,
+    keep_infinity: bool,
+) -> ir.Value:
+    """The bias with nothing below `floor`, which hides a key just as well.
+
+    Behind a NaN guard -inf stays, as a row of it must give zeros.
+    """
+    is_mild = mask is not None and min(mask.hidden, default=0) >= floor
+    if block.dtype != ir.DataType.FLOAT or is_mild:
+        return bias
+    raised = builder.op("Max", bias, builder.constant(floor, block.dtype))
+    if not keep_infinity:
+        return raised
+    is_infinite = builder.op("Equal", bias, builder.constant(-math.inf, block.dtype))
+    return builder.op("Where", is_infinite, bias, raised)
+
+
 def as_standard_bias(
     builder: Builder, block: Block, bias: ir.Value, mask: Mask | None, may_be_lowest: bool
 ) -> Masking:

@@ -8,9 +8,9 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxkiln_workers.contract.graphs import Provider
 from onnxkiln_workers.passes.analysis import nodes
 from onnxkiln_workers.passes.analysis.facts import Facts
+from onnxkiln_workers.targets import Target
 
 # The oldest opset that the passes write nodes for, and from which the model can be raised.
 OLDEST = 11
@@ -18,33 +18,22 @@ OLDEST = 11
 MODERN, MODERN_IR_VERSION = 23, 11
 # Operators whose meaning or defaults changed, with the opset that changed them.
 _CHANGED = {"DFT": 20, "GridSample": 20, "GroupNormalization": 21}
-# onnxruntime has these for older opsets only.
-WITHOUT_KERNEL = frozenset(
-    (
-        "GlobalLpPool MaxRoiPool Multinomial RandomNormal RandomNormalLike RandomUniform "
-        "RandomUniformLike RoiAlign"
-    ).split()
-)
-# On CUDA these have a kernel for older opsets only, and would move to the CPU.
-WITHOUT_CUDA_KERNEL = frozenset(
-    "Dropout Elu EyeLike InstanceNormalization MaxPool Selu ThresholdedRelu".split()
-)
 # Before opset 13 these flattened all axes from `axis` on.
 _FLATTENED = ("Hardmax", "LogSoftmax", "Softmax")
 
 
-def obstacle(facts: Facts, provider: Provider = "cpu") -> str | None:
+def obstacle(facts: Facts, target: Target) -> str | None:
     """Why the model cannot be raised, or None if it can."""
     opset = facts.opset
     if opset >= MODERN:
         return None
+    if target.max_opset < MODERN:
+        return f"{target.name} runs no opset above {target.max_opset}"
     if opset < OLDEST:
         return f"the model's opset, {opset}, is older than {OLDEST}"
     for node in facts.model.graph.all_nodes():
-        if nodes.kind(node) in WITHOUT_KERNEL:
-            return f"onnxruntime cannot run the model's {node.op_type} in opset {MODERN}"
-        if provider == "cuda" and nodes.kind(node) in WITHOUT_CUDA_KERNEL:
-            return f"CUDA cannot run the model's {node.op_type} in opset {MODERN}"
+        if nodes.kind(node) in target.old_opsets_only:
+            return f"{target.name} cannot run the model's {node.op_type} in opset {MODERN}"
         if not node.domain and _changes_meaning(facts, node):
             return f"the model's {node.op_type} means something else in opset {MODERN}"
     return None

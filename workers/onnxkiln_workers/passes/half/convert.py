@@ -7,13 +7,13 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import LiftConstantsToInitializersPass
 
-from onnxkiln_workers.contract.graphs import Provider
 from onnxkiln_workers.passes.analysis import nodes
 from onnxkiln_workers.passes.analysis.facts import Facts
 from onnxkiln_workers.passes.editing.builder import Builder, editing
 from onnxkiln_workers.passes.half.operators import BIAS_OF, floats, half_inputs, sources
 from onnxkiln_workers.passes.half.plan import cache_of, half_nodes
 from onnxkiln_workers.passes.half.ranges import LARGEST, Ranges, is_weight
+from onnxkiln_workers.targets import CPU, Target
 
 HALF, FULL = ir.DataType.FLOAT16, ir.DataType.FLOAT
 # What hides a key. With any score in range added, it stays finite and below every other score.
@@ -24,7 +24,7 @@ def to_half(
     model: ir.Model,
     keep: Collection[str] = (),
     peaks: Mapping[str, float] = MappingProxyType({}),
-    provider: Provider = "cpu",
+    target: Target = CPU,
 ) -> set[str]:
     """Convert in place, and name the nodes that still compute in fp32.
 
@@ -34,7 +34,7 @@ def to_half(
     LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     facts = Facts(model)
     ranges = Ranges(facts, peaks)
-    half = half_nodes(facts, ranges, frozenset(keep), provider)
+    half = half_nodes(facts, ranges, frozenset(keep), target)
     left = {
         nodes.label(node)
         for node in model.graph.all_nodes()

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 import onnx
 import onnx_ir as ir
 
-from onnxkiln_workers.contract.graphs import Provider
 from onnxkiln_workers.passes.analysis import nodes
 from onnxkiln_workers.passes.analysis.facts import Facts
+from onnxkiln_workers.targets import Target
 
 # Their outputs hold only elements of their inputs.
 MOVING = nodes.RESHAPES | frozenset(
@@ -26,8 +26,6 @@ _FIXED = nodes.RANDOM | frozenset(
         "SequenceConstruct SequenceInsert SplitToSequence"
     ).split()
 )
-# From opset 12 on, CUDA has these in fp32 only; in fp16 they would run on the CPU.
-NO_HALF_ON_CUDA = frozenset({"EyeLike", "GridSample", "RoiAlign"})
 
 
 def floats(facts: Facts, values: Iterable[ir.Value | None]) -> list[ir.Value]:
@@ -41,7 +39,7 @@ def sources(facts: Facts, node: ir.Node) -> list[ir.Value]:
     return [] if nodes.kind(node) in ("Shape", "Size") else floats(facts, nodes.operands(node))
 
 
-def takes_half(facts: Facts, node: ir.Node, provider: Provider) -> bool:
+def takes_half(facts: Facts, node: ir.Node, target: Target) -> bool:
     kind = nodes.kind(node)
     if any(facts.dtype(v) is None for v in (*nodes.operands(node), *node.outputs) if v.name):
         return False
@@ -49,7 +47,7 @@ def takes_half(facts: Facts, node: ir.Node, provider: Provider) -> bool:
         return True
     if node.domain or kind in _FIXED or not onnx.defs.has(kind, facts.opset):
         return False
-    if provider == "cuda" and kind in NO_HALF_ON_CUDA:
+    if kind in target.without_fp16:
         return False
     schema = onnx.defs.get_schema(kind, facts.opset)
     results = [i for i, value in enumerate(node.outputs) if floats(facts, [value])]

@@ -4,11 +4,11 @@ from collections.abc import Collection, Iterator
 
 import onnx_ir as ir
 
-from onnxkiln_workers.contract.graphs import Provider
 from onnxkiln_workers.passes.analysis import nodes
 from onnxkiln_workers.passes.analysis.facts import Facts
 from onnxkiln_workers.passes.half.operators import BIAS_OF, PRODUCTS, floats, sources, takes_half
 from onnxkiln_workers.passes.half.ranges import Ranges, in_order, is_weight
+from onnxkiln_workers.targets import Target
 
 _CACHE = ("past_key_values.", "present.")
 _HEAVY = PRODUCTS | set(BIAS_OF)
@@ -25,9 +25,7 @@ def cache_of(facts: Facts) -> set[ir.Value]:
     return set(found)
 
 
-def half_nodes(
-    facts: Facts, ranges: Ranges, keep: Collection[str], provider: Provider
-) -> set[ir.Node]:
+def half_nodes(facts: Facts, ranges: Ranges, keep: Collection[str], target: Target) -> set[ir.Node]:
     order = list(in_order(facts.model.graph))
     in_a_loop = {
         inner
@@ -42,7 +40,7 @@ def half_nodes(
         if sources(facts, node)
         and node not in in_a_loop
         and node.name not in keep
-        and takes_half(facts, node, provider)
+        and takes_half(facts, node, target)
         and _fits(facts, ranges, node)
     }
     cache = cache_of(facts)

@@ -5,14 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from onnxkiln_workers.contract.graphs import Provider
 from onnxkiln_workers.passes.analysis import nodes
+from onnxkiln_workers.targets import CPU, Target
 
 # Below these there is no time or space to gain, and a classifier's head or a table of positions
 # has much to lose.
 MIN_CHANNELS, MIN_TABLE_ROWS = 16, 2048
-# Two of the smallest blocks: CUDA reads 4-bit zero points in pairs.
-CUDA_WIDTH = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +42,7 @@ class Weight:
         return frozenset(nodes.operands(product)[0] for product in self.products)
 
 
-def find_weights(model: ir.Model, provider: Provider = "cpu") -> list[Weight]:
+def find_weights(model: ir.Model, target: Target = CPU) -> list[Weight]:
     """In the order of their first use. Convolutions' kernels are listed too, with an obstacle."""
     order = {node: index for index, node in enumerate(model.graph.all_nodes())}
     found = []
@@ -56,7 +54,7 @@ def find_weights(model: ir.Model, provider: Provider = "cpu") -> list[Weight]:
         is_vector = tensor.size == max(tensor.shape.numpy())  # as rotary frequencies are
         if not is_vector and any(nodes.kind(node) in _WEIGHTED for node, _, _ in uses):
             found.append(
-                (order[uses[0][0]], _weight(value, tuple(tensor.shape.numpy()), uses, provider))
+                (order[uses[0][0]], _weight(value, tuple(tensor.shape.numpy()), uses, target))
             )
     return [weight for _, weight in sorted(found, key=lambda entry: entry[0])]
 
@@ -76,9 +74,7 @@ def _uses(value: ir.Value, transposed: bool = False) -> list[_Use]:
     return uses
 
 
-def _weight(
-    value: ir.Value, shape: tuple[int, ...], uses: list[_Use], provider: Provider
-) -> Weight:
+def _weight(value: ir.Value, shape: tuple[int, ...], uses: list[_Use], target: Target) -> Weight:
     products = {node: turned for node, index, turned in uses if index == 1 and _is_product(node)}
     lookups = [
         node
@@ -97,8 +93,8 @@ def _weight(
         obstacle = "It is not read as one matrix."
     elif min(shape) < MIN_CHANNELS or (not products and shape[0] < MIN_TABLE_ROWS):
         obstacle = "It is too small to gain from it."
-    elif provider == "cuda" and shape[True in layouts] % CUDA_WIDTH:
-        obstacle = f"CUDA's kernels need a width that is a multiple of {CUDA_WIDTH}."
+    elif shape[True in layouts] % (multiple := target.weight_alignment):
+        obstacle = f"{target.name}'s kernels need a width that is a multiple of {multiple}."
     readers = tuple(nodes.label(node) for node, _, _ in uses)
     name = nodes.label(next(iter(products), uses[0][0]))
     return Weight(value, tuple(products), tuple(lookups), True in layouts, obstacle, name, readers)

@@ -13,6 +13,7 @@ from onnxkiln_workers.passes.tokens.last import keep_last_token
 from onnxkiln_workers.pipeline.optimize.first_cache import accept_the_loaders_cache
 from onnxkiln_workers.pipeline.runtime.graph_files import load_graph, save_graph
 from onnxkiln_workers.pipeline.runtime.machine import release_free_memory
+from onnxkiln_workers.targets import TARGETS
 
 
 def optimize_graphs(
@@ -53,7 +54,7 @@ def _optimize(
 
 def pass_options(config: PretrainedConfig, file: str, provider: Provider) -> PassOptions:
     """The config's head count and width for the stack in `file`, where it has one of each."""
-    options = PassOptions(provider, is_one_stack=not config.is_encoder_decoder)
+    options = PassOptions(TARGETS[provider], is_one_stack=not config.is_encoder_decoder)
     stack = "decoder" if file.startswith("decoder") else "encoder"
     if isinstance(inner := getattr(config, stack, None), PretrainedConfig):
         config = inner

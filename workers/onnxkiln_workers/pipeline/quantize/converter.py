@@ -19,6 +19,7 @@ from onnxkiln_workers.passes.quantize.weights import Weight, find_weights
 from onnxkiln_workers.pipeline.quantize.accuracy import AccuracyCheck
 from onnxkiln_workers.pipeline.runtime.graph_files import load_graph, save_graph
 from onnxkiln_workers.pipeline.runtime.runner import ExportedModel, graph_files
+from onnxkiln_workers.targets import TARGETS
 
 Key = tuple[str, str]  # a file, and the name of a value in it
 Plan = Mapping[Key, Precision]  # a weight that it does not name stays in fp32
@@ -50,7 +51,7 @@ class Converter:
             raised = {key for key in weights if plan.get(key, precision) != precision}
             if precision == "fp16":
                 keep = [name for key in raised for name in weights[key].readers]
-                to_half(model, keep, self._peaks[file], self._provider)
+                to_half(model, keep, self._peaks[file], TARGETS[self._provider])
             else:
                 quantize(model, self._encode(plan, weights))
             save_graph(model, folder / file)
@@ -85,7 +86,7 @@ class Converter:
     def _graphs(self) -> Iterator[tuple[str, ir.Model, dict[Key, Weight]]]:
         for path in graph_files(self._source):
             model = load_graph(path)
-            weights = find_weights(model, self._provider)
+            weights = find_weights(model, TARGETS[self._provider])
             yield path.name, model, {(path.name, str(each.value.name)): each for each in weights}
 
     def _encode(self, plan: Plan, weights: dict[Key, Weight]) -> dict[Weight, Encoded]:
@@ -106,8 +107,7 @@ class Converter:
         in_steps = self._check.decoder == "causal" or (
             file.startswith("decoder") and len(graphs) != 1
         )
-        # CUDA has no kernel for a product of integers with a float result.
-        in_blocks = in_steps or precision == "int4" or self._provider == "cuda"
+        in_blocks = in_steps or precision == "int4" or TARGETS[self._provider].quantizes_in_blocks
         return Format(4 if precision == "int4" else 8, in_blocks)
 
     @cached_property

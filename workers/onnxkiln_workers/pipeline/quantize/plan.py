@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from onnxkiln_workers import samples as sample_files
-from onnxkiln_workers.contract.accuracy import Bounds, Precision, RequestedPrecision
+from onnxkiln_workers.contract.accuracy import Bounds
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError, one_line
-from onnxkiln_workers.contract.graphs import Provider
 from onnxkiln_workers.contract.measurements import Parity
 from onnxkiln_workers.contract.progress import Emit
 from onnxkiln_workers.contract.request import OptimizeRequest
@@ -22,6 +21,7 @@ from onnxkiln_workers.exporters.inputs.trials import Batcher, cannot_judge
 from onnxkiln_workers.exporters.optimum.dummy_inputs import onnx_config_of
 from onnxkiln_workers.pipeline.quantize.accuracy import AccuracyCheck
 from onnxkiln_workers.pipeline.quantize.builds import Build, build_candidates
+from onnxkiln_workers.targets import TARGETS
 
 # The service has held the request to its own limits, which this process does not know.
 _NO_LIMITS = sample_files.SampleLimits(count=sys.maxsize, characters=sys.maxsize, bytes=sys.maxsize)
@@ -58,7 +58,8 @@ class PrecisionPlan:
         self, plain: Path, fp32: Path, verify_runs: Callable[[Path], Parity], emit: Emit
     ) -> list[Build]:
         wanted, provider = self.request.precision, self.request.provider
-        precisions = precisions_for(wanted, provider, form_of(self.subject).decoder is not None)
+        decodes = form_of(self.subject).decoder is not None
+        precisions = TARGETS[provider].auto_precisions(decodes) if wanted == "auto" else [wanted]
         # The fp32 artifact has passed parity, and is quicker; but it cannot be its own reference.
         reference = plain if "fp32" in precisions else fp32
         with _reading_samples():
@@ -86,15 +87,3 @@ def _require_inputs(subject: Subject, examples: Examples) -> None:
     if len(names.get("input_ids", ())) > 2:
         raise cannot_judge("has no samples with several texts to choose from")
     Batcher(Sampler(subject, names), examples.medium).inputs(examples.judged[:1])
-
-
-def precisions_for(
-    wanted: RequestedPrecision, provider: Provider, decodes: bool
-) -> list[Precision]:
-    """For `auto`, the highest first. Blocks of weights speed up only a decoder's steps."""
-    if wanted != "auto":
-        return [wanted]
-    if provider == "cuda":
-        return ["fp32", "fp16", "int8", "int4"] if decodes else ["fp32", "fp16"]
-    # A CPU computes fp16 in fp32.
-    return ["fp32", "int8", "int4"] if decodes else ["fp32", "int8"]
