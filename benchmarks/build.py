@@ -70,13 +70,15 @@ def _ours_unchecked(order: Order) -> None:
     from onnxkiln_workers.contract.request import OptimizeRequest
     from onnxkiln_workers.exporters.optimum.export import export_model
     from onnxkiln_workers.exporters.optimum.resolve import resolve
+    from onnxkiln_workers.exporters.resolve import open_repository
     from onnxkiln_workers.pipeline.optimize.graphs import optimize_graphs
     from onnxkiln_workers.pipeline.package import folder as package
     from onnxkiln_workers.pipeline.package import provenance
 
     model, output = order.model, order.output
     request = OptimizeRequest(model_id=model.hub_id, task=model.task)
-    checkpoint = resolve(request, order.scratch / "checkpoint", lambda event: None)
+    repository = open_repository(request, lambda event: None)
+    checkpoint = resolve(request, repository, order.scratch / "checkpoint")
     subject = checkpoint.load()
     graphs = export_model(
         subject.model, model.task, order.scratch / "plain", sentence_head=checkpoint.sentence_head

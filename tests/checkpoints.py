@@ -10,6 +10,7 @@ import pytest
 from onnxkiln_workers.contract.errors import KilnError
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.exporters.optimum.resolve import resolve
+from onnxkiln_workers.exporters.resolve import open_repository
 from onnxkiln_workers.pipeline import run
 from onnxkiln_workers.pipeline.benchmark.slowdown import Timed
 
@@ -21,7 +22,8 @@ def edit_json(path, drop=(), **changes):
 
 def resolved(model, tmp_path, emit=lambda event: None, **request):
     folder = Path(tempfile.mkdtemp(dir=tmp_path), "checkpoint")
-    return resolve(OptimizeRequest(model_id=str(model), **request), folder, emit)
+    asked = OptimizeRequest(model_id=str(model), **request)
+    return resolve(asked, open_repository(asked, emit), folder)
 
 
 def refusal(model, tmp_path, **request):

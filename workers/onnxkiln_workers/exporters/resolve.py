@@ -8,6 +8,7 @@ from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.exporters.bundle.manifest import Producer
 from onnxkiln_workers.exporters.checkpoint.hub import hub_repository
 from onnxkiln_workers.exporters.checkpoint.repository import Repository, local_repository
+from onnxkiln_workers.exporters.onnx_source.selection import graphs_in, select_graphs
 
 
 def open_repository(request: OptimizeRequest, emit: Emit) -> Repository:
@@ -21,4 +22,14 @@ def open_repository(request: OptimizeRequest, emit: Emit) -> Repository:
 
 
 def choose_producer(repository: Repository, request: OptimizeRequest) -> Producer:
+    """Also refuses whatever the config or the list of files decides."""
+    inside = repository.below(request.subfolder)
+    if repository.lone_file or request.onnx_file or _has_only_graphs(inside):
+        select_graphs(repository, request).stored_bytes()
+        return "onnx_source"
     return "optimum"
+
+
+def _has_only_graphs(repository: Repository) -> bool:
+    weights = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
+    return bool(graphs_in(repository)) and repository.files.isdisjoint(weights)

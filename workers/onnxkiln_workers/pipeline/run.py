@@ -20,6 +20,7 @@ from onnxkiln_workers.exporters.inputs.workloads import plan_workloads
 from onnxkiln_workers.exporters.optimum.export import export_model
 from onnxkiln_workers.exporters.optimum.resolve import resolve
 from onnxkiln_workers.exporters.optimum.snippet import usage_snippet
+from onnxkiln_workers.exporters.resolve import open_repository
 from onnxkiln_workers.pipeline.benchmark.choice import choose, time_builds
 from onnxkiln_workers.pipeline.benchmark.measure import benchmark
 from onnxkiln_workers.pipeline.benchmark.slowdown import keep_fast_passes
@@ -61,7 +62,7 @@ def _run(
     stages = Stages(emit)
 
     with stages.run("resolve"):
-        checkpoint = resolve(request, work / "checkpoint", emit)
+        checkpoint = resolve(request, open_repository(request, emit), work / "checkpoint")
         source = checkpoint.source
         at = f" at {source.commit[:12]}" if source.commit else ""
         emit(Log(message=f"{source.model_id}{at}: {source.model_type}, {source.task}"))

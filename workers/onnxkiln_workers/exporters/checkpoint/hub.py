@@ -28,8 +28,9 @@ from onnxkiln_workers.exporters.checkpoint.repository import (
 # A Hub that has not described a model by then counts as unreachable.
 _ANSWER_SECONDS = 30
 _PROGRESS_SECONDS = 1.0
-# Files worth one more request, to watch them arrive.
-_LARGE = (".safetensors", ".bin")
+# Files worth one more request, to watch them arrive. A graph's external data may have any name.
+_WEIGHTS = (".safetensors", ".bin", ".onnx")
+_LARGE_BYTES = 20 * 10**6
 
 
 def hub_repository(model_id: str, revision: str | None, emit: Emit) -> Repository:
@@ -59,9 +60,9 @@ def hub_repository(model_id: str, revision: str | None, emit: Emit) -> Repositor
     licenses = [t.removeprefix("license:") for t in info.tags or () if t.startswith("license:")]
     return Repository(
         name=model_id,
-        files=frozenset(sizes),
+        listing=lambda prefix: [file for file in sizes if file.startswith(prefix)],
         locate=files.download,
-        reserve=SizeLimit(model_id, files.size),
+        limit=SizeLimit(model_id, files.size),
         commit=info.sha,
         pipeline_tag=info.pipeline_tag,
         license=", ".join(licenses) or None,
@@ -87,10 +88,9 @@ class _Files:
         if cached := self._cached(file):
             return cached
         call = partial(self.api.hf_hub_download, self.calls.model_id, file, revision=self.commit)
+        large = file.endswith(_WEIGHTS) or self.size(file) > _LARGE_BYTES
         with self.ledger.adding(self.commit, file):
-            path = Path(
-                self._watch(file, call) if file.endswith(_LARGE) else self.calls.fetch(call)
-            )
+            path = Path(self._watch(file, call) if large else self.calls.fetch(call))
         size = path.stat().st_size
         self.calls.emit(Download(file=file, done_bytes=size, total_bytes=size))
         return path

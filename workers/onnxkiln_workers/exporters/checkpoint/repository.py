@@ -2,8 +2,9 @@
 
 import json
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
@@ -20,7 +21,7 @@ class SizeLimit:
         self._limit = load_pipeline_settings().max_model_bytes
         self._sizes: dict[str, int] = {}
 
-    def __call__(self, files: Iterable[str]) -> None:
+    def add(self, files: Collection[str]) -> int:
         added = {file: self._size_of(file) for file in files if file not in self._sizes}
         if (total := sum((self._sizes | added).values())) > self._limit:
             raise KilnError(
@@ -29,26 +30,43 @@ class SizeLimit:
                 f"{self._limit:,}. Choose a smaller model, or raise ONNXKILN_MAX_MODEL_BYTES.",
             )
         self._sizes |= added
+        return sum(self._sizes[file] for file in files)
 
 
 @dataclass(frozen=True)
 class Repository:
     name: str
-    # Relative, with forward slashes. Nothing else is ever fetched, whatever a model's files name.
-    files: frozenset[str]
-    # A file's name -> where it lies on this machine, once it is there.
+    # A prefix -> the files that begin with it. All three take paths from the repository's top.
+    listing: Callable[[str], Iterable[str]]
+    # A file -> where it lies on this machine, once it is there.
     locate: Callable[[str], Path]
-    # Refuses files that would make the model too large, without fetching them.
-    reserve: Callable[[Iterable[str]], None]
+    limit: SizeLimit
     commit: str | None = None
     pipeline_tag: str | None = None
     license: str | None = None
+    # The file that the request named, where it named no folder.
+    lone_file: str | None = None
+    # The folder from which it is seen: empty, or ending in a slash.
+    prefix: str = ""
+
+    @cached_property
+    def files(self) -> frozenset[str]:
+        """With forward slashes. Nothing else is ever fetched, whatever a model's files name."""
+        return frozenset(file.removeprefix(self.prefix) for file in self.listing(self.prefix))
+
+    @property
+    def place(self) -> str:
+        return f"{self.name}/{self.prefix}".removesuffix("/")
+
+    def reserve(self, files: Iterable[str]) -> int:
+        """Their size in bytes. Refuses them, unfetched, if they make the model too large."""
+        return self.limit.add({self.prefix + file for file in files})
 
     def fetch(self, file: str) -> Path:
         if file not in self.files or not stays_inside(file):
             raise invalid_file(self.name, file, "is not one of its files")
         self.reserve([file])
-        path = self.locate(file)
+        path = self.locate(self.prefix + file)
         if not path.exists():
             raise KilnError(
                 ErrorCode.INVALID_MODEL_FILE,
@@ -71,25 +89,28 @@ class Repository:
             raise invalid_file(self.name, file, f"does not hold a JSON {kind.__name__}")
         return content
 
-    def below(self, folder: str) -> Self:
+    def below(self, folder: str | None) -> Self:
         """The same repository, seen from one of its folders."""
-        if folder in ("", "."):
+        if not folder or not (parts := PurePosixPath(folder).parts):
             return self
-        prefix = f"{folder.rstrip('/')}/"
-        files = frozenset(f.removeprefix(prefix) for f in self.files if f.startswith(prefix))
-        return replace(
-            self,
-            files=files,
-            locate=lambda file: self.fetch(prefix + file),
-            reserve=lambda inner: self.reserve(prefix + file for file in inner),
-        )
+        if not stays_inside(folder):
+            raise KilnError(
+                ErrorCode.INVALID_VALUE,
+                f"{folder[:200]!r} leads out of {self.name}. Give a path from its top, with "
+                "forward slashes and no '..'.",
+            )
+        return replace(self, prefix=f"{self.prefix}{'/'.join(parts)}/")
 
 
-def local_repository(folder: Path, name: str | None = None) -> Repository:
-    if not folder.is_dir():
+def local_repository(path: Path, name: str | None = None) -> Repository:
+    """A lone file's repository is its folder, under the file's name."""
+    lone_file = path.name if os.path.isfile(path) else None  # noqa: PTH113  (never raises)
+    folder = path.parent if lone_file else path
+    if not os.path.isdir(folder):  # noqa: PTH112
         raise KilnError(
             ErrorCode.MODEL_NOT_FOUND,
-            f"{folder} is not a folder. Name the folder that holds the model's config.json.",
+            f"{path} is not a folder or a file. Name the folder that holds the model's "
+            "config.json, or an .onnx file.",
         )
     if not os.access(folder, os.R_OK | os.X_OK):
         raise KilnError(
@@ -97,14 +118,19 @@ def local_repository(folder: Path, name: str | None = None) -> Repository:
             f"The folder {folder.name} may not be read. Let the user that runs onnxkiln read it.",
         )
     hold_if_cached(folder)
+    name = name or path.name
+    limit = SizeLimit(name, lambda file: _size_on_disk(folder / file))
+    return Repository(name, partial(_list, folder), folder.joinpath, limit, lone_file=lone_file)
+
+
+def _list(top: Path, prefix: str) -> list[str]:
+    if not os.path.isdir(folder := top / prefix):  # noqa: PTH112
+        return []
     # No model keeps a file deeper than this, and a training run's folder can be huge.
     paths = [*folder.glob("*"), *folder.glob("[!.]*/*")]
     # A link that leads nowhere is listed, or a lost tokenizer would pass for no tokenizer.
-    found = [path for path in paths if path.is_file() or (path.is_symlink() and not path.exists())]
-    files = frozenset(path.relative_to(folder).as_posix() for path in found)
-    name = name or folder.name
-    limit = SizeLimit(name, lambda file: _size_on_disk(folder / file))
-    return Repository(name, files, folder.joinpath, limit)
+    found = [p for p in paths if os.path.isfile(p) or not os.path.exists(p)]  # noqa: PTH110, PTH113
+    return [path.relative_to(top).as_posix() for path in found]
 
 
 def _size_on_disk(path: Path) -> int:

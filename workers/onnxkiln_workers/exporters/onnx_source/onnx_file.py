@@ -30,6 +30,12 @@ def read_model(path: Path) -> tuple[ir.Model, set[Path]]:
         raise _not_onnx(path, "its graph is malformed. Export it again") from error
 
 
+def data_locations(path: Path) -> set[str]:
+    """The files of external data that a graph names, as it spells them. None is checked."""
+    external = (t for t in _tensors(_parse(path)) if t.data_location == t.EXTERNAL)
+    return {entry.value for t in external for entry in t.external_data if entry.key == "location"}
+
+
 def _parse(path: Path) -> onnx.ModelProto:
     if path.is_dir():
         raise _not_onnx(path, "it is a folder. Name one .onnx file in it")

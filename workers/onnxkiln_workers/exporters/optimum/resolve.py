@@ -13,7 +13,6 @@ from huggingface_hub import metadata_load
 from transformers import PretrainedConfig
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError, first_line
-from onnxkiln_workers.contract.progress import Emit
 from onnxkiln_workers.contract.report import Source
 from onnxkiln_workers.contract.request import OptimizeRequest, check_logits
 from onnxkiln_workers.exporters.checkpoint import sentence_modules, transformers5
@@ -38,7 +37,6 @@ from onnxkiln_workers.exporters.checkpoint.sentence_head import SentenceHead
 from onnxkiln_workers.exporters.checkpoint.task_choice import choose_task
 from onnxkiln_workers.exporters.checkpoint.weights import choose_weights, stage_weights
 from onnxkiln_workers.exporters.inputs.source_model import Subject
-from onnxkiln_workers.exporters.resolve import open_repository
 
 
 @dataclass(frozen=True)
@@ -78,8 +76,8 @@ class Checkpoint:
 
 
 @quiet()
-def resolve(request: OptimizeRequest, folder: Path, emit: Emit) -> Checkpoint:
-    whole = open_repository(request, emit)
+def resolve(request: OptimizeRequest, repository: Repository, folder: Path) -> Checkpoint:
+    top, whole = repository, repository.below(request.subfolder)
     modules = sentence_modules.read_modules(whole)
     embeds = sentence_modules.embeds_sentences(modules)
     # Early sentence-transformers models keep their encoder in a folder of its own.
@@ -128,7 +126,7 @@ def resolve(request: OptimizeRequest, folder: Path, emit: Emit) -> Checkpoint:
         commit=repository.commit,
         task=task,
         model_type=config.model_type,
-        license=_license(whole),
+        license=_license(whole) or _license(top),
     )
     return Checkpoint(
         source,
