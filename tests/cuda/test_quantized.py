@@ -6,17 +6,14 @@ import onnx_ir as ir
 import pytest
 
 from onnxkiln_workers.contract.graphs import PASS_NAMES
-from onnxkiln_workers.exporters.inputs.bounds import bounds_for
-from onnxkiln_workers.exporters.inputs.examples import split_samples
 from onnxkiln_workers.passes.run import count_operators
 from onnxkiln_workers.pipeline.optimize.graphs import optimize_graphs
-from onnxkiln_workers.pipeline.quantize.accuracy import AccuracyCheck
-from onnxkiln_workers.pipeline.quantize.converter import Converter
 from onnxkiln_workers.pipeline.runtime import runner as exported_model
 from onnxkiln_workers.pipeline.runtime.runner import graph_files
 from onnxkiln_workers.pipeline.runtime.sessions import open_session
 from onnxkiln_workers.samples import from_request
 from tests.cuda.rules import broken_rules
+from tests.quantizers import quantizer_of
 
 
 @pytest.mark.parametrize("name", ["bert", "llama", pytest.param("bart", marks=pytest.mark.wide)])
@@ -27,9 +24,8 @@ def test_calibrated_graphs_keep_to_the_rules(plain_export, tmp_path, monkeypatch
     subject, plain = plain_export(name)
     full = shutil.copytree(plain, tmp_path / "fp32")
     optimize_graphs(graph_files(plain), full, PASS_NAMES, subject.config, "cuda")
-    examples = split_samples(subject, from_request(["The kiln is hot.", "A blue jug."]))
-    check = AccuracyCheck(subject, examples, bounds_for(subject, "int8", None), full, "cuda")
-    converter = Converter(full, check)
+    samples = from_request(["The kiln is hot.", "A blue jug."])
+    converter = quantizer_of(subject, full, samples, tmp_path, "cuda").converter
 
     for precision in ("int8", "int4"):
         (folder := tmp_path / precision).mkdir()

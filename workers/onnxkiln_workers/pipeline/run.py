@@ -15,7 +15,9 @@ from onnxkiln_workers.contract.progress import Emit, Log
 from onnxkiln_workers.contract.report import CheckFailed, DroppedPass, Report
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.exporters.checkpoint.quiet import quiet
+from onnxkiln_workers.exporters.inputs.cases import Sampler
 from onnxkiln_workers.exporters.inputs.source_model import Subject
+from onnxkiln_workers.exporters.inputs.trials import plan_accuracy, prepare_accuracy
 from onnxkiln_workers.exporters.inputs.workloads import plan_workloads
 from onnxkiln_workers.exporters.optimum.export import export_model
 from onnxkiln_workers.exporters.optimum.resolve import resolve
@@ -30,7 +32,7 @@ from onnxkiln_workers.pipeline.package import provenance
 from onnxkiln_workers.pipeline.package.account import describe, speed_notes
 from onnxkiln_workers.pipeline.package.fallbacks import cpu_fallbacks
 from onnxkiln_workers.pipeline.quantize.builds import Build
-from onnxkiln_workers.pipeline.quantize.plan import PrecisionPlan
+from onnxkiln_workers.pipeline.quantize.plan import build_precisions
 from onnxkiln_workers.pipeline.runtime.host_lock import heavy_work
 from onnxkiln_workers.pipeline.runtime.machine import (
     describe_machine,
@@ -38,6 +40,7 @@ from onnxkiln_workers.pipeline.runtime.machine import (
     memory_limit,
 )
 from onnxkiln_workers.pipeline.runtime.progress import Stages
+from onnxkiln_workers.pipeline.runtime.runner import ExportedModel
 from onnxkiln_workers.pipeline.runtime.sessions import require_provider
 from onnxkiln_workers.pipeline.search import Sound, keep_sound_passes
 from onnxkiln_workers.pipeline.verify.parity import Verifier
@@ -69,7 +72,7 @@ def _run(
         with heavy_work(emit):
             subject = replace(checkpoint.load(), last_logits=request.logits == "last")
         workloads = plan_workloads(subject, request.workloads, memory_limit())
-        plan = PrecisionPlan.of(request, subject, samples)
+        plan = plan_accuracy(request, subject, samples)
 
     with stages.run("export"), heavy_work(emit):
         exported = export_model(
@@ -118,7 +121,11 @@ def _run(
         if plan is None:
             return [Build("fp32", artifact)]
         with heavy_work(emit):
-            builds = plan.build(plain, artifact, verifier.verify_runs, emit)
+            sampler = Sampler(subject, ExportedModel(artifact, provider).input_names)
+            prepared = prepare_accuracy(plan, sampler)
+            builds = build_precisions(
+                request, prepared, plain, artifact, verifier.verify_runs, emit
+            )
         if error := (chosen := choose(builds)).error:
             report = describe(report_on(sound, *plan.examples.notes), builds, chosen)
             raise CheckFailed(error.code, error.message, report)

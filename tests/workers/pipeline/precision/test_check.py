@@ -6,37 +6,33 @@ import transformers
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.request import OptimizeRequest
-from onnxkiln_workers.exporters.inputs.bounds import bounds_for
 from onnxkiln_workers.exporters.inputs.examples import split_samples
 from onnxkiln_workers.exporters.inputs.source_model import Subject
+from onnxkiln_workers.exporters.inputs.trials import plan_accuracy
 from onnxkiln_workers.exporters.optimum.export import export_model
-from onnxkiln_workers.pipeline.quantize.accuracy import AccuracyCheck
-from onnxkiln_workers.pipeline.quantize.plan import PrecisionPlan
 from onnxkiln_workers.samples import Samples, built_in, from_request
+from tests.quantizers import quantizer_of
 from tests.zoo import build_model, build_preprocessor
 from tests.zoo.table import TEXT, TOKENS, VIT
 
 TEXTS = [f"Bowl {number} is {'very ' * number}blue." for number in range(6)]
 
 
-def check_of(subject, plain, samples):
-    examples = split_samples(subject, samples)
-    return AccuracyCheck(subject, examples, bounds_for(subject, "int8", None), plain, "cpu")
-
-
-def test_calibration_sees_none_of_an_encoders_padding(plain_export):
-    cases = check_of(*plain_export("bart"), from_request(TEXTS)).calibration
+def test_calibration_sees_none_of_an_encoders_padding(plain_export, tmp_path):
+    cases = quantizer_of(
+        *plain_export("bart"), from_request(TEXTS), tmp_path
+    ).check.samples.calibration
 
     assert len({case.inputs["input_ids"].shape for case in cases}) > 1
     assert all(case.inputs["attention_mask"].all() for case in cases)
 
 
-def test_the_frames_that_pad_a_clip_are_not_counted(plain_export):
+def test_the_frames_that_pad_a_clip_are_not_counted(plain_export, tmp_path):
     subject, plain = plain_export("wav2vec2")
     clips = sorted(built_in("audio").files, key=lambda file: len(file[1]))
 
     def frames(*files):
-        check = check_of(subject, plain, Samples("audio", files=files))
+        check = quantizer_of(subject, plain, Samples("audio", files=files), tmp_path)
         return check.judge(plain).metrics[0].count
 
     short, long = frames(clips[0]), frames(clips[-1])
@@ -54,7 +50,9 @@ def test_a_scores_shift_is_a_share_of_the_range_over_all_samples(tmp_path):
         export_model(model, task, folder)
         model.classifier.bias.data += 0.5
 
-    check = check_of(Subject(model, task, tokenizer), folders[0], from_request(TEXTS))
+    check = quantizer_of(
+        Subject(model, task, tokenizer), folders[0], from_request(TEXTS), tmp_path / "scratch"
+    )
 
     assert np.ptp(scores) > 10
     assert check.judge(folders[1]).metrics[1].value == pytest.approx(0.5 / np.ptp(scores), rel=0.01)
@@ -76,7 +74,7 @@ def layoutlm():
 def test_a_model_that_no_sample_fits_is_refused_before_the_export(model, task, cause):
     request = OptimizeRequest(model_id="some/model", precision="int8")
     with pytest.raises(KilnError, match=cause) as caught:
-        PrecisionPlan.of(request, Subject(model(), task), None)
+        plan_accuracy(request, Subject(model(), task), None)
     assert caught.value.code in (ErrorCode.UNSUPPORTED_TASK, ErrorCode.INVALID_SAMPLES)
 
 

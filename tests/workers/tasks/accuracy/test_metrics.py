@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
+from onnxkiln_workers.exporters.bundle.accuracy import Trial
 from onnxkiln_workers.exporters.bundle.cases import Case
-from onnxkiln_workers.exporters.inputs.bounds import bounds_for
+from onnxkiln_workers.exporters.inputs.bounds import bounds_for, reading_of
 from onnxkiln_workers.exporters.inputs.source_model import Subject
-from onnxkiln_workers.exporters.inputs.trials import Trial
 from onnxkiln_workers.pipeline.quantize.metrics import Judge, answers
 from tests.zoo import build_model
 
@@ -17,7 +17,7 @@ def subject(name, task, **overrides):
 def scores(of, found, expected, generated=False):
     sides = ([np.float32(answer) for answer in side] for side in (found, expected))
     ours, theirs = sides
-    measured = Judge.of(of, theirs).scores(ours, theirs, generated)
+    measured = Judge.of(reading_of(of), theirs).scores(ours, theirs, generated)
     return {metric: values.tolist() for metric, values in measured.items()}
 
 
@@ -49,7 +49,7 @@ def test_an_offset_does_not_hide_wrong_scores_and_every_output_counts():
 
     def read(logits):
         outputs = {"logits": np.float32([logits]) - 100, "image_embeds": np.float32([[1, 2, 4]])}
-        return answers(detector, Trial(Case("image"), None), [outputs])
+        return answers(reading_of(detector), Trial(Case("image"), None), [outputs])
 
     found = scores(detector, read([1, 0, -1]), read([-1, 0, 1]))
     assert found["mean_cosine"] == pytest.approx([0], abs=1e-6)

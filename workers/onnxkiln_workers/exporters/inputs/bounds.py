@@ -1,30 +1,27 @@
 """Which metrics judge which task, and the bounds that hold unless a request sets others."""
 
-from typing import Literal
-
 from onnxkiln_workers.contract.accuracy import Bounds, Metric, RequestedPrecision
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
+from onnxkiln_workers.exporters.bundle.accuracy import AnswerKind, Layout, Reading
 from onnxkiln_workers.exporters.inputs.signature import form_of
 from onnxkiln_workers.exporters.inputs.source_model import Subject
 
-Answer = Literal["vectors", "labels", "tokens", "text"]
-
 # The first of each is the main one.
-_METRICS: dict[Answer, tuple[Metric, ...]] = {
+_METRICS: dict[AnswerKind, tuple[Metric, ...]] = {
     "vectors": ("mean_cosine", "min_cosine"),
     "labels": ("label_agreement", "probability_shift"),
     "tokens": ("top_token_agreement", "kl_divergence"),
     "text": ("top_token_agreement", "kl_divergence", "text_agreement"),
 }
-_LABELLING_TASKS = {
-    "audio-classification",
-    "audio-frame-classification",
-    "automatic-speech-recognition",  # without a decoder: a label for each frame
-    "image-classification",
-    "question-answering",
-    "semantic-segmentation",
-    "text-classification",
-    "token-classification",
+_LABELLING_TASKS: dict[str, Layout] = {
+    "audio-classification": "pooled",
+    "audio-frame-classification": "positions",
+    "automatic-speech-recognition": "positions",  # without a decoder: a label for each frame
+    "image-classification": "pooled",
+    "question-answering": "spans",
+    "semantic-segmentation": "pixels",
+    "text-classification": "pooled",
+    "token-classification": "positions",
 }
 # For 16 bits and more, for 8 and for 4. Each is about what a careful conversion of a small model
 # reaches, and well above what a careless one does.
@@ -40,21 +37,34 @@ DEFAULTS: dict[Metric, tuple[float, float, float]] = {
 _COLUMN: dict[RequestedPrecision, int] = {"fp32": 0, "fp16": 0, "int8": 1, "auto": 1, "int4": 2}
 
 
-def answer_of(subject: Subject) -> Answer:
+def reading_of(subject: Subject) -> Reading:
     if form_of(subject).decoder:
-        return "text"
+        return Reading("text", "last position" if subject.last_logits else "positions", ("logits",))
     if subject.task == "fill-mask":
-        return "tokens"
-    return "labels" if subject.task in _LABELLING_TASKS else "vectors"
+        return Reading("tokens", "positions", ("logits",))
+    if (layout := _LABELLING_TASKS.get(subject.task)) is None:
+        embeds = subject.task in ("feature-extraction", "zero-shot-image-classification")
+        return Reading("vectors", "embeddings" if embeds else "rows")
+    outputs = ("start_logits", "end_logits") if layout == "spans" else ("logits",)
+    problem = subject.config.problem_type if layout == "pooled" else None
+    if problem in ("regression", "multi_label_classification"):
+        return Reading("labels", layout, outputs, "scores" if problem == "regression" else "any")
+    return Reading("labels", layout, outputs)
 
 
 def bounds_for(subject: Subject, precision: RequestedPrecision, requested: Bounds | None) -> Bounds:
-    metrics = _METRICS[answer_of(subject)]
+    return bounds_of(reading_of(subject).kind, f"a {subject.task} model", precision, requested)
+
+
+def bounds_of(
+    kind: AnswerKind, model: str, precision: RequestedPrecision, requested: Bounds | None
+) -> Bounds:
+    """`model` describes it in a refusal."""
+    metrics = _METRICS[kind]
     for metric in requested or ():
         if metric not in metrics:
             raise KilnError(
                 ErrorCode.INVALID_VALUE,
-                f"{metric} does not judge a {subject.task} model. Set a bound on one of: "
-                f"{', '.join(metrics)}.",
+                f"{metric} does not judge {model}. Set a bound on one of: {', '.join(metrics)}.",
             )
     return {metric: DEFAULTS[metric][_COLUMN[precision]] for metric in metrics} | (requested or {})

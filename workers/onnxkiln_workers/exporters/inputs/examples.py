@@ -11,7 +11,7 @@ import numpy as np
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.samples import SampleKind
 from onnxkiln_workers.exporters.bundle.masks import mask_of
-from onnxkiln_workers.exporters.inputs.bounds import answer_of
+from onnxkiln_workers.exporters.inputs.bounds import reading_of
 from onnxkiln_workers.exporters.inputs.signature import Form, accepts, form_of, part_config
 from onnxkiln_workers.exporters.inputs.source_model import Subject
 from onnxkiln_workers.exporters.inputs.text import Part, token_ids, vocabulary_of
@@ -24,7 +24,7 @@ JUDGED_TEXTS, JUDGED_FILES, JUDGED_GENERATIONS = 1024, 128, 128
 CALIBRATION_SHARE = 0.4
 # With fewer of the user's samples, all of them judge, and the built-in ones calibrate.
 MIN_TO_SPLIT = 50
-# The reference's logits, or its vectors for each token, stay in memory: 1.2 GB.
+# The reference's logits, or its vectors for each token, are kept on disk: 1.2 GB.
 MAX_VALUES = 3e8
 MASK_EVERY = 5  # of a fill-mask model's tokens; it is scored on these alone
 NEW_TOKENS = 24
@@ -76,7 +76,7 @@ def split_samples(subject: Subject, samples: Samples | None) -> Examples:
             "cannot read the samples. Save one with the model, or leave the samples out.",
         )
 
-    if samples is not None and samples.texts and answer_of(subject) == "vectors":
+    if samples is not None and samples.texts and reading_of(subject).kind == "vectors":
         # An embedder reads each text of a pair by itself.
         samples = Samples("text", tuple((each,) for sample in samples.texts for each in sample))
 
@@ -196,7 +196,7 @@ def _for_calibration(examples: list[Example], form: Form) -> list[Example]:
 
 def _for_judging(examples: list[Example], subject: Subject, form: Form) -> list[Example]:
     examples = examples[: JUDGED_FILES if examples[0].data else JUDGED_TEXTS]
-    answer, config = answer_of(subject), part_config(subject.config, "decoder")
+    answer, config = reading_of(subject).kind, part_config(subject.config, "decoder")
     # A model that does not generate answers twice: alone, and in a batch.
     if answer == "vectors" and subject.sentence_head is None:
         return _within(examples, int(MAX_VALUES / 2 / getattr(config, "hidden_size", 1)))

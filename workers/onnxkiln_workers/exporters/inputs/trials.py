@@ -1,26 +1,50 @@
-"""Examples as inputs to the graphs, each batch with the positions that are scored."""
+"""The accuracy check's samples as inputs to the graphs: planned before the export, made after."""
 
-from collections.abc import Sequence
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from transformers import LogitsProcessorList
 
-from onnxkiln_workers.contract.errors import ErrorCode, KilnError
+from onnxkiln_workers import samples as sample_files
+from onnxkiln_workers.contract.accuracy import Bounds
+from onnxkiln_workers.contract.errors import ErrorCode, KilnError, one_line
+from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.contract.samples import SampleKind
+from onnxkiln_workers.exporters.bundle.accuracy import AccuracySet, Trial
 from onnxkiln_workers.exporters.bundle.agreement import Tensors
 from onnxkiln_workers.exporters.bundle.cases import Case, Decoding
 from onnxkiln_workers.exporters.bundle.masks import Padding, mask_of
+from onnxkiln_workers.exporters.inputs.bounds import bounds_for, reading_of
 from onnxkiln_workers.exporters.inputs.cases import ENCODER_FILE, Sampler
-from onnxkiln_workers.exporters.inputs.examples import MASK_EVERY, NEW_TOKENS, Example
+from onnxkiln_workers.exporters.inputs.examples import (
+    MASK_EVERY,
+    MAX_TOKENS,
+    NEW_TOKENS,
+    Example,
+    Examples,
+    split_samples,
+)
 from onnxkiln_workers.exporters.inputs.media import prepared_audio, prepared_images
+from onnxkiln_workers.exporters.inputs.signature import form_of
+from onnxkiln_workers.exporters.inputs.source_model import Subject
 from onnxkiln_workers.exporters.inputs.text import inputs_around
+from onnxkiln_workers.exporters.optimum.dummy_inputs import onnx_config_of
 from onnxkiln_workers.exporters.optimum.reference import as_torch
 from onnxkiln_workers.exporters.optimum.snippet import PLAIN_SEARCH
 
 PROMPT_TOKENS = 24
+BATCH, GENERATION_BATCH = 8, 32
+# The probe runs once for each layer, so it is small.
+PROBE_TEXTS, PROBE_FILES, PROBE_TOKENS = 8, 2, 32
+# The service has held the request to its own limits, which this process does not know.
+_NO_LIMITS = sample_files.SampleLimits(count=sys.maxsize, characters=sys.maxsize, bytes=sys.maxsize)
 # What the decoder's calls are given, apart from the cache.
 _DECODER_INPUTS = {
     *("input_ids", "attention_mask", "position_ids", "cache_position", "use_cache_branch"),
@@ -37,21 +61,122 @@ def cannot_judge(cause: str) -> KilnError:
 
 
 @dataclass(frozen=True)
-class Trial:
-    case: Case
-    # (rows, positions of the input); None where all of every output counts.
-    scored: np.ndarray | None
-    # Whether the scored tokens are the fp32 model's own continuation.
-    is_generated: bool = False
+class AccuracyPlan:
+    examples: Examples
+    bounds: Bounds
+    calibrates: bool
 
-    def in_calls(self, ends: Sequence[int]) -> "Trial":
-        """The same tokens, given to the decoder in calls that end here; negative from the end."""
-        if (decoding := self.case.decoding) is None:
-            return self
-        length = decoding.ids.shape[1]
-        stops = {end if end > 0 else length + end for end in ends}
-        cut = replace(decoding, ends=(*sorted(stops & set(range(1, length))), length))
-        return replace(self, case=replace(self.case, decoding=cut))
+
+def plan_accuracy(
+    request: OptimizeRequest, subject: Subject, upload: Path | None
+) -> AccuracyPlan | None:
+    """None if there is nothing to judge. Unsuitable samples or bounds are refused here."""
+    if request.precision == "fp32" and not (upload or request.samples or request.accuracy):
+        return None
+    samples = None
+    if upload is not None:
+        samples = sample_files.load(upload)
+    elif isinstance(request.samples, str):
+        raise KilnError(ErrorCode.SAMPLES_NOT_FOUND, "The upload is missing. Send it again.")
+    elif request.samples is not None:
+        samples = sample_files.from_request(request.samples, _NO_LIMITS)
+    bounds = bounds_for(subject, request.precision, request.accuracy)
+    with _reading_samples():
+        examples = split_samples(subject, samples)
+        _require_inputs(subject, examples)
+    return AccuracyPlan(examples, bounds, request.precision != "fp32")
+
+
+def prepare_accuracy(plan: AccuracyPlan, sampler: Sampler) -> AccuracySet:
+    examples, batcher = plan.examples, Batcher(sampler, plan.examples.medium)
+    with _reading_samples():
+        return AccuracySet(
+            reading_of(sampler.subject),
+            plan.bounds,
+            _ways_to_run(batcher, examples.judged),
+            _calibration(batcher, examples.calibration) if plan.calibrates else [],
+            [_probe(batcher, examples.calibration)] if plan.calibrates else [],
+            len(examples.judged),
+            len(examples.calibration),
+            "request" if examples.from_request else "built-in",
+            sampler.form.decoder,
+            tuple(examples.notes),
+        )
+
+
+@contextmanager
+def _reading_samples() -> Iterator[None]:
+    try:
+        yield
+    except (KilnError, OSError, MemoryError):
+        raise
+    except Exception as error:
+        raise cannot_judge(f"cannot give its samples to this model ({one_line(error)})") from error
+
+
+def _require_inputs(subject: Subject, examples: Examples) -> None:
+    """Refuse now, and not after the export, a model with an input that no sample fills."""
+    form, names = form_of(subject), {}
+    if form.source == "dummy":
+        with suppress(Exception):  # The export will fail too, and says why.
+            config = onnx_config_of(subject)
+            names = (config.with_behavior("encoder") if form.decoder else config).inputs
+    if len(names.get("input_ids", ())) > 2:
+        raise cannot_judge("has no samples with several texts to choose from")
+    Batcher(Sampler(subject, names), examples.medium).inputs(examples.judged[:1])
+
+
+def _ways_to_run(batcher: "Batcher", judged: list[Example]) -> list[list[Trial]]:
+    decoder = batcher.sampler.form.decoder
+    if decoder == "cross":
+        return [[batcher.generating(batch) for batch in _batches(judged, GENERATION_BATCH)]]
+    if decoder is None:
+        return [[batcher.reading(batch) for batch in _batches(judged, size)] for size in (BATCH, 1)]
+    by_length = sorted(judged, key=lambda example: len(example.ids))
+    trials = [batcher.reading(batch) for batch in _batches(by_length, BATCH)]
+    if batcher.sampler.subject.last_logits:
+        trials = [trial.in_calls(range(1, MAX_TOKENS)) for trial in trials]
+    return [[*trials, batcher.generating(judged[:GENERATION_BATCH])]]
+
+
+def _calibration(batcher: "Batcher", examples: list[Example]) -> list[Case]:
+    """With a last step on the cache, so that both branches of a merged decoder run."""
+    if batcher.sampler.form.decoder == "cross":
+        trials = [batcher.reading(batch) for batch in _batches(examples, GENERATION_BATCH)]
+        return [case for trial in trials for case in _rows(trial)]
+    # Texts of one length need no padding.
+    alike = defaultdict(list)
+    for example in examples:
+        alike[len(example.ids), example.data].append(example)
+    batches = (batch for group in alike.values() for batch in _batches(group, BATCH))
+    return [batcher.reading(batch).in_calls([-1]).case for batch in batches]
+
+
+def _probe(batcher: "Batcher", examples: list[Example]) -> Trial:
+    examples = sorted(examples, key=lambda example: abs(len(example.ids) - PROBE_TOKENS))
+    trial = batcher.reading(examples[: PROBE_FILES if examples[0].data else PROBE_TEXTS])
+    return trial.in_calls(range(4, MAX_TOKENS, 4)) if batcher.sampler.subject.last_logits else trial
+
+
+def _batches(examples: Sequence[Example], size: int) -> Iterator[Sequence[Example]]:
+    return (examples[start : start + size] for start in range(0, len(examples), size))
+
+
+def _rows(trial: Trial) -> Iterator[Case]:
+    """Each row of a generated batch by itself, without padding and up to its end."""
+    case, decoding = trial.case, trial.case.decoding
+    assert decoding is not None
+    assert trial.scored is not None
+    for row, length in enumerate(trial.scored.sum(1).tolist()):
+        inputs = {name: value[row : row + 1] for name, value in case.inputs.items()}
+        if "input_ids" in inputs and "attention_mask" in inputs:
+            real = inputs["attention_mask"][0] == 1
+            inputs = {name: v[:, real] if v.ndim == 2 else v for name, v in inputs.items()}
+        ids, mask = decoding.ids[row : row + 1, :length], decoding.mask[row : row + 1, :length]
+        ends = (length - 1, length) if length > 1 else (1,)
+        yield replace(
+            case, inputs=inputs, decoding=replace(decoding, ids=ids, mask=mask, ends=ends)
+        )
 
 
 @dataclass(frozen=True)

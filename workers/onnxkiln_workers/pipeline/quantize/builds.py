@@ -9,14 +9,9 @@ from onnxkiln_workers.contract.accuracy import Accuracy, Layer, Precision
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError, one_line
 from onnxkiln_workers.contract.measurements import Benchmark, Parity
 from onnxkiln_workers.contract.progress import Emit, Log
-from onnxkiln_workers.pipeline.quantize.accuracy import AccuracyCheck
-from onnxkiln_workers.pipeline.quantize.converter import Converter
-from onnxkiln_workers.pipeline.quantize.mixed_precision import Search
+from onnxkiln_workers.pipeline.quantize.mixed_precision import Quantizer
 from onnxkiln_workers.reporting.captions import against_bound
 
-# The least share of the multiplied weights that stays at a candidate's precision. Under `auto`, one
-# that is mostly at the next precision is only that candidate again.
-_LEAST_KEPT, _LEAST_KEPT_BY_AUTO = 0.1, 0.5
 _BUILT_IN_DOUBT = (
     " The built-in samples may be unlike what the model knows, and its answers to them near ties: "
     "try your own first."
@@ -40,22 +35,20 @@ class Build:
 def build_candidates(
     precisions: Sequence[Precision],
     source: Path,
-    check: AccuracyCheck,
+    quantizer: Quantizer,
     verify_runs: Callable[[Path], Parity],
     emit: Emit,
 ) -> list[Build]:
     """`source` is the fp32 artifact; the others are made beside it."""
     is_auto = len(precisions) > 1
-    converter = Converter(source, check)
-    search = Search(converter, check, emit, _LEAST_KEPT_BY_AUTO if is_auto else _LEAST_KEPT)
     builds = []
     for precision in precisions:
         build = Build(precision, source if precision == "fp32" else source.with_name(precision))
         try:
             if precision == "fp32":
-                build.accuracy = check.judge(source)
+                build.accuracy = quantizer.judge(source)
             else:
-                _lower(build, source, search, verify_runs)
+                _lower(build, source, quantizer, verify_runs, is_auto)
             _judge(build)
         except KilnError as error:
             build.error = error
@@ -74,16 +67,17 @@ def build_candidates(
 
 
 def _lower(
-    build: Build, source: Path, search: Search, verify_runs: Callable[[Path], Parity]
+    build: Build,
+    source: Path,
+    quantizer: Quantizer,
+    verify_runs: Callable[[Path], Parity],
+    is_auto: bool,
 ) -> None:
-    if build.precision != "fp16" and not search.converter.sizes:
-        raise KilnError(
-            ErrorCode.INVALID_VALUE,
-            f"The model has no weight matrix that {build.precision} applies to. Ask for fp32.",
-        )
     shutil.rmtree(build.folder, ignore_errors=True)
     shutil.copytree(source, build.folder, ignore=shutil.ignore_patterns("*.onnx", "*.onnx_data"))
-    build.layers, build.accuracy = search.lower(build.precision, build.folder)
+    build.layers, build.accuracy = quantizer.lower(
+        build.precision, build.folder, among_others=is_auto
+    )
     if build.accuracy.passed:
         build.runs = verify_runs(build.folder)
 

@@ -18,8 +18,6 @@ from onnxkiln_workers.passes.quantize.watching import watch
 from onnxkiln_workers.passes.quantize.weights import Weight, find_weights
 from onnxkiln_workers.pipeline.quantize.accuracy import AccuracyCheck
 from onnxkiln_workers.pipeline.runtime.graph_files import load_graph, save_graph
-from onnxkiln_workers.pipeline.runtime.runner import ExportedModel, graph_files
-from onnxkiln_workers.targets import TARGETS
 
 Key = tuple[str, str]  # a file, and the name of a value in it
 Plan = Mapping[Key, Precision]  # a weight that it does not name stays in fp32
@@ -31,8 +29,8 @@ _OUT_OF_RANGE = "Its values leave fp16's range, or it has no fp16 kernel."
 class Converter:
     """Calibrates once, and rounds each weight once for each precision."""
 
-    def __init__(self, source: Path, check: AccuracyCheck) -> None:
-        self._source, self._check, self._provider = source, check, check.provider
+    def __init__(self, source: Path, check: AccuracyCheck, scratch: Path) -> None:
+        self._source, self._check, self._scratch = source, check, scratch
         self._encoded: dict[tuple[Key, Precision], Encoded] = {}
 
     @cached_property
@@ -51,7 +49,7 @@ class Converter:
             raised = {key for key in weights if plan.get(key, precision) != precision}
             if precision == "fp16":
                 keep = [name for key in raised for name in weights[key].readers]
-                to_half(model, keep, self._peaks[file], TARGETS[self._provider])
+                to_half(model, keep, self._peaks[file], self._check.target)
             else:
                 quantize(model, self._encode(plan, weights))
             save_graph(model, folder / file)
@@ -84,9 +82,9 @@ class Converter:
         return numbers
 
     def _graphs(self) -> Iterator[tuple[str, ir.Model, dict[Key, Weight]]]:
-        for path in graph_files(self._source):
+        for path in (self._source / graph.file for graph in self._check.graphs):
             model = load_graph(path)
-            weights = find_weights(model, TARGETS[self._provider])
+            weights = find_weights(model, self._check.target)
             yield path.name, model, {(path.name, str(each.value.name)): each for each in weights}
 
     def _encode(self, plan: Plan, weights: dict[Key, Weight]) -> dict[Weight, Encoded]:
@@ -104,10 +102,11 @@ class Converter:
     def _format(self, file: str, weight: Weight, precision: Precision) -> Format:
         # A merged decoder multiplies the encoder's states in its first call alone, all at once.
         graphs = {product.graph for product in weight.products}
-        in_steps = self._check.decoder == "causal" or (
-            file.startswith("decoder") and len(graphs) != 1
+        roles = {graph.file: graph.role for graph in self._check.graphs}
+        in_steps = self._check.samples.decoder == "causal" or (
+            "decoder" in roles[file] and len(graphs) != 1
         )
-        in_blocks = in_steps or precision == "int4" or TARGETS[self._provider].quantizes_in_blocks
+        in_blocks = in_steps or precision == "int4" or self._check.target.quantizes_in_blocks
         return Format(4 if precision == "int4" else 8, in_blocks)
 
     @cached_property
@@ -142,14 +141,15 @@ class Converter:
         self, choose: Callable[[ir.Model, dict[Key, Weight]], list[ir.Value]], peaks: bool
     ) -> Iterator[tuple[str, ir.Value, np.ndarray]]:
         """Run the calibration cases; give the chosen values of every call, each with its file."""
-        with TemporaryDirectory(dir=self._source.parent) as folder:
+        with TemporaryDirectory(dir=self._scratch) as folder:
             outputs: dict[str, tuple[str, ir.Value]] = {}
             for file, model, weights in self._graphs():
                 watched = watch(model, choose(model, weights), f"watched {file}", peaks)
                 outputs |= {output: (file, value) for output, value in watched.items()}
                 save_graph(model, Path(folder, file))
-            runner = ExportedModel(Path(folder), self._provider)
-            for call in (call for case in self._check.calibration for call in runner.run(case)):
+            runner = self._check.open(Path(folder))
+            cases = self._check.samples.calibration
+            for call in (call for case in cases for call in runner.run(case)):
                 yield from ((*outputs[n], got) for n, got in call.outputs.items() if n in outputs)
 
 

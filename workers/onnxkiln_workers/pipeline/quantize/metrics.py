@@ -6,11 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxkiln_workers.contract.accuracy import Metric
+from onnxkiln_workers.exporters.bundle.accuracy import Layout, Reading, Trial
 from onnxkiln_workers.exporters.bundle.agreement import Tensors
-from onnxkiln_workers.exporters.inputs.bounds import answer_of
-from onnxkiln_workers.exporters.inputs.source_model import Subject
-from onnxkiln_workers.exporters.inputs.trials import Trial
-from onnxkiln_workers.exporters.optimum.reference import POOLED_TASKS
 
 # One sample's answer: a row for each vector, or for each set of scores to choose from.
 Answer = np.ndarray
@@ -21,42 +18,40 @@ _TINY = 1e-30
 _PIXELS_A_SIDE = 32
 
 
-def answers(subject: Subject, trial: Trial, calls: Iterable[Tensors]) -> list[Answer]:
+def answers(reading: Reading, trial: Trial, calls: Iterable[Tensors]) -> list[Answer]:
     """`calls` are the outputs of each call that the trial's case makes."""
     scored, decoding = trial.scored, trial.case.decoding
     if decoding is not None:
         assert scored is not None
-        logits = [outputs["logits"] for outputs in calls if "logits" in outputs]
-        if subject.last_logits:
-            logits, scored = (
-                [each[:, -1:] for each in logits],
-                scored[:, np.array(decoding.ends) - 1],
-            )
+        (name,) = reading.outputs
+        logits = [outputs[name] for outputs in calls if name in outputs]
+        if reading.layout == "last position":
+            logits = [each[:, -1:] for each in logits]
+            scored = scored[:, np.array(decoding.ends) - 1]
         return [row[real] for row, real in zip(np.concatenate(logits, 1), scored, strict=True)]
 
     (outputs,) = calls
-    if subject.task == "question-answering":
+    if reading.kind == "vectors":
+        return _vectors(reading.layout, outputs, scored)
+    if reading.layout == "spans":
         assert scored is not None
-        spans = np.stack([outputs["start_logits"], outputs["end_logits"]], 1)
+        spans = np.stack([outputs[name] for name in reading.outputs], 1)
         return [row[:, real] for row, real in zip(spans, scored, strict=True)]
-    if answer_of(subject) == "vectors":
-        return _vectors(subject, outputs, scored)
-    if subject.task == "semantic-segmentation":
-        stride = -(-max(outputs["logits"].shape[2:]) // _PIXELS_A_SIDE)
-        return [each[:, ::stride, ::stride].reshape(len(each), -1).T for each in outputs["logits"]]
-    if subject.task in POOLED_TASKS:
-        return list(outputs["logits"][:, None])
-    return _at_positions(outputs["logits"], scored)
+    scores = outputs[reading.outputs[0]]
+    if reading.layout == "pixels":
+        stride = -(-max(scores.shape[2:]) // _PIXELS_A_SIDE)
+        return [each[:, ::stride, ::stride].reshape(len(each), -1).T for each in scores]
+    return list(scores[:, None]) if reading.layout == "pooled" else _at_positions(scores, scored)
 
 
-def _vectors(subject: Subject, outputs: Tensors, scored: np.ndarray | None) -> list[Answer]:
-    if "sentence_embedding" in outputs:
-        return list(outputs["sentence_embedding"][:, None])
-    floats = {name: value for name, value in outputs.items() if value.dtype.kind == "f"}
+def _vectors(layout: Layout, outputs: Tensors, scored: np.ndarray | None) -> list[Answer]:
+    floats = {n: v for n, v in outputs.items() if np.asarray(v).dtype.kind == "f" and np.size(v)}
     embeddings = [value for name, value in floats.items() if name.endswith("_embeds")]
-    if subject.task not in ("feature-extraction", "zero-shot-image-classification"):
+    if layout != "embeddings":
         # Scores, boxes and depths lie around an offset, which would keep any cosine near 1.
-        flat = [_centred(value.reshape(len(value), -1)) for value in floats.values()]
+        flat = [_centred(v.reshape(len(v) if layout == "rows" else 1, -1)) for v in floats.values()]
+    elif "sentence_embedding" in outputs:
+        return list(outputs["sentence_embedding"][:, None])
     elif not embeddings and np.ndim(floats.get("last_hidden_state", 0)) == 3:
         return _at_positions(floats["last_hidden_state"], scored)
     else:
@@ -81,23 +76,23 @@ def _at_positions(values: np.ndarray, scored: np.ndarray | None) -> list[Answer]
 
 @dataclass(frozen=True)
 class Judge:
-    subject: Subject
+    reading: Reading
     # What a change of a single score is a share of.
     score_range: float = 1.0
 
     @classmethod
-    def of(cls, subject: Subject, expected: Sequence[Answer]) -> "Judge":
+    def of(cls, reading: Reading, expected: Sequence[Answer]) -> "Judge":
         """`expected` are the answers to all samples: one batch has too narrow a range."""
-        if answer_of(subject) != "labels":
-            return cls(subject)
+        if reading.kind != "labels":
+            return cls(reading)
         lowest, highest = min(each.min() for each in expected), max(each.max() for each in expected)
-        return cls(subject, max(float(highest - lowest), 1.0))
+        return cls(reading, max(float(highest - lowest), 1.0))
 
     def scores(
         self, found: Sequence[Answer], expected: Sequence[Answer], generated: bool
     ) -> Scores:
         """NaN wherever an answer is not finite."""
-        kind, pairs = answer_of(self.subject), list(zip(found, expected, strict=True))
+        kind, pairs = self.reading.kind, list(zip(found, expected, strict=True))
         with np.errstate(all="ignore"):
             if kind == "vectors":
                 cosines = np.array([_cosines(*pair).mean() for pair in pairs])
@@ -116,7 +111,7 @@ class Judge:
 
     def damage(self, found: Sequence[Answer], expected: Sequence[Answer]) -> float:
         """A smooth measure of the same, which tells small harms apart on a few samples."""
-        kind, pairs = answer_of(self.subject), zip(found, expected, strict=True)
+        kind, pairs = self.reading.kind, zip(found, expected, strict=True)
         with np.errstate(all="ignore"):
             if kind == "vectors":
                 harms = [1 - _cosines(*pair) for pair in pairs]
@@ -128,11 +123,10 @@ class Judge:
         return max(harm, 0.0) if np.isfinite(harm) else np.inf
 
     def _labels(self, pairs: list[tuple[Answer, Answer]]) -> Scores:
-        config, is_pooled = self.subject.config, self.subject.task in POOLED_TASKS
         # A softmax over one label is always 1.
-        is_lone = self.subject.task != "question-answering" and pairs[0][1].shape[-1] == 1
-        is_score = is_lone or (is_pooled and config.problem_type == "regression")
-        if is_score or (is_pooled and config.problem_type == "multi_label_classification"):
+        is_lone = self.reading.layout != "spans" and pairs[0][1].shape[-1] == 1
+        is_score = is_lone or self.reading.labels == "scores"
+        if is_score or self.reading.labels == "any":
             ours, theirs = (np.concatenate(side) for side in zip(*pairs, strict=True))
             shifts = np.abs(np.tanh(ours / 2) - np.tanh(theirs / 2)) / 2  # of the sigmoids
             if is_score:  # Far from zero a sigmoid is flat, and would hide any change.

@@ -1,44 +1,72 @@
 """Lower every layer; while the check fails, raise the layers that do most harm for their size."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
 
 from onnxkiln_workers.contract.accuracy import Accuracy, Layer, Precision
+from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.progress import Emit, Log
+from onnxkiln_workers.exporters.bundle.accuracy import AccuracySet
+from onnxkiln_workers.exporters.bundle.manifest import Graph
 from onnxkiln_workers.passes.quantize.splicing import SWITCH
 from onnxkiln_workers.pipeline.quantize.accuracy import AccuracyCheck
 from onnxkiln_workers.pipeline.quantize.converter import Converter, Key, Plan
-from onnxkiln_workers.pipeline.runtime.runner import ExportedModel
 from onnxkiln_workers.reporting.captions import against_bound
+from onnxkiln_workers.targets import Target
 
 _HIGHER: dict[Precision, Precision] = {"int4": "int8", "int8": "fp32", "fp16": "fp32"}
 # Each step removes at least a fifth of the remaining harm, and at most three quarters: the probe's
 # harms only roughly add up to the check's figures.
 _LEAST_LEFT, _MOST_LEFT = 0.25, 0.8
+# The share of the multiplied weights that stays at a precision, for it to deserve its name. Among
+# other candidates, one that is mostly at the next precision is only that candidate again.
+_LEAST_KEPT, _LEAST_KEPT_AMONG_OTHERS = 0.1, 0.5
 
 
-@dataclass(frozen=True)
-class Search:
-    converter: Converter
-    check: AccuracyCheck
-    emit: Emit
-    # The share of the multiplied weights that stays at the precision, for it to deserve its name.
-    least_kept: float
+class Quantizer:
+    """Lowers the fp32 graphs in `source`, and judges any graphs against those in `reference`."""
 
-    def lower(self, precision: Precision, folder: Path) -> tuple[list[Layer], Accuracy]:
+    def __init__(
+        self,
+        samples: AccuracySet,
+        source: Path,
+        reference: Path,
+        graphs: tuple[Graph, ...],
+        target: Target,
+        scratch: Path,
+        emit: Emit,
+    ) -> None:
+        """`scratch` is a folder for it alone, which the caller removes."""
+        scratch.mkdir(parents=True, exist_ok=True)
+        self.check = AccuracyCheck(samples, reference, graphs, target)
+        self.converter = Converter(source, self.check, scratch)
+        self.scratch, self.emit = scratch, emit
+
+    def judge(self, folder: Path) -> Accuracy:
+        return self.check.judge(folder)
+
+    def lower(
+        self, precision: Precision, folder: Path, *, among_others: bool = False
+    ) -> tuple[list[Layer], Accuracy]:
         """The first plan that passes, or the last one tried. Its graphs are in `folder`."""
+        if precision != "fp16" and not self.converter.sizes:
+            raise KilnError(
+                ErrorCode.INVALID_VALUE,
+                f"The model has no weight matrix that {precision} applies to. Ask for fp32.",
+            )
+        folder.mkdir(parents=True, exist_ok=True)
+        least_kept = _LEAST_KEPT_AMONG_OTHERS if among_others else _LEAST_KEPT
         plan: dict[Key, Precision] = dict.fromkeys(self.converter.sizes, precision)
         layers, accuracy = self._try(precision, plan, folder)
         # From int4 there are two steps up, and the harm is measured anew for the second.
         for _ in range(2 if precision == "int4" else 1):
             if accuracy.passed:
                 break
-            harms = self._harms(plan, folder)
-            queue = list(self._most_harmful_first(harms, plan, precision))
+            harms = self._harms(plan)
+            queue = list(self._most_harmful_first(harms, plan, precision, least_kept))
             while queue and not accuracy.passed:
                 target = sum(harms.values()) * _share_to_leave(accuracy)
                 while queue:
@@ -57,24 +85,24 @@ class Search:
         self.emit(Log(message=f"{precision}, {raised} of {len(plan)} layers higher: {figures}"))
         return layers, accuracy
 
-    def _harms(self, plan: Plan, beside: Path) -> dict[Key, float]:
+    def _harms(self, plan: Plan) -> dict[Key, float]:
         """The damage when one layer alone is at its planned precision."""
         self.emit(Log(message=f"Measuring how sensitive each of {len(plan)} layers is."))
-        with TemporaryDirectory(dir=beside.parent) as folder:
+        with TemporaryDirectory(dir=self.scratch) as folder:
             numbers = self.converter.build_switched(plan, Path(folder))
-            model, harms = ExportedModel(Path(folder), self.check.provider), {}
+            model, harms = self.check.open(Path(folder)), {}
             for key, number in numbers.items():
                 model.settings = {SWITCH: np.array([number])}
                 harms[key] = min(self.check.damage(model), np.finfo(np.float32).max.item())
         return harms
 
     def _most_harmful_first(
-        self, harms: dict[Key, float], plan: Plan, precision: Precision
+        self, harms: dict[Key, float], plan: Plan, precision: Precision, least_kept: float
     ) -> Iterator[Key]:
         sizes = self.converter.sizes
         multiplied = {key: size for key, (size, is_multiplied) in sizes.items() if is_multiplied}
         spare = sum(size for key, size in multiplied.items() if plan[key] == precision)
-        spare -= int(self.least_kept * sum(multiplied.values()))
+        spare -= int(least_kept * sum(multiplied.values()))
         for key in sorted(harms, key=lambda key: -harms[key] / sizes[key][0]):
             cost = multiplied.get(key, 0) if plan[key] == precision else 0
             if cost <= spare:
