@@ -10,6 +10,7 @@ from onnxkiln_workers.contract.gates import GateResult, Verdict
 from onnxkiln_workers.contract.measurements import Interval
 from onnxkiln_workers.contract.progress import Download, Log, Stage, StageFinished, StageStarted
 from onnxkiln_workers.contract.request import OptimizeRequest
+from onnxkiln_workers.contract.samples import SampleKind
 
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 UNFINISHED: tuple[Status, ...] = ("queued", "running")
@@ -109,7 +110,7 @@ class Upload(BaseModel):
     """Samples that the service keeps."""
 
     id: str = Field(description="For a request's `samples`. Equal samples have the same id.")
-    kind: Literal["text", "pairs", "images", "audio"]
+    kind: SampleKind
     count: int
     size_bytes: int = Field(description="As stored.")
 

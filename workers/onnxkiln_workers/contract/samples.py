@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-SampleKind = Literal["text", "pairs", "images", "audio"]
+SampleKind = Literal["text", "pairs", "images", "audio", "tensors"]
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ class Samples:
     kind: SampleKind
     # For text one string each, for pairs two.
     texts: tuple[tuple[str, ...], ...] = ()
-    # For images and audio, in the order of their names.
+    # For images, audio and tensors, in the order of their names.
     files: tuple[NamedFile, ...] = field(default=(), repr=False)
 
     def __len__(self) -> int:

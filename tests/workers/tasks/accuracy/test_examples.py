@@ -5,7 +5,7 @@ import pytest
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.exporters.inputs.examples import split_samples
 from onnxkiln_workers.exporters.inputs.source_model import Subject
-from onnxkiln_workers.samples import built_in, from_request
+from onnxkiln_workers.samples import Samples, built_in, from_request
 from tests.zoo import ZOO, build_model, build_preprocessor
 
 
@@ -45,6 +45,7 @@ def test_a_reranker_gets_pairs():
 def test_samples_that_the_model_cannot_read_are_refused(bert):
     for subject, samples, cause in [
         (bert, built_in("audio"), "audio clips, and this model reads texts"),
+        (bert, Samples("tensors", files=(("a.npz", b""),)), "only an ONNX file takes, .* texts"),
         (replace(bert, tokenizer=None), from_request(["hello"]), "no tokenizer"),
     ]:
         with pytest.raises(KilnError, match=cause) as caught:

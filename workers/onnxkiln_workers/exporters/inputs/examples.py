@@ -33,6 +33,7 @@ _WORDS: dict[SampleKind, str] = {
     "pairs": "pairs of texts",
     "images": "images",
     "audio": "audio clips",
+    "tensors": "tensors, which only an ONNX file takes",
 }
 
 
