@@ -190,7 +190,9 @@ class Builder:
             self.graph.register_initializer(value)
         branch.remove(moved)
         for node in moved:
-            node.name = next(self._names)
+            # The checks tell a random node's draws from another's by its name.
+            if nodes.kind(node) not in nodes.RANDOM or any(n.name == node.name for n in self.graph):
+                node.name = next(self._names)
             for value in node.outputs:
                 value.name = value.name and next(self._names)
         assert self.anchor is not None
