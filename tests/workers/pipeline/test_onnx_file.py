@@ -6,6 +6,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
+from onnxkiln_workers.exporters.onnx_source.onnx_file import read_model
 from onnxkiln_workers.pipeline.rewrite import rewrite_file
 from tests.workers.pipeline.foreign import run, save_graph, tensor
 
@@ -101,6 +102,64 @@ def test_external_data_must_be_whole_and_beside_the_model(tmp_path, location, ca
     error = refusal(source, tmp_path / "out.onnx")
     assert error.code == ErrorCode.BAD_EXTERNAL_DATA
     assert cause in error.message
+
+
+def outside(name="secret"):
+    item = onnx.TensorProto(name=name, dims=[4], data_type=onnx.TensorProto.FLOAT)
+    item.data_location = item.EXTERNAL
+    item.external_data.add(key="location", value="../secret.bin")
+    return item
+
+
+def holder(**attributes):
+    return helper.make_node("Holder", [], ["held"], **attributes)
+
+
+def body(*weights, nodes=()):
+    return helper.make_graph(nodes, "body", [], [], weights)
+
+
+PLACES = {
+    "a list of tensors": lambda m: m.graph.node.append(holder(values=[outside()])),
+    "a branch in a branch": lambda m: m.graph.node.append(
+        holder(body=body(nodes=[holder(bodies=[body(outside())])]))
+    ),
+    "a function": lambda m: m.functions.add(name="f", node=[holder(value=outside())]),
+    "a function's default": lambda m: m.functions.add(
+        name="f", attribute_proto=[helper.make_attribute("value", outside())]
+    ),
+    "a sparse tensor": lambda m: m.graph.sparse_initializer.add(values=outside()),
+    "the training graph": lambda m: m.training_info.add(algorithm=body(outside())),
+}
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_no_tensor_anywhere_in_the_file_can_name_data_outside(tmp_path, place):
+    source = save_with_data(tmp_path / "in" / "model.onnx")
+    (tmp_path / "secret.bin").write_bytes(bytes(16))
+    model = onnx.load(source, load_external_data=False)
+    PLACES[place](model)
+    source.write_bytes(model.SerializeToString())
+    with pytest.raises(KilnError, match="outside the model's folder"):
+        read_model(source)
+
+
+def test_neither_a_linked_folder_nor_a_second_location_leads_outside(tmp_path):
+    (tmp_path / "secret.bin").write_bytes(bytes(2 * WEIGHT.nbytes))
+    source = save_with_data(tmp_path / "in" / "model.onnx", "up/secret.bin")
+    (source.parent / "up").symlink_to(tmp_path)
+    with pytest.raises(KilnError, match="outside the model's folder"):
+        read_model(source)
+
+    source = save_with_data(tmp_path / "twice" / "model.onnx", "../secret.bin")
+    model = onnx.load(source, load_external_data=False)
+    for item in (model.graph.initializer[0], model.graph.node[0].attribute[0].t):
+        item.external_data.add(key="location", value="weights.bin")
+        item.external_data.add(key="basepath", value=str(tmp_path))
+    source.write_bytes(model.SerializeToString())
+    read, files = read_model(source)
+    assert files == {source.parent / "weights.bin"}
+    np.testing.assert_array_equal(read.graph.initializers["w"].const_value.numpy(), WEIGHT)
 
 
 @pytest.mark.parametrize("name", ["model.onnx", "weights.bin", "link.onnx", "."])

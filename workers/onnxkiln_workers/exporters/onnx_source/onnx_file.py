@@ -10,11 +10,7 @@ from google.protobuf.message import DecodeError, Message
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 
-IR_VERSION_TAG = b"\x08"  # the first field that exporters write
-OTHER_FORMATS = {
-    b"version https://git-lfs": "it is a Git LFS pointer. Fetch the file with `git lfs pull`",
-    b"PK": "it is a zip archive or a PyTorch checkpoint. Unpack it, or export it to ONNX first",
-}
+LFS_POINTER = b"version https://git-lfs"
 
 
 def read_model(path: Path) -> tuple[ir.Model, set[Path]]:
@@ -53,12 +49,13 @@ def _parse(path: Path) -> onnx.ModelProto:
             return proto
     except DecodeError:
         pass
-    for magic, cause in OTHER_FORMATS.items():
-        if data.startswith(magic):
-            raise _not_onnx(path, cause)
-    if data.startswith(IR_VERSION_TAG):
-        raise _not_onnx(path, "it is truncated or damaged. Download or export it again")
-    raise _not_onnx(path, "it is in another format. Give a .onnx file, as an exporter writes it")
+    if data.startswith(LFS_POINTER):
+        raise _not_onnx(path, "it is a Git LFS pointer. Fetch the file with `git lfs pull`")
+    raise _not_onnx(
+        path,
+        "it is truncated, or in another format, such as an archive or a PyTorch checkpoint. "
+        "Download it again, or export the model to ONNX",
+    )
 
 
 def _tensors(message: Message) -> Iterator[onnx.TensorProto]:
@@ -74,8 +71,8 @@ def _tensors(message: Message) -> Iterator[onnx.TensorProto]:
 
 def _locate(tensor: onnx.TensorProto, model: Path) -> Path:
     """Check that the tensor's bytes lie beside the model, and point it at their real path."""
-    entries = {entry.key: entry for entry in tensor.external_data}
-    location = entries["location"].value if "location" in entries else ""
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    location = entries.get("location", "")
     file = (model.parent / location.replace("\0", "")).resolve()
     # In the Hub's cache a model and its data are both links into one folder of blobs.
     folders = (model.parent.resolve(), model.resolve().parent)
@@ -85,13 +82,16 @@ def _locate(tensor: onnx.TensorProto, model: Path) -> Path:
     if not file.is_file():
         raise _bad_data(model, location, "is missing. Copy it beside the model, under that name")
     try:
-        offset = int(entries["offset"].value) if "offset" in entries else 0
+        offset = int(entries.get("offset", 0))
         length = math.ceil(math.prod(tensor.dims) * ir.DataType(tensor.data_type).bitwidth / 8)
     except (ValueError, TypeError) as error:
         raise _bad_data(model, location, "is described wrongly. Export the model again") from error
     if not 0 <= offset <= file.stat().st_size - length:
         raise _bad_data(model, location, "is truncated. Download or export it again")
-    entries["location"].value = str(file)
+    # Only what was checked stays: another reader might obey a second location, or a base path.
+    del tensor.external_data[:]
+    for key, value in {"location": file, "offset": offset, "length": length}.items():
+        tensor.external_data.add(key=key, value=str(value))
     return file
 
 
