@@ -42,7 +42,7 @@ class Backend:
         return "dbos.workflow_status" if self.servers else "workflow_status"
 
     def settings(self, **overrides):
-        """For `open_home`, in the test's own process."""
+        """For `open_deployment`, in the test's own process."""
         urls = {
             name: self.variables.get(f"ONNXKILN_{name.upper()}")
             for name in ("database_url", "storage_url")

@@ -22,7 +22,7 @@ import pytest
 from benchmarks.load.crowd import Crowd
 from benchmarks.load.download import download_with_a_break, write_large_file
 from benchmarks.load.history import fill
-from onnxkiln_workers.jobs.deployment import Home, open_home
+from onnxkiln_workers.jobs.deployment import Deployment, open_deployment
 from tests.backends import Backend, on_servers
 from tests.mock_hub import Repo, serve_hub
 from tests.servers import servers
@@ -65,11 +65,11 @@ def main() -> None:
     parser.add_argument("--small", action="store_true", help="a trial, whose figures say little")
     options, missed, output = parser.parse_args(), False, sys.stdout
     with ExitStack() as stack:
-        service, home = _start(stack, options.postgresql)
+        service, deployment = _start(stack, options.postgresql)
         where = "PostgreSQL and S3" if options.postgresql else "SQLite and a disk"
         print(f"{where}; service and clients share {psutil.cpu_count()} cores.", file=output)
         for what, figure, target, met in _measure(
-            service, home, SMALL if options.small else Scale()
+            service, deployment, SMALL if options.small else Scale()
         ):
             print(
                 f"{'met' if met else 'MISSED':<7}{what}: {figure} ({target})",
@@ -80,7 +80,7 @@ def main() -> None:
     sys.exit(missed)
 
 
-def _start(stack: ExitStack, postgresql: bool) -> tuple[Service, Home]:
+def _start(stack: ExitStack, postgresql: bool) -> tuple[Service, Deployment]:
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="onnxkiln-load-")))
     stack.enter_context(redirect_stdout(None))  # `serving` would print a line for each request.
     backend = Backend(folder / HOME_NAME)
@@ -99,18 +99,18 @@ def _start(stack: ExitStack, postgresql: bool) -> tuple[Service, Home]:
         "ONNXKILN_BENCHMARK_LOCK": folder / "lock",
     }
     service = stack.enter_context(serving(folder, key=KEY, **variables))
-    return service, stack.enter_context(open_home(backend.settings()))
+    return service, stack.enter_context(open_deployment(backend.settings()))
 
 
-def _measure(service: Service, home: Home, scale: Scale) -> Iterator[Figure]:
+def _measure(service: Service, deployment: Deployment, scale: Scale) -> Iterator[Figure]:
     built = service.ended(service.submit(MODEL))
     if built["status"] != "succeeded":
         sys.exit(f"The first job failed: {built['error']}")
     yield _reuse(service, built["id"])
-    stored = fill(home.engine, built["id"], scale.stored)
+    stored = fill(deployment.engine, built["id"], scale.stored)
     before = _listings(service)  # Now, while the newest page is of the same kind as it will be.
     yield from _crowd(service, stored, scale)
-    fill(home.engine, built["id"], scale.listed)
+    fill(deployment.engine, built["id"], scale.listed)
     after = _listings(service)
     # The machine's speed drifts between the two timings. A route without data shows by how much.
     drift = after[CONTROL] / before[CONTROL]
@@ -121,7 +121,7 @@ def _measure(service: Service, home: Home, scale: Scale) -> Iterator[Figure]:
             f"at most {NOISE} times the change in {CONTROL}, which was {drift:.2f}x",
             after[name] <= NOISE * drift * before[name],
         )
-    yield from _download(service, home, built["id"], scale.artifact_bytes)
+    yield from _download(service, deployment, built["id"], scale.artifact_bytes)
 
 
 def _reuse(service: Service, built: str) -> Figure:
@@ -178,10 +178,10 @@ def _listings(service: Service) -> dict[str, float]:
     return {name: statistics.median(taken) for name, taken in seconds.items()}
 
 
-def _download(service: Service, home: Home, job_id: str, size: int) -> Iterator[Figure]:
-    file = home.scratch / "large"
+def _download(service: Service, deployment: Deployment, job_id: str, size: int) -> Iterator[Figure]:
+    file = deployment.scratch / "large"
     checksum = write_large_file(file, size)
-    home.artifacts.put(home.jobs.artifact(job_id).key, file)
+    deployment.artifacts.put(deployment.jobs.artifact(job_id).key, file)
     api = psutil.Process(service.process.pid)
     got = download_with_a_break(service.http, f"/jobs/{job_id}/artifact", api)
     yield (

@@ -13,7 +13,7 @@ import pytest
 
 from onnxkiln_workers.contract.report import Report
 from onnxkiln_workers.contract.settings import Settings
-from onnxkiln_workers.jobs.deployment import open_home
+from onnxkiln_workers.jobs.deployment import open_deployment
 from onnxkiln_workers.jobs.storage.retention import enforce_retention
 from tests.service.processes import HOME_NAME, SCRIPTED, serving
 from tests.workers.jobs.runs import built
@@ -77,7 +77,7 @@ def test_a_stored_data_folder_answers_as_it_did_and_its_queued_job_runs(stored, 
 def test_a_stored_artifact_counts_towards_a_size_limit_only_if_one_is_set(stored, tmp_path):
     succeeded, *_ = unpack(stored, tmp_path)
     size = sum(file["size_bytes"] for file in succeeded["report"]["files"])
-    with open_home(Settings(home=tmp_path)) as home:
+    with open_deployment(Settings(home=tmp_path)) as home:
         built(home)
         for room, kept in [(None, True), (2 * size, True), (size, False)]:
             enforce_retention(home.engine, Settings(home=tmp_path, artifact_retention_bytes=room))

@@ -4,17 +4,17 @@ from importlib.metadata import version
 
 from fastapi import Depends, FastAPI
 
-from onnxkiln.api import events, health, jobs, metrics, openapi, optimize, samples
+from onnxkiln.api import events, health, jobs, metrics, openapi, optimize, uploads
 from onnxkiln.api.auth import require_key, require_key_if_set
-from onnxkiln.api.headers import SecurityHeaders
+from onnxkiln.api.origins import SecurityHeaders
 from onnxkiln.api.problems import answer_errors_as_problems, documented
 from onnxkiln.dashboard.site import add_dashboard
 from onnxkiln.hooks import routes as hooks
 from onnxkiln_workers.contract.errors import ErrorCode
-from onnxkiln_workers.jobs.deployment import Home
+from onnxkiln_workers.jobs.deployment import Deployment
 
 
-def create_app(home: Home) -> FastAPI:
+def create_app(deployment: Deployment) -> FastAPI:
     app = FastAPI(
         title="onnxkiln",
         version=version("onnxkiln"),
@@ -23,10 +23,10 @@ def create_app(home: Home) -> FastAPI:
         openapi_url=None,
         generate_unique_id_function=lambda route: route.name,
     )
-    app.state.home = home
+    app.state.deployment = deployment
     app.add_middleware(SecurityHeaders)
     answer_errors_as_problems(app)
-    for router in (optimize.router, jobs.router, events.router, samples.router, metrics.router):
+    for router in (optimize.router, jobs.router, events.router, uploads.router, metrics.router):
         app.include_router(
             router,
             dependencies=[Depends(require_key)],

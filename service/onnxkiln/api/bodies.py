@@ -80,4 +80,4 @@ def require_shallow(body: bytes, settings: Settings) -> None:
 
 
 def _settings(request: Request) -> Settings:
-    return request.app.state.home.settings
+    return request.app.state.deployment.settings

@@ -6,7 +6,7 @@ from fastapi import APIRouter
 from pydantic import BaseModel, Field
 
 from onnxkiln.api.problems import documented
-from onnxkiln.api.state import OpenHome
+from onnxkiln.api.state import Deployed
 from onnxkiln_workers.contract.errors import ErrorCode
 from onnxkiln_workers.jobs.queue.heartbeats import living_workers
 
@@ -29,7 +29,7 @@ async def liveness() -> Alive:
 
 @router.head("/readyz", include_in_schema=False)
 @router.get("/readyz", summary="Can it take jobs?", responses=documented(ErrorCode.UNAVAILABLE))
-def readiness(home: OpenHome) -> Ready:
+def readiness(deployment: Deployed) -> Ready:
     """Only while both the database and the storage answer."""
-    home.artifacts.storage.check()
-    return Ready(workers=len(living_workers(home.engine)))
+    deployment.artifacts.backend.check()
+    return Ready(workers=len(living_workers(deployment.engine)))

@@ -14,7 +14,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from onnxkiln.api.state import OpenHome
+from onnxkiln.api.state import Deployed
 from onnxkiln_workers.contract.graphs import Provider
 from onnxkiln_workers.contract.progress import STAGES
 from onnxkiln_workers.jobs.metrics import BOUNDS_SECONDS, Total, read_totals, unfinished_jobs
@@ -29,9 +29,11 @@ router = APIRouter(tags=["health"])
 
 
 @router.get("/metrics", summary="Figures for Prometheus", response_class=PlainTextResponse)
-def metrics(home: OpenHome) -> Response:
+def metrics(deployment: Deployed) -> Response:
     """The queue's length, the workers, the jobs' outcomes, and the time that each stage takes."""
-    return Response(generate_latest(_Figures(home.engine)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    return Response(
+        generate_latest(_Figures(deployment.engine)), media_type=CONTENT_TYPE_PLAIN_0_0_4
+    )
 
 
 @dataclass(frozen=True)

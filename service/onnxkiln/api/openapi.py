@@ -7,7 +7,7 @@ from fastapi.responses import JSONResponse
 from pydantic import TypeAdapter
 
 from onnxkiln_workers.contract.job import Event
-from onnxkiln_workers.contract.problem import Problem
+from onnxkiln_workers.contract.validation import Problem
 
 DESCRIPTION = """
 A Hugging Face model id in; a fused, checked and benchmarked ONNX artifact out.

@@ -11,8 +11,7 @@ from sqlalchemy import exc
 from starlette.exceptions import HTTPException
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
-from onnxkiln_workers.contract.problem import Problem
-from onnxkiln_workers.contract.validation import InvalidInput, invalid_input
+from onnxkiln_workers.contract.validation import InvalidInput, Problem, invalid_input
 
 MEDIA_TYPE = "application/problem+json"
 

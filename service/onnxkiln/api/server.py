@@ -10,7 +10,7 @@ import uvicorn
 from onnxkiln.api.app import create_app
 from onnxkiln.api.listener import url_of
 from onnxkiln_workers.contract.settings import Settings
-from onnxkiln_workers.jobs.deployment import open_home
+from onnxkiln_workers.jobs.deployment import open_deployment
 from onnxkiln_workers.jobs.worker.pool import worker_pool
 
 # A download that is cut can resume; a stop that hangs on a slow client is worse.
@@ -21,10 +21,10 @@ log = logging.getLogger(__name__)
 
 def serve(settings: Settings, listener: socket.socket, workers: int) -> None:
     logging.getLogger("uvicorn.access").addFilter(_is_worth_a_line)
-    with open_home(settings) as home:
+    with open_deployment(settings) as deployment:
         server = uvicorn.Server(
             uvicorn.Config(
-                create_app(home), log_config=None, timeout_graceful_shutdown=_DRAIN_SECONDS
+                create_app(deployment), log_config=None, timeout_graceful_shutdown=_DRAIN_SECONDS
             )
         )
         # uvicorn raises the signal again when it has stopped; the workers are still to be ended.
@@ -36,7 +36,7 @@ def serve(settings: Settings, listener: socket.socket, workers: int) -> None:
                 "Listening on %s (the dashboard; API docs: %s/docs), with data in %s",
                 url,
                 url,
-                home,
+                deployment,
             )
             gc.freeze()  # A full collection over every loaded module would stall all requests.
             server.run([listener])

@@ -4,17 +4,17 @@ from typing import Annotated
 
 from fastapi import Depends, Request
 
-from onnxkiln_workers.jobs.deployment import Home
+from onnxkiln_workers.jobs.deployment import Deployment
 from onnxkiln_workers.jobs.submit.job_store import JobStore
 
 
-async def _home(request: Request) -> Home:
-    return request.app.state.home
+async def _deployment(request: Request) -> Deployment:
+    return request.app.state.deployment
 
 
 async def _jobs(request: Request) -> JobStore:
-    return request.app.state.home.jobs
+    return request.app.state.deployment.jobs
 
 
-OpenHome = Annotated[Home, Depends(_home)]
+Deployed = Annotated[Deployment, Depends(_deployment)]
 Jobs = Annotated[JobStore, Depends(_jobs)]

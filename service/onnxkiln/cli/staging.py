@@ -9,7 +9,7 @@ from pathlib import Path
 
 from onnxkiln.cli.failures import WrongUsage
 from onnxkiln_workers.contract.errors import ErrorCode
-from onnxkiln_workers.jobs.worker.claims import claimed_folder, sweep
+from onnxkiln_workers.jobs.storage.scratch import claimed_folder, sweep
 
 _PREFIX = ".onnxkiln-staging-"
 _INTERRUPTIONS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)

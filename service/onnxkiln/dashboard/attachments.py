@@ -9,7 +9,7 @@ from typing import Annotated
 
 from fastapi import Depends, Request
 
-from onnxkiln.api.samples import read_multipart
+from onnxkiln.api.uploads import read_multipart
 from onnxkiln.dashboard import form
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.job import Upload

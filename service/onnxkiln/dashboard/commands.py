@@ -52,7 +52,7 @@ def _lines(*parts: str) -> str:
 
 
 def _key(request: Request) -> list[str]:
-    return [_KEY] if request.app.state.home.settings.api_keys else []
+    return [_KEY] if request.app.state.deployment.settings.api_keys else []
 
 
 def _url(request: Request, path: str) -> str:
@@ -60,4 +60,6 @@ def _url(request: Request, path: str) -> str:
         return request.headers.get(f"x-forwarded-{name}", default).partition(",")[0].strip()
 
     seen = f"{forwarded('proto', request.url.scheme)}://{forwarded('host', request.url.netloc)}"
-    return shlex.quote(str(request.app.state.home.settings.public_url or seen).rstrip("/") + path)
+    return shlex.quote(
+        str(request.app.state.deployment.settings.public_url or seen).rstrip("/") + path
+    )

@@ -43,7 +43,7 @@ _templates.globals.update(static=static_address, address=address)
 
 
 def render(request: Request, template: str, status: int = 200, /, **values: Any) -> Response:
-    has_keys = bool(request.app.state.home.settings.api_keys)
+    has_keys = bool(request.app.state.deployment.settings.api_keys)
     page = _templates.get_template(template).render(has_keys=has_keys, **values)
     # A library's error text may hold half a surrogate pair.
     return HTMLResponse(page.encode(errors="replace"), status, {"Cache-Control": "no-store"})

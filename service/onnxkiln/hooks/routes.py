@@ -14,14 +14,14 @@ from onnxkiln.api.bodies import parse_json
 from onnxkiln.api.openapi import OPTIMIZE_BODY
 from onnxkiln.api.optimize import submit_once
 from onnxkiln.api.problems import documented
-from onnxkiln.api.state import OpenHome
+from onnxkiln.api.state import Deployed
 from onnxkiln.hooks import ci, github, gitlab, huggingface
 from onnxkiln.hooks.push import Ignored
 from onnxkiln.hooks.rules import PushSender, submissions_for
 from onnxkiln.hooks.trigger_file import load_rules
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.job import Job, Sender, Trigger
-from onnxkiln_workers.jobs.deployment import Home
+from onnxkiln_workers.jobs.deployment import Deployment
 from onnxkiln_workers.jobs.notify.sender import delivering
 from onnxkiln_workers.jobs.submit.submission import Receipt
 
@@ -35,9 +35,9 @@ class WebhookAnswer(BaseModel):
 
 @asynccontextmanager
 async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
-    home: Home = app.state.home
-    app.state.trigger_rules = load_rules(home.settings)
-    async with delivering(home.engine, home.settings):
+    deployment: Deployment = app.state.deployment
+    app.state.trigger_rules = load_rules(deployment.settings)
+    async with delivering(deployment.engine, deployment.settings):
         yield
 
 
@@ -73,22 +73,26 @@ _RECEIVERS = {
 
 @router.post("/huggingface", summary="A push to the Hugging Face Hub", **_PUSH)
 async def huggingface_webhook(
-    request: Request, response: Response, home: OpenHome
+    request: Request, response: Response, deployment: Deployed
 ) -> WebhookAnswer:
     """Optimizes the pushed commit. `X-Webhook-Secret` holds the secret."""
-    return await _on_push("huggingface", request, response, home)
+    return await _on_push("huggingface", request, response, deployment)
 
 
 @router.post("/github", summary="A push to GitHub", **_PUSH)
-async def github_webhook(request: Request, response: Response, home: OpenHome) -> WebhookAnswer:
+async def github_webhook(
+    request: Request, response: Response, deployment: Deployed
+) -> WebhookAnswer:
     """Starts what the trigger file maps it to. `X-Hub-Signature-256` signs the body."""
-    return await _on_push("github", request, response, home)
+    return await _on_push("github", request, response, deployment)
 
 
 @router.post("/gitlab", summary="A push to GitLab", **_PUSH)
-async def gitlab_webhook(request: Request, response: Response, home: OpenHome) -> WebhookAnswer:
+async def gitlab_webhook(
+    request: Request, response: Response, deployment: Deployed
+) -> WebhookAnswer:
     """Starts what the trigger file maps it to. `X-Gitlab-Token` holds the secret."""
-    return await _on_push("gitlab", request, response, home)
+    return await _on_push("gitlab", request, response, deployment)
 
 
 @router.post(
@@ -97,31 +101,33 @@ async def gitlab_webhook(request: Request, response: Response, home: OpenHome) -
     status_code=202,
     openapi_extra={"requestBody": OPTIMIZE_BODY},
 )
-async def ci_webhook(request: Request, response: Response, home: OpenHome) -> WebhookAnswer:
+async def ci_webhook(request: Request, response: Response, deployment: Deployed) -> WebhookAnswer:
     """The body of `POST /optimize`, signed as Standard Webhooks or sent with an API key."""
-    if not (home.settings.webhook_secret_ci or home.settings.api_keys):
+    if not (deployment.settings.webhook_secret_ci or deployment.settings.api_keys):
         raise _off("ci")
-    body, identity = await ci.receive(request, home.settings)
-    parsed, trigger = parse_json(body, home.settings), Trigger(sender="ci")
-    receipt = await run_in_threadpool(submit_once, home.jobs, parsed, identity, trigger)
+    body, identity = await ci.receive(request, deployment.settings)
+    parsed, trigger = parse_json(body, deployment.settings), Trigger(sender="ci")
+    receipt = await run_in_threadpool(submit_once, deployment.jobs, parsed, identity, trigger)
     return _answer(receipt, response)
 
 
 async def _on_push(
-    sender: PushSender, request: Request, response: Response, home: Home
+    sender: PushSender, request: Request, response: Response, deployment: Deployment
 ) -> WebhookAnswer:
-    secret = getattr(home.settings, f"webhook_secret_{sender}")
+    secret = getattr(deployment.settings, f"webhook_secret_{sender}")
     if secret is None:
         raise _off(sender)
     try:
-        push = await _RECEIVERS[sender](request, secret, home.settings)
-        submissions = submissions_for(sender, push, request.app.state.trigger_rules, home.settings)
+        push = await _RECEIVERS[sender](request, secret, deployment.settings)
+        submissions = submissions_for(
+            sender, push, request.app.state.trigger_rules, deployment.settings
+        )
     except Ignored as reason:
         log.info("A webhook from %s was ignored: %r", sender, str(reason))
         response.status_code = 200
         return WebhookAnswer(jobs=[], reason=str(reason))
     key = json.dumps([sender, push.identity])
-    return _answer(await run_in_threadpool(home.jobs.submit_all, submissions, key), response)
+    return _answer(await run_in_threadpool(deployment.jobs.submit_all, submissions, key), response)
 
 
 def _answer(receipt: Receipt, response: Response) -> WebhookAnswer:

@@ -8,7 +8,7 @@ import pytest
 from onnxkiln_workers.contract.errors import KilnError
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.contract.settings import Settings
-from onnxkiln_workers.jobs.submit.limits import check_limits
+from onnxkiln_workers.jobs.submit.admission import check_limits
 from tests.service.hooks import senders
 from tests.service.processes import assert_problem, serving
 

@@ -7,9 +7,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from onnxkiln_workers.contract.progress import StageFinished
 from onnxkiln_workers.jobs.db.database import writing
-from onnxkiln_workers.jobs.db.tables import tallies
-from onnxkiln_workers.jobs.deployment import open_home
-from onnxkiln_workers.jobs.metrics import Total, fold_tallies, read_totals, tally_stage
+from onnxkiln_workers.jobs.db.tables import metric_rows
+from onnxkiln_workers.jobs.deployment import open_deployment
+from onnxkiln_workers.jobs.metrics import Total, count_stage, fold_metrics, read_totals
 from tests.service.processes import SCRIPTED, eventually, serving
 
 
@@ -56,13 +56,13 @@ def test_every_api_process_tells_what_all_the_workers_did(tmp_path, backend):
 
 
 def test_folding_keeps_the_table_small_and_loses_nothing_beside_writers(backend):
-    with open_home(backend.settings()) as home:
+    with open_deployment(backend.settings()) as home:
 
         def write_and_fold(_):
             with writing(home.engine) as connection:
                 for seconds in [0.75, 10_000] * 100:
-                    tally_stage(connection, StageFinished(stage="export", seconds=seconds))
-            fold_tallies(home.engine)
+                    count_stage(connection, StageFinished(stage="export", seconds=seconds))
+            fold_metrics(home.engine)
 
         with ThreadPoolExecutor(4) as pool:
             list(pool.map(write_and_fold, range(12)))
@@ -72,4 +72,4 @@ def test_folding_keeps_the_table_small_and_loses_nothing_beside_writers(backend)
             ("stage", "export", "inf"): Total(1200, 12_000_000),
         }
         with home.engine.connect() as connection:
-            assert connection.scalar(sa.select(sa.func.count()).select_from(tallies)) < 1100
+            assert connection.scalar(sa.select(sa.func.count()).select_from(metric_rows)) < 1100

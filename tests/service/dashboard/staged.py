@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from onnxkiln_workers.contract.errors import ErrorInfo
 from onnxkiln_workers.contract.report import Report
 from onnxkiln_workers.contract.settings import Settings
-from onnxkiln_workers.jobs.deployment import Home, open_home
+from onnxkiln_workers.jobs.deployment import Home, open_deployment
 from onnxkiln_workers.jobs.queue.attempts import begin_attempt
 from onnxkiln_workers.jobs.storage.artifacts import artifact_key
 from tests.service.processes import Service, serving
@@ -61,7 +61,7 @@ class Stagehand:
 def staging(folder, *arguments, **variables):
     with (
         serving(folder, "--workers=0", *arguments, **variables) as service,
-        open_home(Settings(home=service.home)) as home,
+        open_deployment(Settings(home=service.home)) as home,
     ):
         yield Stagehand(service, home)
 

@@ -5,7 +5,7 @@ import time
 import pytest
 from pydantic import SecretStr
 
-from onnxkiln.api import sessions
+from onnxkiln.api import auth
 from tests.service.processes import assert_problem, serving
 
 BODY = {"model_id": "test/model"}
@@ -155,8 +155,8 @@ def test_another_process_honours_a_session_unless_its_key_is_gone(keyed, tmp_pat
 
 def test_a_session_expires_and_cannot_be_extended():
     now, keys = time.time(), [SecretStr(KEY)]
-    cookie = sessions.new_session(KEY, now)
-    assert sessions.is_session(cookie, keys, now + sessions.LIFETIME_SECONDS - 2)
-    assert not sessions.is_session(cookie, keys, now + sessions.LIFETIME_SECONDS)
+    cookie = auth.new_session(KEY, now)
+    assert auth.is_session(cookie, keys, now + auth.SESSION_SECONDS - 2)
+    assert not auth.is_session(cookie, keys, now + auth.SESSION_SECONDS)
     for changed in (f"9{cookie}", cookie[:-1], "", "é"):
-        assert not sessions.is_session(changed, keys, now)
+        assert not auth.is_session(changed, keys, now)

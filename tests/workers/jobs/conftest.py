@@ -1,12 +1,12 @@
 import pytest
 
-from onnxkiln_workers.jobs.deployment import open_home
+from onnxkiln_workers.jobs.deployment import open_deployment
 from tests.mock_hub import serve_hub
 
 
 @pytest.fixture
 def home(backend, tmp_path):
-    with open_home(backend.settings(model_roots=[tmp_path])) as home:
+    with open_deployment(backend.settings(model_roots=[tmp_path])) as home:
         yield home
 
 

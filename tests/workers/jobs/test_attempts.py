@@ -9,7 +9,7 @@ from onnxkiln_workers.jobs.queue.attempts import MAX_ATTEMPTS, Superseded, begin
 from onnxkiln_workers.jobs.queue.dbos_queue import Queue
 from onnxkiln_workers.jobs.queue.reconcile import SCRATCH_PREFIX, reconcile
 from onnxkiln_workers.jobs.storage.artifacts import artifact_key
-from onnxkiln_workers.jobs.worker.claims import claimed_folder
+from onnxkiln_workers.jobs.storage.scratch import claimed_folder
 
 REQUEST = OptimizeRequest(model_id="a/b")
 

@@ -2,7 +2,7 @@ import pytest
 
 from onnxkiln_workers.contract.errors import KilnError
 from onnxkiln_workers.contract.request import OptimizeRequest
-from onnxkiln_workers.jobs.submit.model_roots import admit
+from onnxkiln_workers.jobs.submit.admission import admit
 
 
 @pytest.fixture

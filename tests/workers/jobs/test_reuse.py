@@ -8,7 +8,7 @@ from onnxkiln_workers.contract.errors import ErrorCode, ErrorInfo
 from onnxkiln_workers.contract.graphs import PASS_NAMES
 from onnxkiln_workers.contract.progress import Log, StageFinished, StageStarted
 from onnxkiln_workers.contract.request import OptimizeRequest
-from onnxkiln_workers.jobs.deployment import open_home
+from onnxkiln_workers.jobs.deployment import open_deployment
 from onnxkiln_workers.jobs.queue.attempts import MAX_ATTEMPTS, Superseded, write_off_attempts
 from onnxkiln_workers.jobs.queue.heartbeats import sign_off
 from onnxkiln_workers.jobs.submit.reuse import recipe_of
@@ -139,7 +139,7 @@ def test_a_forced_result_replaces_one_from_a_machine_whose_clock_is_ahead(
         def now(cls, tz=None):
             return datetime.now(tz) + timedelta(hours=3)
 
-    with open_home(shared_backend.settings()) as home:
+    with open_deployment(shared_backend.settings()) as home:
         hire(home)
         with monkeypatch.context() as patch:
             patch.setattr("onnxkiln_workers.jobs.db.tables.datetime", Ahead)

@@ -9,8 +9,8 @@ from tests.mock_hub import Repo
 
 
 @pytest.fixture(autouse=True)
-def patience(monkeypatch):
-    monkeypatch.setattr(sources, "PATIENCE_SECONDS", 120)
+def long_lookups(monkeypatch):
+    monkeypatch.setattr(sources, "LOOKUP_SECONDS", 120)
 
 
 def source(model_id, revision=None):
@@ -51,7 +51,7 @@ def test_the_hub_is_asked_with_the_token_and_not_for_a_pinned_commit(hub, tmp_pa
 
 
 def test_a_hub_that_never_answers_is_not_waited_for(monkeypatch):
-    monkeypatch.setattr(sources, "PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(sources, "LOOKUP_SECONDS", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{silent.getsockname()[1]}")
         assert source("a/b") is None

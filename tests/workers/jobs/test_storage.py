@@ -4,7 +4,7 @@ import zipfile
 import pytest
 
 from onnxkiln_workers.contract.errors import KilnError
-from onnxkiln_workers.jobs.deployment import open_home
+from onnxkiln_workers.jobs.deployment import open_deployment
 from onnxkiln_workers.jobs.storage.backends import Bucket
 
 LARGE = 20 << 20  # More than one part of an upload.
@@ -12,7 +12,7 @@ LARGE = 20 << 20  # More than one part of an upload.
 
 @pytest.fixture
 def stored(backend):
-    with open_home(backend.settings()) as home:
+    with open_deployment(backend.settings()) as home:
         yield home.artifacts
 
 
@@ -45,7 +45,7 @@ def test_an_entry_of_a_stored_zip_is_read_in_place(stored, tmp_path):
 def test_an_upload_that_is_broken_off_leaves_nothing(shared_backend, tmp_path):
     (tmp_path / "file").write_bytes(bytes(LARGE))
     answers = iter([1, 0])
-    with open_home(shared_backend.settings()) as home, pytest.raises(ZeroDivisionError):
+    with open_deployment(shared_backend.settings()) as home, pytest.raises(ZeroDivisionError):
         home.artifacts.put("key", tmp_path / "file", lambda: 1 / next(answers))
     assert shared_backend.stored() == []
 
@@ -57,22 +57,25 @@ def test_a_process_with_another_storage_than_its_databases_is_refused(
 ):
     first = shared_backend.settings(**{"storage_url": None} if first_in_folder else {})
     for _ in range(2):
-        with open_home(first) as home:
+        with open_deployment(first) as home:
             (mark,) = home.artifacts.keys()
     other = shared_backend.settings(storage_url=None, home=tmp_path / "other machine")
-    with pytest.raises(KilnError, match=f"lacks the file {mark}") as refusal, open_home(other):
+    with (
+        pytest.raises(KilnError, match=f"lacks the file {mark}") as refusal,
+        open_deployment(other),
+    ):
         pass
     assert refusal.value.code == "storage_unusable"
     assert list((other.home / "artifacts").iterdir()) == []
     (other.home / "artifacts" / mark).touch()  # As the message advises.
-    with open_home(other) as home:
+    with open_deployment(other) as home:
         assert home.artifacts.keys() == [mark]
 
 
 @pytest.mark.wide
 def test_a_bucket_serves_beside_sqlite(shared_backend, tmp_path):
     (tmp_path / "file").touch()
-    with open_home(shared_backend.settings(database_url=None)) as home:
+    with open_deployment(shared_backend.settings(database_url=None)) as home:
         home.artifacts.put("key", tmp_path / "file")
         assert home.artifacts.keys() == shared_backend.stored() == ["key"]
 
@@ -81,7 +84,7 @@ def test_a_bucket_serves_beside_sqlite(shared_backend, tmp_path):
 def test_wrong_credentials_stop_the_start_and_are_not_quoted(shared_backend, monkeypatch, caplog):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "hush-hush")
     with pytest.raises(KilnError, match="SignatureDoesNotMatch") as refusal:
-        open_home(shared_backend.settings()).__enter__()
+        open_deployment(shared_backend.settings()).__enter__()
     assert refusal.value.code == "storage_unusable"
     assert "hush" not in refusal.value.message + caplog.text
 

@@ -10,9 +10,9 @@ from pydantic import TypeAdapter
 
 from onnxkiln_workers.contract.errors import ErrorCode
 from onnxkiln_workers.contract.job import Event, Job
-from onnxkiln_workers.contract.problem import Problem
 from onnxkiln_workers.contract.report import Report, RewriteReport
 from onnxkiln_workers.contract.request import OptimizeRequest
+from onnxkiln_workers.contract.validation import Problem
 
 Schema = dict[str, Any]
 

@@ -90,3 +90,13 @@ def _model_within(annotation: Any) -> type[BaseModel] | None:
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         return annotation
     return next(filter(None, map(_model_within, get_args(annotation))), None)
+
+
+class Problem(BaseModel):
+    # The body of every HTTP error: RFC 9457 problem details with a stable code.
+    type: str = Field("about:blank", description="Always `about:blank`; read `code`.")
+    title: str = Field(description="The HTTP status, in words.")
+    status: int
+    code: ErrorCode
+    detail: str = Field(description="The cause and what to do about it.")
+    errors: list[FieldError] = Field([], description="Each mistake in the request, by field.")

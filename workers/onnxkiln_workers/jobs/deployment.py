@@ -18,7 +18,7 @@ from onnxkiln_workers.jobs.submit.job_store import JobStore
 
 
 @dataclass(frozen=True)
-class Home:
+class Deployment:
     settings: Settings
     engine: sa.Engine
     queue: Queue
@@ -29,12 +29,12 @@ class Home:
 
     def __str__(self) -> str:
         if self.settings.database_url or self.settings.storage_url:
-            return f"{describe(self.engine)} and {self.artifacts.storage.place}"
+            return f"{describe(self.engine)} and {self.artifacts.backend.place}"
         return str(self.settings.home)
 
 
 @contextmanager
-def open_home(settings: Settings) -> Iterator[Home]:
+def open_deployment(settings: Settings) -> Iterator[Deployment]:
     root, url, bucket = settings.home, settings.database_url, settings.storage_url
     artifacts, scratch, workers = root / "artifacts", root / "scratch", root / "workers"
     storage = Bucket(bucket) if bucket else Folder(artifacts)
@@ -57,4 +57,4 @@ def open_home(settings: Settings) -> Iterator[Home]:
         stack.callback(queue.close)
         stored = ArtifactStorage(storage, engine)
         jobs = JobStore(engine, queue, stored, settings)
-        yield Home(settings, engine, queue, stored, jobs, scratch, workers)
+        yield Deployment(settings, engine, queue, stored, jobs, scratch, workers)

@@ -13,7 +13,7 @@ import sqlalchemy as sa
 from onnxkiln_workers.contract.job import UNFINISHED, Job
 from onnxkiln_workers.contract.progress import StageFinished
 from onnxkiln_workers.jobs.db.database import writing
-from onnxkiln_workers.jobs.db.tables import jobs, tallies
+from onnxkiln_workers.jobs.db.tables import jobs, metric_rows
 
 # A stage takes from under a second to hours. A stored time is rounded up to one of these.
 BOUNDS_SECONDS = (0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200, float("inf"))
@@ -29,11 +29,11 @@ class Total:
     seconds: float
 
 
-def tally_stage(connection: sa.Connection, finished: StageFinished) -> None:
+def count_stage(connection: sa.Connection, finished: StageFinished) -> None:
     _add_time(connection, "stage", finished.stage, finished.seconds)
 
 
-def tally_outcome(connection: sa.Connection, job: Job) -> None:
+def count_outcome(connection: sa.Connection, job: Job) -> None:
     """In the transaction that ends the job, so that it counts exactly once."""
     _add(
         connection, ("outcome", job.status, job.error.code if job.error else "", job.verdict or "")
@@ -51,30 +51,32 @@ def unfinished_jobs(engine: sa.Engine) -> Counter[str]:
 
 
 def read_totals(engine: sa.Engine) -> dict[tuple[str, ...], Total]:
-    sums = sa.func.sum(tallies.c.amount), sa.func.sum(tallies.c.seconds)
+    sums = sa.func.sum(metric_rows.c.amount), sa.func.sum(metric_rows.c.seconds)
     with engine.connect() as connection:
-        rows = connection.execute(sa.select(tallies.c.series, *sums).group_by("series")).all()
+        rows = connection.execute(sa.select(metric_rows.c.series, *sums).group_by("series")).all()
     return {tuple(name.split("/")): Total(int(count), seconds) for name, count, seconds in rows}
 
 
-def fold_tallies(engine: sa.Engine) -> None:
+def fold_metrics(engine: sa.Engine) -> None:
     with engine.connect() as connection:
-        stored = connection.execute(sa.select(sa.func.count()).select_from(tallies)).scalar_one()
+        stored = connection.execute(
+            sa.select(sa.func.count()).select_from(metric_rows)
+        ).scalar_one()
     if stored <= _ROWS_KEPT:
         return
     # Two processes that fold at once take different rows.
-    free = sa.select(tallies.c.number).with_for_update(skip_locked=True).limit(_ROWS_PER_FOLD)
-    take = sa.delete(tallies).where(tallies.c.number.in_(free))
+    free = sa.select(metric_rows.c.number).with_for_update(skip_locked=True).limit(_ROWS_PER_FOLD)
+    take = sa.delete(metric_rows).where(metric_rows.c.number.in_(free))
     amounts: Counter[str] = Counter()
     times: defaultdict[str, float] = defaultdict(float)
     with writing(engine) as connection:
-        taken = take.returning(tallies.c.series, tallies.c.amount, tallies.c.seconds)
+        taken = take.returning(metric_rows.c.series, metric_rows.c.amount, metric_rows.c.seconds)
         for series, amount, seconds in connection.execute(taken).all():
             amounts[series] += amount
             times[series] += seconds
         if amounts:
             folded = [{"series": s, "amount": n, "seconds": times[s]} for s, n in amounts.items()]
-            connection.execute(sa.insert(tallies), folded)
+            connection.execute(sa.insert(metric_rows), folded)
 
 
 def _add_time(connection: sa.Connection, kind: str, label: str, seconds: float) -> None:
@@ -84,5 +86,5 @@ def _add_time(connection: sa.Connection, kind: str, label: str, seconds: float) 
 
 def _add(connection: sa.Connection, series: tuple[str, ...], seconds: float = 0) -> None:
     connection.execute(
-        sa.insert(tallies).values(series="/".join(series), amount=1, seconds=seconds)
+        sa.insert(metric_rows).values(series="/".join(series), amount=1, seconds=seconds)
     )

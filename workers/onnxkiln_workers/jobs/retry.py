@@ -14,7 +14,7 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
-def patiently(step: Callable[[], T], go_on: Callable[[], bool]) -> T:
+def retry_outages(step: Callable[[], T], go_on: Callable[[], bool]) -> T:
     """Repeat the step while what it needs is away, and `go_on` says so."""
     told = False
     while True:

@@ -6,7 +6,7 @@ from typing import Any, get_args
 
 from fastapi import Request, Response
 
-from onnxkiln.api.state import OpenHome
+from onnxkiln.api.state import Deployed
 from onnxkiln.dashboard import attachments, form
 from onnxkiln.dashboard.commands import submit_command
 from onnxkiln.dashboard.rendering import go_to, page_router, render
@@ -14,7 +14,7 @@ from onnxkiln_workers.contract.accuracy import DISTANCES, METRICS, RequestedPrec
 from onnxkiln_workers.contract.errors import KilnError
 from onnxkiln_workers.contract.graphs import PASS_NAMES
 from onnxkiln_workers.contract.task_names import TASKS
-from onnxkiln_workers.jobs.deployment import Home
+from onnxkiln_workers.jobs.deployment import Deployment
 from onnxkiln_workers.jobs.queue.heartbeats import living_workers
 
 PAGE_SIZE = 25
@@ -38,25 +38,25 @@ router = page_router()
 
 
 @router.get("/")
-def show_home(request: Request, home: OpenHome, edit: str = "", model: str = "") -> Response:
+def show_home(request: Request, deployment: Deployed, edit: str = "", model: str = "") -> Response:
     values = {**form.BLANK, "model_id": model} if model else form.BLANK
     if edit:
-        values = form.fill_form(home.jobs.get(edit).request)
-    return _page(request, home, values, replace(form.read_form(values), mistakes={}))
+        values = form.fill_form(deployment.jobs.get(edit).request)
+    return _page(request, deployment, values, replace(form.read_form(values), mistakes={}))
 
 
 @router.post("/")
-def submit(request: Request, home: OpenHome, sent: attachments.Posted) -> Response:
-    values, refusal = attachments.store(sent, home.jobs)
+def submit(request: Request, deployment: Deployed, sent: attachments.Posted) -> Response:
+    values, refusal = attachments.store(sent, deployment.jobs)
     submission = form.read_form(values)
     if refusal:
         submission = replace(submission, mistakes=submission.mistakes | {"files": refusal})
     elif submission.request:
         try:
-            return go_to(f"/ui/jobs/{home.jobs.submit(submission.request).id}")
+            return go_to(f"/ui/jobs/{deployment.jobs.submit(submission.request).id}")
         except KilnError as error:
             submission = replace(submission, mistakes=form.mistakes_in(error))
-    return _page(request, home, values, submission)
+    return _page(request, deployment, values, submission)
 
 
 @router.post("/ui/command")
@@ -71,14 +71,14 @@ def _command(request: Request, submission: form.Submission, files: Sequence[str]
 
 
 def _page(
-    request: Request, home: Home, values: form.Values, submission: form.Submission
+    request: Request, deployment: Deployment, values: form.Values, submission: form.Submission
 ) -> Response:
     query = request.query_params
     search, cursor = query.get("q", "").strip()[:200], query.get("cursor") or None
     shown = query.get("show", "") if query.get("show") in FILTERS else ""
     _, statuses, verdict = FILTERS[shown]
-    page = home.jobs.page(statuses, cursor, PAGE_SIZE, search=search, verdict=verdict)
-    upload, gone = attachments.kept(values, home.jobs)
+    page = deployment.jobs.page(statuses, cursor, PAGE_SIZE, search=search, verdict=verdict)
+    upload, gone = attachments.kept(values, deployment.jobs)
     mistakes = {"files": gone, **submission.mistakes} if gone else submission.mistakes
     return render(
         request,
@@ -86,8 +86,8 @@ def _page(
         values=values,
         mistakes=mistakes,
         upload=upload,
-        max_form_bytes=int(home.settings.max_samples_bytes),
-        max_text_bytes=int(home.settings.max_request_bytes),
+        max_form_bytes=int(deployment.settings.max_samples_bytes),
+        max_text_bytes=int(deployment.settings.max_request_bytes),
         unfolded=bool({*submission.body, *mistakes} - {"model_id"}),
         command=_command(request, submission),
         tasks=TASKS,
@@ -102,5 +102,5 @@ def _page(
         shown=shown,
         cursor=cursor,
         page=page,
-        workers=len(living_workers(home.engine)),
+        workers=len(living_workers(deployment.engine)),
     )

@@ -6,7 +6,7 @@ from typing import Any
 from fastapi import Request, Response
 from markupsafe import Markup
 
-from onnxkiln.api.state import Jobs, OpenHome
+from onnxkiln.api.state import Deployed, Jobs
 from onnxkiln.dashboard import findings, form
 from onnxkiln.dashboard.advice import advice_for
 from onnxkiln.dashboard.commands import download_commands, submit_command
@@ -14,7 +14,7 @@ from onnxkiln.dashboard.rendering import go_to, local_path, page_router, render
 from onnxkiln.dashboard.timeline import build_timeline
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.report import Report
-from onnxkiln_workers.jobs.db.overview import notable_events
+from onnxkiln_workers.jobs.db.listing import notable_events
 from onnxkiln_workers.jobs.queue.heartbeats import living_workers
 from onnxkiln_workers.reporting.candidates import plot_candidates
 from onnxkiln_workers.reporting.captions import shares
@@ -23,16 +23,16 @@ router = page_router()
 
 
 @router.get("/ui/jobs/{id}")
-def show_job(request: Request, home: OpenHome, id: str) -> Response:
-    job = home.jobs.get(id)
-    report = Report.model_validate_json(home.jobs.report(id)) if job.links.report else None
+def show_job(request: Request, deployment: Deployed, id: str) -> Response:
+    job = deployment.jobs.get(id)
+    report = Report.model_validate_json(deployment.jobs.report(id)) if job.links.report else None
     body = job.request.model_dump(mode="json", exclude_defaults=True)
     return render(
         request,
         "job.html",
         job=job,
-        timeline=build_timeline(job, notable_events(home.engine, id), datetime.now(UTC)),
-        workers=len(living_workers(home.engine)),
+        timeline=build_timeline(job, notable_events(deployment.engine, id), datetime.now(UTC)),
+        workers=len(living_workers(deployment.engine)),
         advice=job.error and advice_for(job.error.code),
         command=submit_command(request, body),
         download=job.links.artifact and download_commands(request, job),

@@ -4,10 +4,9 @@ import time
 
 from fastapi import Request, Response
 
-from onnxkiln.api import sessions
-from onnxkiln.api.auth import is_key
+from onnxkiln.api.auth import COOKIE, SESSION_SECONDS, is_key, new_session
 from onnxkiln.api.origins import own_names, require_same_origin
-from onnxkiln.api.state import OpenHome
+from onnxkiln.api.state import Deployed
 from onnxkiln.dashboard import form
 from onnxkiln.dashboard.rendering import go_to, local_path, page_router, render
 
@@ -15,23 +14,23 @@ router = page_router()
 
 
 @router.get("/ui/sign-in")
-def show_sign_in(request: Request, home: OpenHome, next: str = "") -> Response:
-    if not home.settings.api_keys:
+def show_sign_in(request: Request, deployment: Deployed, next: str = "") -> Response:
+    if not deployment.settings.api_keys:
         return go_to(local_path(next))
     return render(request, "sign_in.html", next=local_path(next), refused=False)
 
 
 @router.post("/ui/sign-in")
-def sign_in(request: Request, home: OpenHome, values: form.Posted) -> Response:
-    require_same_origin(request.method, request.headers, own_names(home.settings))
+def sign_in(request: Request, deployment: Deployed, values: form.Posted) -> Response:
+    require_same_origin(request.method, request.headers, own_names(deployment.settings))
     key, target = values.get("key", ""), local_path(values.get("next", ""))
-    if not is_key(key, home.settings.api_keys):
+    if not is_key(key, deployment.settings.api_keys):
         return render(request, "sign_in.html", 401, next=target, refused=True)
     response = go_to(target)
     response.set_cookie(
-        sessions.COOKIE,
-        sessions.new_session(key, time.time()),
-        max_age=sessions.LIFETIME_SECONDS,
+        COOKIE,
+        new_session(key, time.time()),
+        max_age=SESSION_SECONDS,
         httponly=True,
         # `Strict` would ask for the key again after each link from a pull request.
         samesite="lax",
@@ -42,8 +41,8 @@ def sign_in(request: Request, home: OpenHome, values: form.Posted) -> Response:
 
 
 @router.post("/ui/sign-out")
-def sign_out(request: Request, home: OpenHome) -> Response:
-    require_same_origin(request.method, request.headers, own_names(home.settings))
+def sign_out(request: Request, deployment: Deployed) -> Response:
+    require_same_origin(request.method, request.headers, own_names(deployment.settings))
     response = go_to("/ui/sign-in")
-    response.delete_cookie(sessions.COOKIE, httponly=True)
+    response.delete_cookie(COOKIE, httponly=True)
     return response

@@ -2,7 +2,7 @@
 
 from fastapi import Request, Response
 
-from onnxkiln.api.state import OpenHome
+from onnxkiln.api.state import Deployed
 from onnxkiln.dashboard.rendering import page_router, render
 from onnxkiln_workers.jobs.queue.heartbeats import list_workers
 
@@ -10,5 +10,5 @@ router = page_router()
 
 
 @router.get("/ui/workers")
-def show_workers(request: Request, home: OpenHome) -> Response:
-    return render(request, "workers.html", workers=list_workers(home.engine))
+def show_workers(request: Request, deployment: Deployed) -> Response:
+    return render(request, "workers.html", workers=list_workers(deployment.engine))

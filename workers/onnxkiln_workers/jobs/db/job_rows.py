@@ -15,7 +15,7 @@ from onnxkiln_workers.contract.job import UNFINISHED, Job, Links, Status, Status
 from onnxkiln_workers.contract.progress import Progress
 from onnxkiln_workers.jobs.db.database import clock, insert_new, take_turns
 from onnxkiln_workers.jobs.db.tables import discarded_artifacts, events, jobs, now
-from onnxkiln_workers.jobs.metrics import tally_outcome
+from onnxkiln_workers.jobs.metrics import count_outcome
 from onnxkiln_workers.jobs.notify import outbox
 from onnxkiln_workers.jobs.storage.artifacts import artifact_key
 
@@ -102,7 +102,7 @@ def change_status(connection: sa.Connection, row: Row, status: Status, **values:
             release_artifact(connection, artifact_key(attempt_id))
     job = announce(connection, row["id"], outward=status not in UNFINISHED)
     if job.finished:
-        tally_outcome(connection, job)
+        count_outcome(connection, job)
     return job
 
 

@@ -1,14 +1,18 @@
-"""Find jobs, a page at a time. Only a search by text reads more rows as more are stored."""
+"""Read jobs a page at a time, and a job's story in few events.
+
+Only a search by text reads more rows as more are stored.
+"""
 
 from collections.abc import Sequence
 
 import sqlalchemy as sa
+from pydantic import TypeAdapter
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.gates import Verdict
-from onnxkiln_workers.contract.job import Job, JobPage, Status
+from onnxkiln_workers.contract.job import Event, Job, JobPage, Status
 from onnxkiln_workers.jobs.db.job_rows import Row, as_job
-from onnxkiln_workers.jobs.db.tables import jobs
+from onnxkiln_workers.jobs.db.tables import events, jobs
 
 _SAME_RUN = jobs.alias()
 _PLACE_OF_RUN = sa.select(sa.func.min(_SAME_RUN.c.number)).where(
@@ -17,6 +21,8 @@ _PLACE_OF_RUN = sa.select(sa.func.min(_SAME_RUN.c.number)).where(
 _RUNS_AHEAD = sa.select(sa.func.count(jobs.c.run_id.distinct())).where(
     jobs.c.status == "queued", jobs.c.number < _PLACE_OF_RUN.scalar_subquery()
 )
+_MAX_EVENTS = 2000
+_EVENT: TypeAdapter[Event] = TypeAdapter(Event)
 
 
 def placed(connection: sa.Connection, row: Row) -> Job:
@@ -75,3 +81,17 @@ def _read_cursor(cursor: str) -> int:
             f"{cursor[:80]!r} is not a cursor. Give the value of `next` from the page before.",
         )
     return int(cursor)
+
+
+def notable_events(engine: sa.Engine, job_id: str) -> list[Event]:
+    """Every event but the downloads, of which a large model has thousands; of those, the last."""
+    its_own, download = events.c.job_id == job_id, events.c.type == "download"
+    last_download = sa.select(sa.func.max(events.c.id)).where(its_own, download).correlate(None)
+    query = (
+        sa.select(events.c.body)
+        .where(its_own, ~download | (events.c.id == last_download.scalar_subquery()))
+        .order_by(events.c.id.desc())
+        .limit(_MAX_EVENTS)
+    )
+    with engine.connect() as connection:
+        return [_EVENT.validate_json(body) for body in reversed(connection.scalars(query).all())]

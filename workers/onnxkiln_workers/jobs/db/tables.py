@@ -144,13 +144,13 @@ receipts = sa.Table(
     sa.Column("created_at", UtcTime, nullable=False),
 )
 
-# Storage and database share no transaction, so an artifact that must go is noted here first.
+# Backend and database share no transaction, so an artifact that must go is noted here first.
 discarded_artifacts = sa.Table(
     "discarded_artifacts", metadata, sa.Column("key", sa.String, primary_key=True)
 )
 
 # What `/metrics` adds up. Deleting a job takes nothing from it.
-tallies = sa.Table(
+metric_rows = sa.Table(
     "tallies",
     metadata,
     sa.Column("number", sa.Integer, primary_key=True),

@@ -22,12 +22,12 @@ log = logging.getLogger(__name__)
 
 @asynccontextmanager
 async def delivering(engine: sa.Engine, settings: Settings) -> AsyncIterator[None]:
-    courier = asyncio.create_task(_run(engine, settings))
+    sender = asyncio.create_task(_run(engine, settings))
     try:
         yield
     finally:
-        courier.cancel()
-        await asyncio.wait([courier])
+        sender.cancel()
+        await asyncio.wait([sender])
 
 
 async def _run(engine: sa.Engine, settings: Settings) -> None:

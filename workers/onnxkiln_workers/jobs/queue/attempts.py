@@ -26,8 +26,8 @@ from onnxkiln_workers.jobs.db.job_rows import (
     run_rows,
 )
 from onnxkiln_workers.jobs.db.tables import jobs
-from onnxkiln_workers.jobs.metrics import tally_stage
-from onnxkiln_workers.jobs.queue import outcomes as results
+from onnxkiln_workers.jobs.metrics import count_stage
+from onnxkiln_workers.jobs.queue import outcomes
 from onnxkiln_workers.jobs.queue.heartbeats import list_workers
 from onnxkiln_workers.jobs.submit.reuse import find_result, take_result
 from onnxkiln_workers.jobs.submit.source_ids import Listing, hash_folder, list_folder
@@ -68,7 +68,7 @@ class Attempt:
                     connection.execute(sa.update(jobs).where(this_job).values(stage=progress.stage))
                 add_event(connection, row["id"], progress)
             if isinstance(progress, StageFinished):
-                tally_stage(connection, progress)
+                count_stage(connection, progress)
 
     def succeed(self, report: Report, artifact_key: str) -> None:
         # What was built, which is not what was submitted if a branch or a file has changed since.
@@ -77,12 +77,12 @@ class Attempt:
             source = hash_folder(self.request.model_id, self.listing)
         with writing(self.engine) as connection:
             for row in self._served(connection, source, built=True):
-                results.succeed(connection, row, report, artifact_key, source=source)
+                outcomes.succeed(connection, row, report, artifact_key, source=source)
 
     def fail(self, error: ErrorInfo, report: Report | None = None) -> None:
         with writing(self.engine) as connection:
             for row in self._served(connection, report.source.commit if report else None):
-                results.fail(connection, row, error, report)
+                outcomes.fail(connection, row, error, report)
 
     def retry(self, error: ErrorInfo) -> None:
         """Queue the run again, or fail it with `error` if that was its last attempt."""
@@ -179,7 +179,7 @@ def _write_off(
             connection, row, Log(level="warning", message=f"{cause} The job will start again.")
         )
     else:
-        results.fail(connection, row, error, None)
+        outcomes.fail(connection, row, error, None)
 
 
 def _take_back(connection: sa.Connection, row: Row, notice: str, **values: Any) -> None:

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 
 from onnxkiln_workers.jobs.db.database import insert_new, writing
 from onnxkiln_workers.jobs.db.tables import discarded_artifacts, jobs
-from onnxkiln_workers.jobs.storage.backends import Checkpoint, Storage, StorageError
+from onnxkiln_workers.jobs.storage.backends import Backend, Checkpoint, StorageError
 
 # What a download holds in memory, and what one request to a bucket brings.
 _CHUNK_BYTES = 4 << 20
@@ -37,14 +37,14 @@ def pack(folder: Path, archive: Path, checkpoint: Callable[[], None]) -> None:
 
 @dataclass(frozen=True)
 class StoredFile:
-    storage: Storage
+    backend: Backend
     key: str
     size: int
     modified: datetime
 
     def open(self) -> BinaryIO:
         """It can seek, so a zip's entries are read without the rest."""
-        return self.storage.open(self.key, self.size)
+        return self.backend.open(self.key, self.size)
 
     def stream(self, start: int = 0, end: int | None = None) -> Iterator[bytes]:
         left = (self.size if end is None else end) - start
@@ -63,22 +63,22 @@ class StoredFile:
 
 @dataclass(frozen=True)
 class ArtifactStorage:
-    storage: Storage
+    backend: Backend
     engine: sa.Engine
 
     def put(self, key: str, file: Path, checkpoint: Checkpoint = lambda: None) -> None:
         """Take the file, which may be moved. A key is never used for another file."""
-        self.storage.put(key, file, checkpoint)
+        self.backend.put(key, file, checkpoint)
 
     def find(self, key: str) -> StoredFile | None:
-        entry = self.storage.entry(key)
-        return StoredFile(self.storage, key, entry.size, entry.modified) if entry else None
+        entry = self.backend.entry(key)
+        return StoredFile(self.backend, key, entry.size, entry.modified) if entry else None
 
     def keys(self) -> list[str]:
-        return self.storage.keys()
+        return self.backend.keys()
 
     def remove(self, key: str) -> None:
-        self.storage.remove(key)
+        self.backend.remove(key)
 
     def discard(self, key: str) -> None:
         """Remove the file unless a job names it: now, or when the storage is back."""

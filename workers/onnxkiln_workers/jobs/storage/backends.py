@@ -47,7 +47,7 @@ class Entry:
     modified: datetime
 
 
-class Storage(Protocol):
+class Backend(Protocol):
     @property
     def place(self) -> str:
         """For people: where the files are."""

@@ -13,12 +13,12 @@ import sqlalchemy as sa
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.jobs.db.database import insert_new, writing
 from onnxkiln_workers.jobs.db.tables import storage_marks
-from onnxkiln_workers.jobs.storage.backends import Bucket, Storage, StorageError
+from onnxkiln_workers.jobs.storage.backends import Backend, Bucket, StorageError
 
 MARK_PREFIX = "onnxkiln-mark-"
 
 
-def require_usable(storage: Storage, engine: sa.Engine, shared: bool) -> None:
+def require_usable(storage: Backend, engine: sa.Engine, shared: bool) -> None:
     name = MARK_PREFIX + uuid.uuid4().hex[:12]
     try:
         with tempfile.TemporaryDirectory() as folder:

@@ -24,7 +24,7 @@ from onnxkiln_workers.samples import Samples, id_of, read_uploads
 @dataclass(frozen=True)
 class Uploads:
     engine: sa.Engine
-    storage: ArtifactStorage
+    artifacts: ArtifactStorage
     settings: Settings
 
     def add(self, files: Sequence[tuple[str, bytes]]) -> Upload:
@@ -38,7 +38,7 @@ class Uploads:
         )
         with writing(self.engine) as connection:
             known = _touch(connection, upload.id)
-        if known and self.storage.find(known["key"]):
+        if known and self.artifacts.find(known["key"]):
             return upload
         # A new key each time: the removal of an expired copy may still be under way.
         key = f"samples-{upload.id[:16]}-{uuid.uuid4().hex[:8]}.zip"
@@ -50,7 +50,7 @@ class Uploads:
                 note = {"id": key, "key": key, "used_at": clock(connection)}
                 connection.execute(sa.insert(uploads).values(upload.model_dump() | note))
             try:
-                self.storage.put(key, file)
+                self.artifacts.put(key, file)
             except Exception:  # Else each try during an outage would count towards the total size.
                 with writing(self.engine) as connection:
                     connection.execute(sa.delete(uploads).where(uploads.c.id == key))
@@ -69,7 +69,7 @@ class Uploads:
         return Upload.model_validate(dict(self._row(upload_id)))
 
     def fetch(self, upload_id: str, target: Path, checkpoint: Checkpoint = lambda: None) -> Path:
-        file = self.storage.find(self._row(upload_id)["key"])
+        file = self.artifacts.find(self._row(upload_id)["key"])
         if file is None:
             raise _not_found(upload_id)
         file.save(target, checkpoint)

@@ -27,7 +27,7 @@ from onnxkiln_workers.jobs.db.job_rows import (
     lock_recipe,
 )
 from onnxkiln_workers.jobs.db.tables import events, jobs, reports
-from onnxkiln_workers.jobs.queue import outcomes as results
+from onnxkiln_workers.jobs.queue import outcomes
 from onnxkiln_workers.jobs.storage.artifacts import ArtifactStorage
 
 
@@ -93,7 +93,7 @@ def take_result(connection: sa.Connection, row: Row, result: Row) -> None:
     origin = result["reused_from"] or result["id"]
     body = connection.execute(sa.select(reports.c.body).where(reports.c.job_id == result["id"]))
     add_event(connection, row["id"], Log(message=f"Reusing the result of job {origin}."))
-    results.succeed(
+    outcomes.succeed(
         connection,
         row,
         Report.model_validate_json(body.scalar_one()),

@@ -23,7 +23,7 @@ from onnxkiln_workers.contract.model_id import is_local
 from onnxkiln_workers.contract.request import OptimizeRequest
 
 # GitHub waits 10 s for the answer to a webhook.
-PATIENCE_SECONDS = 3.0
+LOOKUP_SECONDS = 3.0
 # Far more than a model has. It also ends a walk through links that form a loop.
 _MAX_ENTRIES = 10_000
 # File times move in ticks of up to 2 s, so a second write within one leaves no trace in them.
@@ -48,7 +48,7 @@ def identify(requests: Sequence[OptimizeRequest]) -> list[str | None]:
     lookups = [
         _in_background(_identify, request.model_id, request.revision) for request in requests
     ]
-    wait(lookups, PATIENCE_SECONDS)
+    wait(lookups, LOOKUP_SECONDS)
     return [lookup.result() if lookup.done() else None for lookup in lookups]
 
 
@@ -90,7 +90,7 @@ def _identify(model_id: str, revision: str | None) -> str | None:
     if revision and re.fullmatch(r"[0-9a-f]{40}", revision):
         return revision
     api = hf.HfApi(endpoint=os.environ.get("HF_ENDPOINT", "").rstrip("/") or None)
-    return api.model_info(model_id, revision=revision, timeout=PATIENCE_SECONDS).sha or None
+    return api.model_info(model_id, revision=revision, timeout=LOOKUP_SECONDS).sha or None
 
 
 @lru_cache(_REMEMBERED_FOLDERS)

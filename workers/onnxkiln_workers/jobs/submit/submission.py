@@ -31,8 +31,7 @@ from onnxkiln_workers.jobs.queue.heartbeats import list_workers, require_worker_
 from onnxkiln_workers.jobs.storage.backends import StorageError
 from onnxkiln_workers.jobs.storage.uploads import Uploads, use_upload
 from onnxkiln_workers.jobs.submit import reuse
-from onnxkiln_workers.jobs.submit.limits import check_limits
-from onnxkiln_workers.jobs.submit.model_roots import admit
+from onnxkiln_workers.jobs.submit.admission import admit, check_limits
 from onnxkiln_workers.jobs.submit.source_ids import identify
 from onnxkiln_workers.samples import from_request
 
@@ -106,7 +105,7 @@ class Intake:
             builders = {one.kind(provider) for one in workers if provider in one.providers}
             if not request.force:
                 with suppress(StorageError):  # It is away, which does not lose what it holds.
-                    reuse.forget_lost_results(self.engine, self.uploads.storage, recipe, source)
+                    reuse.forget_lost_results(self.engine, self.uploads.artifacts, recipe, source)
             identities.append(_Identity(recipe, source, builders))
         return identities
 

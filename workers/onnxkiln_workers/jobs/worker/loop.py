@@ -14,19 +14,18 @@ from pathlib import Path
 from onnxkiln_workers.contract.abilities import Abilities
 from onnxkiln_workers.contract.settings import Settings
 from onnxkiln_workers.jobs.db.database import OUTAGE
-from onnxkiln_workers.jobs.deployment import Home, open_home
-from onnxkiln_workers.jobs.metrics import fold_tallies
+from onnxkiln_workers.jobs.deployment import Deployment, open_deployment
+from onnxkiln_workers.jobs.metrics import fold_metrics
 from onnxkiln_workers.jobs.queue.heartbeats import HEARTBEAT_SECONDS, beat, sign_off
 from onnxkiln_workers.jobs.queue.reconcile import (
-    WORKER_PREFIX,
     deliver_again,
     follow_up_deliveries,
     reconcile,
 )
 from onnxkiln_workers.jobs.retry import in_short
 from onnxkiln_workers.jobs.storage.retention import enforce_retention
+from onnxkiln_workers.jobs.storage.scratch import WORKER_PREFIX, claimed_folder
 from onnxkiln_workers.jobs.worker.child import find_abilities
-from onnxkiln_workers.jobs.worker.claims import claimed_folder
 from onnxkiln_workers.jobs.worker.model_cache import prune_model_cache
 from onnxkiln_workers.jobs.worker.runner import run_job
 
@@ -50,20 +49,24 @@ def run_worker(
         signal.signal(number, lambda *_: threading.Thread(target=stopping.set).start())
     worker_id = uuid.uuid4().hex[:12]
     with (
-        open_home(settings) as home,
-        claimed_folder(home.workers / (WORKER_PREFIX + worker_id)) as folder,
+        open_deployment(settings) as deployment,
+        claimed_folder(deployment.workers / (WORKER_PREFIX + worker_id)) as folder,
     ):
         abilities = find_abilities()
-        pulse = _Pulse(home, worker_id, abilities, folder)
-        run = partial(run_job, home, worker_id, stopping)
+        pulse = _Pulse(deployment, worker_id, abilities, folder)
+        run = partial(run_job, deployment, worker_id, stopping)
         with pulse.beating():
             providers = abilities.providers
-            with home.queue.delivering(worker_id, providers, run, partial(deliver_again, home)):
-                log.info("Worker %s is ready, for %s, on %s", worker_id, "+".join(providers), home)
+            with deployment.queue.delivering(
+                worker_id, providers, run, partial(deliver_again, deployment)
+            ):
+                log.info(
+                    "Worker %s is ready, for %s, on %s", worker_id, "+".join(providers), deployment
+                )
                 ready()
-                _keep_house(home, worker_id, pulse, stopping)
+                _keep_house(deployment, worker_id, pulse, stopping)
             with _outlasting("Handing back"):
-                follow_up_deliveries(home)
+                follow_up_deliveries(deployment)
     log.info("Worker %s has stopped.", worker_id)
     _leave_regardless()
 
@@ -78,8 +81,10 @@ def _leave_regardless() -> None:
 class _Pulse:
     """On a thread of its own, so that a slow storage or disk is not taken for a death."""
 
-    def __init__(self, home: Home, worker_id: str, abilities: Abilities, folder: Path) -> None:
-        self._engine, self._id, self._abilities = home.engine, worker_id, abilities
+    def __init__(
+        self, deployment: Deployment, worker_id: str, abilities: Abilities, folder: Path
+    ) -> None:
+        self._engine, self._id, self._abilities = deployment.engine, worker_id, abilities
         self._folder = folder
         self._since = self._last = time.monotonic()
 
@@ -118,21 +123,23 @@ class _Pulse:
             os.utime(self._folder)  # A container's health check reads this.
 
 
-def _keep_house(home: Home, worker_id: str, pulse: _Pulse, stopping: threading.Event) -> None:
+def _keep_house(
+    deployment: Deployment, worker_id: str, pulse: _Pulse, stopping: threading.Event
+) -> None:
     chores_due = time.monotonic()
     while not stopping.is_set():
         if time.monotonic() >= chores_due:
             chores_due = time.monotonic() + _CHORE_SECONDS
             with _outlasting("Looking after the queue"):
-                home.queue.end_stranded(worker_id)
+                deployment.queue.end_stranded(worker_id)
             with _outlasting("Retention"):
-                enforce_retention(home.engine, home.settings)
+                enforce_retention(deployment.engine, deployment.settings)
             with _outlasting("Folding the metrics"):
-                fold_tallies(home.engine)
+                fold_metrics(deployment.engine)
             with _outlasting("Pruning the model cache"):
-                prune_model_cache(home.settings)
+                prune_model_cache(deployment.settings)
         with _outlasting("Housekeeping"):
-            reconcile(home, judge_silence=pulse.steady)
+            reconcile(deployment, judge_silence=pulse.steady)
         stopping.wait(HEARTBEAT_SECONDS)
 
 

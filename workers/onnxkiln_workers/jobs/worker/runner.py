@@ -12,35 +12,37 @@ from typing import TypeVar
 from onnxkiln_workers.contract.errors import ErrorCode, ErrorInfo, KilnError
 from onnxkiln_workers.contract.orders import Failed, Optimized, OptimizeOrder
 from onnxkiln_workers.jobs.db.database import OUTAGE
-from onnxkiln_workers.jobs.deployment import Home
+from onnxkiln_workers.jobs.deployment import Deployment
 from onnxkiln_workers.jobs.logs import job_context
 from onnxkiln_workers.jobs.queue.attempts import Attempt, Superseded, begin_attempt
-from onnxkiln_workers.jobs.queue.reconcile import SCRATCH_PREFIX
-from onnxkiln_workers.jobs.retry import patiently
+from onnxkiln_workers.jobs.retry import retry_outages
 from onnxkiln_workers.jobs.storage.artifacts import artifact_key, pack
-from onnxkiln_workers.jobs.submit.model_roots import admit
+from onnxkiln_workers.jobs.storage.scratch import SCRATCH_PREFIX, claimed_folder
+from onnxkiln_workers.jobs.submit.admission import admit
 from onnxkiln_workers.jobs.worker.child import Killed, log_tail, run_in_child
-from onnxkiln_workers.jobs.worker.claims import claimed_folder
 from onnxkiln_workers.jobs.worker.watch import Stopping, Watch
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
-def run_job(home: Home, worker_id: str, stopping: threading.Event, job_id: str) -> None:
+def run_job(deployment: Deployment, worker_id: str, stopping: threading.Event, job_id: str) -> None:
     def write(step: Callable[[], T]) -> T:
-        return patiently(step, go_on=lambda: not stopping.is_set())
+        return retry_outages(step, go_on=lambda: not stopping.is_set())
 
     if stopping.is_set():
         return
-    attempt = write(partial(begin_attempt, home.engine, job_id, worker_id))
+    attempt = write(partial(begin_attempt, deployment.engine, job_id, worker_id))
     if attempt is None:
         return
-    job_id, watch = attempt.job_id, Watch(attempt, stopping, home.settings.job_timeout_seconds)
+    job_id, watch = (
+        attempt.job_id,
+        Watch(attempt, stopping, deployment.settings.job_timeout_seconds),
+    )
     with job_context(job_id):
         log.info("Job %s started: %s", job_id, attempt.request.model_id)
         try:
-            result = _work(home, attempt, watch)
+            result = _work(deployment, attempt, watch)
             write(watch.flush)
             write(partial(_conclude, attempt, result))
         except Stopping:
@@ -48,30 +50,32 @@ def run_job(home: Home, worker_id: str, stopping: threading.Event, job_id: str) 
                 attempt.hand_back()
                 log.info("Job %s was handed back to the queue.", job_id)
         except Superseded:
-            write(partial(home.artifacts.discard, artifact_key(attempt.id)))
+            write(partial(deployment.artifacts.discard, artifact_key(attempt.id)))
             log.info("Job %s was cancelled or taken over; its work is dropped.", job_id)
 
 
-def _work(home: Home, attempt: Attempt, watch: Watch) -> Optimized | Failed:
+def _work(deployment: Deployment, attempt: Attempt, watch: Watch) -> Optimized | Failed:
     try:
         # The scratch folder is gone before the job is seen to have ended.
-        with claimed_folder(home.scratch / f"{SCRATCH_PREFIX}{attempt.id}") as scratch:
-            return _build(home, attempt, scratch, watch)
+        with claimed_folder(deployment.scratch / f"{SCRATCH_PREFIX}{attempt.id}") as scratch:
+            return _build(deployment, attempt, scratch, watch)
     except (Superseded, Stopping):
         raise
     except Exception as error:
         return Failed(error=_explain(error, attempt.job_id))
 
 
-def _build(home: Home, attempt: Attempt, scratch: Path, watch: Watch) -> Optimized | Failed:
+def _build(
+    deployment: Deployment, attempt: Attempt, scratch: Path, watch: Watch
+) -> Optimized | Failed:
     # Again: a link may have changed while the job waited.
-    request = admit(attempt.request, home.settings.model_roots)
+    request = admit(attempt.request, deployment.settings.model_roots)
     order = OptimizeOrder(request=request, output=scratch / "artifact", scratch=scratch / "work")
     order.scratch.mkdir()
     if isinstance(request.samples, str):
-        fetch, file = home.jobs.uploads.fetch, scratch / "samples.zip"
+        fetch, file = deployment.jobs.uploads.fetch, scratch / "samples.zip"
         order.samples = watch.transfer(partial(fetch, request.samples, file, watch.checkpoint))
-    memory = home.settings.job_memory_bytes
+    memory = deployment.settings.job_memory_bytes
     result = run_in_child(order, scratch, watch.record, watch.checkpoint, memory_bytes=memory)
     # Also after a failure. A service manager signals every process at once: then the child's
     # death is no crash.
@@ -83,7 +87,9 @@ def _build(home: Home, attempt: Attempt, scratch: Path, watch: Watch) -> Optimiz
     assert isinstance(result, Optimized)
     archive = scratch / "artifact.zip"
     pack(order.output, archive, watch.checkpoint)
-    watch.transfer(partial(home.artifacts.put, artifact_key(attempt.id), archive, watch.checkpoint))
+    watch.transfer(
+        partial(deployment.artifacts.put, artifact_key(attempt.id), archive, watch.checkpoint)
+    )
     return result
 
 

@@ -10,10 +10,10 @@ from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.progress import Progress
 from onnxkiln_workers.jobs.db.database import OUTAGE
 from onnxkiln_workers.jobs.queue.attempts import Attempt
-from onnxkiln_workers.jobs.retry import PAUSE_SECONDS, patiently
+from onnxkiln_workers.jobs.retry import PAUSE_SECONDS, retry_outages
 
 # A finished artifact is worth a long wait, but a storage that stays away must come to light.
-_STORAGE_PATIENCE_SECONDS = 600
+_STORAGE_RETRY_SECONDS = 600
 
 T = TypeVar("T")
 
@@ -54,13 +54,13 @@ class Watch:
         """Carry out a step that needs the storage, waiting for it within the job's time."""
         # Just short of the job's limit, so that the error names the storage.
         last_try = self._deadline - 2 * PAUSE_SECONDS
-        until = min(time.monotonic() + _STORAGE_PATIENCE_SECONDS, last_try)
+        until = min(time.monotonic() + _STORAGE_RETRY_SECONDS, last_try)
 
         def go_on() -> bool:
             self._consult()
             return time.monotonic() < until
 
-        return patiently(step, go_on)
+        return retry_outages(step, go_on)
 
     def _consult(self) -> None:
         if time.monotonic() >= self._next_try:

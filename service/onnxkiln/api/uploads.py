@@ -1,4 +1,4 @@
-"""The `/samples` routes: users' files for calibration and the accuracy check."""
+"""The `/samples` and `/models` routes: users' files, which a request then names by an id."""
 
 from fastapi import APIRouter, Request, Response
 from fastapi.concurrency import run_in_threadpool
@@ -77,7 +77,7 @@ class _WholeForm(MultiPartParser):
 
 async def read_multipart(request: Request) -> tuple[list[tuple[str, str]], list[tuple[str, bytes]]]:
     """The form's fields with their values, and its files' names with their contents."""
-    settings: Settings = request.app.state.home.settings
+    settings: Settings = request.app.state.deployment.settings
     parser = _WholeForm(
         request.headers,
         stream_body(request, "max_samples_bytes"),  # type: ignore[arg-type]

@@ -11,6 +11,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+# The data folder may be one that the user keeps other things in; only these names are ours.
+SCRATCH_PREFIX = "onnxkiln-job-"
+WORKER_PREFIX = "onnxkiln-worker-"
+
 
 @contextmanager
 def claimed_folder(folder: Path) -> Iterator[Path]:
