@@ -8,13 +8,6 @@ from pathlib import Path
 
 from onnxkiln.cli.failures import WrongUsage
 from onnxkiln.cli.staging import real_path
-from onnxkiln.cli.summary import (
-    candidate_cells,
-    fallback_lines,
-    layer_lines,
-    parity_lines,
-    reuse_lines,
-)
 from onnxkiln.cli.text import printable, size
 from onnxkiln_workers.contract.accuracy import Accuracy
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
@@ -22,6 +15,13 @@ from onnxkiln_workers.contract.gates import GateResult
 from onnxkiln_workers.contract.measurements import Benchmark
 from onnxkiln_workers.contract.report import Report
 from onnxkiln_workers.reporting.captions import allowed, basis, gain, measured
+from onnxkiln_workers.reporting.summary import (
+    candidate_cells,
+    fallback_lines,
+    layer_lines,
+    parity_lines,
+    reuse_lines,
+)
 
 # GitHub refuses a comment of over 65,536 characters.
 _MAX_LISTED, _MAX_TEXT = 10, 600

@@ -9,7 +9,6 @@ from onnxkiln.cli.markdown import check_destination, render, write_markdown
 from onnxkiln.cli.output_folder import publish, replaceable_entries
 from onnxkiln.cli.progress import showing_progress
 from onnxkiln.cli.results import missed_gates, print_report, raise_failure
-from onnxkiln.cli.sample_files import samples_path
 from onnxkiln.cli.staging import (
     ignore_interruptions,
     real_path,
@@ -17,6 +16,7 @@ from onnxkiln.cli.staging import (
     sweep_staging,
     writing_to,
 )
+from onnxkiln.cli.uploads import samples_path
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.gates import verdict_of
 from onnxkiln_workers.contract.orders import Failed, Optimized, OptimizeOrder

@@ -6,11 +6,11 @@ from typing import NoReturn
 
 import typer
 
-from onnxkiln.cli.summary import summarize
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.gates import GateResult
 from onnxkiln_workers.contract.orders import Failed
 from onnxkiln_workers.contract.report import Report, RewriteReport
+from onnxkiln_workers.reporting.summary import summarize
 
 
 def print_report(

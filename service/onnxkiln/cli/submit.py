@@ -18,7 +18,6 @@ from onnxkiln.cli.markdown import check_destination, render, write_markdown
 from onnxkiln.cli.output_folder import publish, replaceable_entries
 from onnxkiln.cli.progress import showing_progress
 from onnxkiln.cli.results import missed_gates
-from onnxkiln.cli.sample_files import upload_or_id
 from onnxkiln.cli.staging import (
     ignore_interruptions,
     real_path,
@@ -26,14 +25,15 @@ from onnxkiln.cli.staging import (
     sweep_staging,
     writing_to,
 )
-from onnxkiln.cli.summary import summarize, summarize_gates
 from onnxkiln.cli.unpacking import unpack
+from onnxkiln.cli.uploads import upload_or_id
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.progress import Log
 from onnxkiln_workers.contract.report import Report
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.contract.urls import parse_base_url
 from onnxkiln_workers.contract.validation import validate
+from onnxkiln_workers.reporting.summary import summarize, summarize_gates
 
 
 @dataclass

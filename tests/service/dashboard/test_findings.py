@@ -2,9 +2,9 @@
 
 import pytest
 
-from onnxkiln.dashboard.findings import headline
 from onnxkiln.dashboard.pages.compare import shared_workloads
 from onnxkiln.dashboard.pages.history import Axis
+from onnxkiln_workers.reporting.findings import headline
 from tests.service.dashboard.staged import a_report
 
 

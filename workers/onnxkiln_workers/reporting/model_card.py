@@ -8,8 +8,8 @@ import yaml
 
 from onnxkiln_workers.contract.measurements import Benchmark
 from onnxkiln_workers.contract.report import Report
-from onnxkiln_workers.reporting.candidates import plot_candidates
 from onnxkiln_workers.reporting.captions import gain
+from onnxkiln_workers.reporting.charts import plot_candidates
 from onnxkiln_workers.reporting.markdown import plain, table
 from onnxkiln_workers.reporting.precision_sections import PLOT_FILE, precision_sections
 

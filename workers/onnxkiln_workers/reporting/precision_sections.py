@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from onnxkiln_workers.contract.accuracy import Accuracy, Layer
 from onnxkiln_workers.contract.report import Candidate, Report
-from onnxkiln_workers.reporting.candidates import plot_candidates
 from onnxkiln_workers.reporting.captions import (
     METRIC_LABELS,
     allowed,
@@ -14,6 +13,7 @@ from onnxkiln_workers.reporting.captions import (
     outcome,
     shares,
 )
+from onnxkiln_workers.reporting.charts import plot_candidates
 from onnxkiln_workers.reporting.markdown import table
 
 PLOT_FILE = "candidates.svg"

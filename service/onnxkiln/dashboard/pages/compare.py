@@ -7,12 +7,12 @@ from typing import Annotated, Any
 from fastapi import Query, Request, Response
 
 from onnxkiln.api.state import Jobs
-from onnxkiln.dashboard import findings
 from onnxkiln.dashboard.rendering import page_router, render
 from onnxkiln_workers.contract.accuracy import Metric, MetricResult
 from onnxkiln_workers.contract.job import Job
 from onnxkiln_workers.contract.measurements import Interval, WorkloadResult
 from onnxkiln_workers.contract.report import Report
+from onnxkiln_workers.reporting import findings
 
 _CHOICES = 100
 

@@ -7,7 +7,7 @@ from fastapi import Request, Response
 from markupsafe import Markup
 
 from onnxkiln.api.state import Deployed, Jobs
-from onnxkiln.dashboard import findings, form
+from onnxkiln.dashboard import form
 from onnxkiln.dashboard.advice import advice_for
 from onnxkiln.dashboard.commands import download_commands, submit_command
 from onnxkiln.dashboard.rendering import go_to, local_path, page_router, render
@@ -16,8 +16,9 @@ from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.report import Report
 from onnxkiln_workers.jobs.db.listing import notable_events
 from onnxkiln_workers.jobs.queue.heartbeats import living_workers
-from onnxkiln_workers.reporting.candidates import plot_candidates
+from onnxkiln_workers.reporting import findings
 from onnxkiln_workers.reporting.captions import shares
+from onnxkiln_workers.reporting.charts import plot_candidates
 
 router = page_router()
 

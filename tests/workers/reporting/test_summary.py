@@ -3,9 +3,9 @@
 import pytest
 
 from onnxkiln.cli.markdown import render
-from onnxkiln.cli.summary import summarize
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
-from tests.service.cli.lower_precision import lowered_report
+from onnxkiln_workers.reporting.summary import summarize
+from tests.workers.reporting.lower_precision import lowered_report
 
 SHOWN = {
     "terminal": lambda report: summarize(report, None, reused_from="first"),

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from onnxkiln_workers.reporting.candidates import plot_candidates
 from onnxkiln_workers.reporting.captions import measured
+from onnxkiln_workers.reporting.charts import plot_candidates
 from tests.lowered import candidate, result
 
 

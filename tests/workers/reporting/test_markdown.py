@@ -8,8 +8,8 @@ from onnxkiln.cli.markdown import render
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.gates import Gates
 from onnxkiln_workers.jobs.gates import judge
-from tests.service.cli.lower_precision import lowered_report
 from tests.service.scripted.scripted_figures import attention, benchmark, report
+from tests.workers.reporting.lower_precision import lowered_report
 
 
 def rendered(text):
