@@ -8,8 +8,8 @@ from contextlib import contextmanager
 
 import typer
 
-from onnxkiln.cli.text import printable
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
+from onnxkiln_workers.reporting.captions import printable
 
 FAILED = 1
 WRONG_USAGE = 2

@@ -5,16 +5,22 @@ from pathlib import Path
 from typing import Any
 
 from onnxkiln.cli.failures import checking_usage
-from onnxkiln.cli.markdown import check_destination, render, write_markdown
-from onnxkiln.cli.output_folder import publish, replaceable_entries
-from onnxkiln.cli.progress import showing_progress
-from onnxkiln.cli.results import missed_gates, print_report, raise_failure
-from onnxkiln.cli.staging import (
+from onnxkiln.cli.output_folder import (
     ignore_interruptions,
+    publish,
     real_path,
+    replaceable_entries,
     staging_folder,
     sweep_staging,
     writing_to,
+)
+from onnxkiln.cli.progress import showing_progress
+from onnxkiln.cli.results import (
+    check_destination,
+    missed_gates,
+    print_report,
+    raise_failure,
+    write_markdown,
 )
 from onnxkiln.cli.uploads import samples_path
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
@@ -25,6 +31,7 @@ from onnxkiln_workers.contract.settings import load_settings
 from onnxkiln_workers.contract.validation import validate
 from onnxkiln_workers.jobs.gates import judge
 from onnxkiln_workers.jobs.worker.child import run_in_child
+from onnxkiln_workers.reporting.markdown import render
 from onnxkiln_workers.samples import read_samples, save
 
 

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.text import Text
 
-from onnxkiln.cli.text import printable, size
 from onnxkiln_workers.contract.progress import (
     Download,
     Emit,
@@ -15,6 +14,7 @@ from onnxkiln_workers.contract.progress import (
     StageFinished,
     StageStarted,
 )
+from onnxkiln_workers.reporting.captions import printable, size
 
 
 @contextmanager

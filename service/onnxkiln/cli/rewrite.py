@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from onnxkiln.cli.failures import checking_usage
+from onnxkiln.cli.output_folder import ignore_interruptions, real_path, staging_folder, writing_to
 from onnxkiln.cli.progress import showing_progress
 from onnxkiln.cli.results import print_report, raise_failure
-from onnxkiln.cli.staging import ignore_interruptions, real_path, staging_folder, writing_to
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.orders import Failed, RewriteOrder
 from onnxkiln_workers.contract.validation import validate

@@ -14,17 +14,17 @@ from pydantic import ValidationError
 
 from onnxkiln.cli.client import Client, RemoteJob, connect
 from onnxkiln.cli.failures import checking_usage
-from onnxkiln.cli.markdown import check_destination, render, write_markdown
-from onnxkiln.cli.output_folder import publish, replaceable_entries
-from onnxkiln.cli.progress import showing_progress
-from onnxkiln.cli.results import missed_gates
-from onnxkiln.cli.staging import (
+from onnxkiln.cli.output_folder import (
     ignore_interruptions,
+    publish,
     real_path,
+    replaceable_entries,
     staging_folder,
     sweep_staging,
     writing_to,
 )
+from onnxkiln.cli.progress import showing_progress
+from onnxkiln.cli.results import check_destination, missed_gates, write_markdown
 from onnxkiln.cli.unpacking import unpack
 from onnxkiln.cli.uploads import upload_or_id
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
@@ -33,7 +33,8 @@ from onnxkiln_workers.contract.report import Report
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.contract.urls import parse_base_url
 from onnxkiln_workers.contract.validation import validate
-from onnxkiln_workers.reporting.summary import summarize, summarize_gates
+from onnxkiln_workers.reporting.markdown import render
+from onnxkiln_workers.reporting.summary import summarize
 
 
 @dataclass
@@ -120,10 +121,8 @@ def _see_through(client: Client, job_id: str, got: _Progress) -> KilnError | Non
 def _print(
     job: RemoteJob, report: Report | None, files: Path | None, as_json: bool, waited: bool
 ) -> None:
-    if report:
+    if report or (job.gates and waited):
         typer.echo(summarize(report, files, job.gates, job.reused_from), err=as_json)
-    elif job.gates and waited:
-        typer.echo(summarize_gates(job.gates), err=as_json)
     if as_json:
         typer.echo(json.dumps(json.loads(job.text), indent=2))
     elif not waited or job.finished_at is None:  # A reused job has ended when it is made.

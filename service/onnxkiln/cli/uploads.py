@@ -6,7 +6,7 @@ import re
 import zipfile
 from pathlib import Path
 
-from onnxkiln.cli.text import size
+from onnxkiln_workers.reporting.captions import size
 from onnxkiln_workers.samples.folders import files_in, reading
 from onnxkiln_workers.samples.refusals import invalid
 from onnxkiln_workers.samples.value import NamedFile

@@ -4,14 +4,11 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
 
-from onnxkiln.cli.text import size
-from onnxkiln_workers.contract.accuracy import Metric
 from onnxkiln_workers.contract.job import Job
-from onnxkiln_workers.contract.measurements import Interval
 from onnxkiln_workers.contract.request import Workload
-from onnxkiln_workers.reporting.captions import METRIC_LABELS, allowed, basis, measured, outcome
+from onnxkiln_workers.reporting import captions
+from onnxkiln_workers.reporting.captions import plural
 
-TIMES = "\N{MULTIPLICATION SIGN}"
 MINUS = "\N{MINUS SIGN}"
 NOTHING = "\N{EN DASH}"
 
@@ -24,17 +21,8 @@ def number(value: float | None) -> str:
     return f"{value:,.{decimals}f}"
 
 
-def ratio(value: float) -> str:
-    return f"{value:.2f}{TIMES}"
-
-
-def trend(speedup: Interval) -> str:
-    """A difference counts only when its whole interval lies on one side of 1."""
-    return "good" if speedup.low > 1 else "bad" if speedup.high < 1 else "even"
-
-
 def scientific(value: float | None) -> str:
-    return NOTHING if value is None else f"{value:.1e}".replace("e-0", "e-") if value else "0"
+    return NOTHING if value is None else captions.scientific(value)
 
 
 def change(after: float, before: float) -> str:
@@ -80,10 +68,6 @@ def shape(workload: Workload) -> str:
     return f"{len(lengths)} rows of {tokens}{cache}" if len(lengths) > 1 else tokens + cache
 
 
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def share(value: float, whole: float) -> str:
     """A length in an SVG chart, in percent of its width."""
     return f"{min(max(value / whole, 0), 1):.2%}" if whole else "0%"
@@ -93,20 +77,14 @@ def short_name(model_id: str) -> str:
     return model_id.rpartition("/")[2]
 
 
-def metric_label(metric: Metric) -> str:
-    return METRIC_LABELS[metric]
-
-
-def metric_in_sentence(metric: Metric) -> str:
-    label = METRIC_LABELS[metric]
-    return label if label[1].isupper() else label.lower()
-
-
+_OWN = (number, scientific, change, signed, share, duration, run_time, ago, shape, short_name)
+_CAPTIONS = (
+    "allowed artifact_bytes basis device measured metric_in_sentence outcome parity_stage plural "
+    "ratio reference size span task_and_precision trend"
+)
 FILTERS: dict[str, Callable[..., Any]] = {
-    function.__name__: function
-    for function in (
-        *(number, ratio, trend, scientific, change, signed, size, share),
-        *(duration, run_time, ago, shape, plural, short_name),
-        *(metric_label, metric_in_sentence, measured, allowed, basis, outcome),
-    )
-} | {"count": "{:,}".format}
+    **{function.__name__: function for function in _OWN},
+    **{name: getattr(captions, name) for name in _CAPTIONS.split()},
+    "metric_label": captions.METRIC_LABELS.get,
+    "count": "{:,}".format,
+}

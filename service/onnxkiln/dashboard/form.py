@@ -10,12 +10,12 @@ from urllib.parse import parse_qsl
 from fastapi import Depends, Request
 
 from onnxkiln.api.bodies import read_body
-from onnxkiln.dashboard.figures import plural
 from onnxkiln_workers.contract.accuracy import METRICS
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.graphs import PASS_NAMES
 from onnxkiln_workers.contract.request import OptimizeRequest, Workload
 from onnxkiln_workers.contract.validation import InvalidInput, validate
+from onnxkiln_workers.reporting.captions import plural
 
 Values = Mapping[str, str]
 

@@ -3,7 +3,7 @@
 import pytest
 
 from onnxkiln.dashboard.pages.compare import shared_workloads
-from onnxkiln.dashboard.pages.history import Axis
+from onnxkiln_workers.reporting.charts import Axis
 from onnxkiln_workers.reporting.findings import headline
 from tests.service.dashboard.staged import a_report
 
@@ -32,6 +32,6 @@ def test_workloads_are_compared_by_shape_and_not_by_name():
 
 @pytest.mark.parametrize("values", [[1, 1], [0, 0], [0.97, 1.61], [0, 3.2e9], [1, 1.0001]])
 def test_an_axis_holds_its_values_between_a_few_ticks(values):
-    axis = Axis.over(values)
+    axis = Axis(values, 172, 12)
     assert 2 <= len(axis.ticks) <= 6
-    assert all(axis.y(axis.ticks[-1]) <= axis.y(value) <= axis.y(axis.ticks[0]) for value in values)
+    assert all(axis(axis.ticks[-1]) <= axis(value) <= axis(axis.ticks[0]) for value in values)

@@ -5,13 +5,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from onnxkiln_workers.reporting.captions import measured
+from onnxkiln_workers.reporting.captions import EXPORT, measured
 from onnxkiln_workers.reporting.charts import plot_candidates
 from tests.lowered import candidate, result
 
 
 def drawn(*candidates):
-    return ElementTree.fromstring(plot_candidates(candidates))
+    return ElementTree.fromstring(plot_candidates(candidates, EXPORT))
 
 
 def find(svg, kind):
@@ -46,7 +46,7 @@ def test_a_candidate_without_figures_is_named_and_not_drawn():
     svg = drawn(candidate("fp32", 1, result(1)), *absent)
     assert len(find(svg, "dot")) == 1
     assert find(svg, "missing")[0].text == "No figures to draw for fp16, int4."
-    assert plot_candidates(absent) is None
+    assert plot_candidates(absent, EXPORT) is None
 
 
 @settings(max_examples=60, derandomize=True, deadline=None)

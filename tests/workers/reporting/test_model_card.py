@@ -10,6 +10,8 @@ from onnxkiln_workers.contract.report import Machine, Report, Requirements, Sour
 from onnxkiln_workers.reporting.model_card import model_card, write_card
 from tests.lowered import candidate, lowered, result
 
+JOINER = "\u2060"  # Unseen; it keeps a host from making a link.
+
 
 def a_report(**source):
     known = {"model_id": "acme/tiny", "commit": "c0ffee", "task": "fill-mask", "model_type": "bert"}
@@ -49,20 +51,21 @@ def test_text_from_a_model_stays_text(text):
     title, *_, licence = (token for token in tokens if token.type == "inline")
     for line in (title, licence):
         (shown,) = line.children
-        assert shown.type == "text" and " ".join(text.split()) in shown.content
+        assert shown.type == "text" and " ".join(text.split()) in shown.content.replace(JOINER, "")
 
 
 def test_a_lower_precision_is_stated_with_its_figures_its_layers_and_the_plot(tmp_path):
     write_card(lowered(a_report()), tmp_path)
     written = ModelCard.load(tmp_path / "README.md")
     for words in (
-        "in int8",
+        "(fill-mask, int8)",
         "passed in fp32, before the precision was lowered",
         "on 48 built-in samples, held apart from the 32 that calibration saw.",
-        "| Mean cosine | 0.9981 | at least 0.995 |",
+        "| mean\\_cosine | passed | 0.9981 | at least 0.995 |",
         "| int8 | 2 | 90.0% |",
         "| words | words | fp32 | Sensitive: words |",
-        "| int4 | 3.10x (2.94 to 3.26) | Mean cosine 0.9712 | Failed. It missed a bound. |",
+        "| int4 | failed | 3.10x (2.94 to 3.26) | mean\\_cosine 0.9712 (at least 0.995) |",
+        "| It missed a bound. |",
         "runs these nodes: 1 Einsum",
     ):
         assert words in written.text
@@ -85,5 +88,16 @@ def test_a_plain_fp32_card_has_no_plot_and_no_accuracy(tmp_path):
 def test_the_names_of_layers_stay_text_in_their_own_cells():
     text = "a | <img src=x>\n[b](http://c) `d`"
     page = MarkdownIt().enable("table").render(model_card(lowered(a_report(), text)))
-    assert page.count("<td>a | &lt;img src=x&gt; [b](http://c) `d`</td>") == 2
+    page = page.replace(JOINER, "")
+    assert page.count("<td>a | &lt;img src=x&gt; [b](http://c) `d`</td>") == 3
     assert page.count("<img") == 1 and "<a " not in page
+
+
+def test_the_card_asks_only_for_the_packages_that_its_snippet_imports():
+    report = a_report()
+    report.usage = "import onnxruntime"
+    assert "For the snippet" not in model_card(report)
+    assert ModelCard(model_card(report)).data.library_name == "onnx"
+    report.usage = "from optimum.onnxruntime import ORTModel\nfrom transformers import pipeline"
+    assert "For the snippet: `optimum-onnx`, `transformers`." in model_card(report)
+    assert ModelCard(model_card(report)).data.library_name == "optimum"

@@ -11,7 +11,7 @@ from typing import Literal
 from onnxkiln_workers.contract.gates import GateResult, Gates
 from onnxkiln_workers.contract.measurements import Interval, WorkloadResult
 from onnxkiln_workers.contract.report import Report
-from onnxkiln_workers.reporting.captions import fused_count
+from onnxkiln_workers.reporting.captions import artifact_bytes, fused_count
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def judge(
 
 
 def _size(limit: float, report: Report) -> GateResult:
-    size = sum(file.size_bytes for file in report.files)
+    size = artifact_bytes(report)
     return GateResult(
         gate="max_size_bytes",
         verdict=_verdict(size <= limit),

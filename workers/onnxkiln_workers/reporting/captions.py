@@ -1,13 +1,14 @@
-"""The words and figures with which the model card and the dashboard tell of a result."""
+"""The words and figures with which the terminal, Markdown and the dashboard tell of a result."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import get_args
 
 from onnxkiln_workers.contract.accuracy import Accuracy, Layer, Metric, MetricResult, Precision
 from onnxkiln_workers.contract.graphs import GraphReport
-from onnxkiln_workers.contract.measurements import Interval
-from onnxkiln_workers.contract.report import Candidate
+from onnxkiln_workers.contract.measurements import Benchmark, Interval
+from onnxkiln_workers.contract.report import Candidate, Report, RewriteReport, Source
 
 METRIC_LABELS: dict[Metric, str] = {
     "mean_cosine": "Mean cosine",
@@ -18,6 +19,70 @@ METRIC_LABELS: dict[Metric, str] = {
     "kl_divergence": "KL divergence",
     "text_agreement": "Text agreement",
 }
+TIMES = "\N{MULTIPLICATION SIGN}"
+
+
+@dataclass(frozen=True)
+class Reference:
+    """What each kind of figure was judged against."""
+
+    parity: str
+    accuracy: str
+    speed: str
+
+    @property
+    def heading(self) -> str:
+        return self.speed.removeprefix("the ").capitalize()
+
+
+EXPORT = Reference("PyTorch", "the fp32 export", "the plain export")
+INPUT_GRAPH = Reference("the input graph", "the input graph", "the input graph")
+
+
+def reference(source: Source) -> Reference:
+    return INPUT_GRAPH if source.format == "onnx" else EXPORT
+
+
+def task_and_precision(report: Report) -> list[str]:
+    """A graph may have no known task, and fp32 leaves its weights in whatever type they came."""
+    as_given = report.source.format == "onnx" and report.precision == "fp32"
+    precision = "precision unchanged" if as_given else report.precision
+    return [precision] if report.source.task == "unknown" else [report.source.task, precision]
+
+
+def parity_stage(source: Source) -> str:
+    """When parity was checked, for a report of a lower precision."""
+    return f"{'' if source.format == 'onnx' else 'in fp32, '}before the precision was lowered"
+
+
+def printable(text: str) -> str:
+    """A model's files and a library's errors may hold control characters; show them as spaces."""
+    return "".join(c if c.isprintable() or c == "\n" else " " for c in text)
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB"):
+        if count < 1000:
+            return f"{count:.0f} {unit}" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:.2f} GB"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def ratio(value: float) -> str:
+    return f"{value:.2f}{TIMES}"
+
+
+def scientific(value: float) -> str:
+    return f"{value:.1e}".replace("e-0", "e-") if value else "0"
+
+
+def metric_in_sentence(metric: Metric) -> str:
+    label = METRIC_LABELS[metric]
+    return label if label[1].isupper() else label.lower()
 
 
 def measured(result: MetricResult) -> str:
@@ -40,24 +105,62 @@ def against_bound(result: MetricResult) -> str:
     return f"{result.metric} {measured(result)} ({allowed(result)})"
 
 
-def basis(accuracy: Accuracy) -> str:
+def basis(accuracy: Accuracy, source: Source) -> str:
     whose = "built-in" if accuracy.source == "built-in" else "supplied"
-    noun = "sample" if accuracy.samples == 1 else "samples"
-    text = f"Compared with the fp32 export on {accuracy.samples:,} {whose} {noun}"
+    samples = plural(accuracy.samples, f"{whose} sample")
+    text = f"Compared with {reference(source).accuracy} on {samples}"
     if others := accuracy.calibration_samples:
         return f"{text}, held apart from the {others:,} that calibration saw."
     return f"{text}."
 
 
+def trend(speedup: Interval) -> str:
+    """A difference counts only when its whole interval lies on one side of 1."""
+    return "good" if speedup.low > 1 else "bad" if speedup.high < 1 else "even"
+
+
+def span(speedup: Interval) -> str:
+    noise = ", within the noise" if trend(speedup) == "even" else ""
+    return f"{speedup.low:.2f} to {speedup.high:.2f}{noise}"
+
+
 def gain(speedup: Interval) -> str:
-    noise = ", within the noise" if speedup.low <= 1 <= speedup.high else ""
-    return f"{speedup.value:.2f}x ({speedup.low:.2f} to {speedup.high:.2f}{noise})"
+    return f"{speedup.value:.2f}x ({span(speedup)})"
+
+
+def device(report: Report, benchmark: Benchmark) -> str:
+    on_gpu = benchmark.provider == "cuda"
+    name = report.machine.gpu or ("the GPU" if on_gpu else report.machine.cpu)
+    return f"{name}, {plural(benchmark.threads, 'thread')}"
+
+
+def artifact_bytes(report: Report | RewriteReport) -> int:
+    return sum(file.size_bytes for file in report.files)
+
+
+def fallback_counts(report: Report) -> str:
+    counts = Counter(fallback.operator for fallback in report.fallbacks)
+    return ", ".join(f"{count} {operator}" for operator, count in counts.most_common())
 
 
 def fused_count(graphs: Sequence[GraphReport]) -> tuple[int, int]:
     """The attention blocks that are fused, and all of them."""
     blocks = [block for graph in graphs for block in graph.attention]
     return sum(block.fused for block in blocks), len(blocks)
+
+
+def candidate_cells(candidate: Candidate) -> tuple[str, ...]:
+    """Its precision, outcome, speed-up, accuracy, size, and why it was not delivered."""
+    metrics = candidate.accuracy.metrics if candidate.accuracy else []
+    telling = [result for result in metrics if not result.passed] or metrics[:1]
+    return (
+        candidate.precision,
+        outcome(candidate),
+        gain(candidate.speedup) if candidate.speedup else "",
+        ", ".join(map(against_bound, telling)),
+        size(candidate.size_bytes) if candidate.size_bytes else "",
+        candidate.reason or "",
+    )
 
 
 def outcome(candidate: Candidate) -> str:
@@ -82,7 +185,8 @@ def shares(layers: Sequence[Layer]) -> list[Share]:
     """The lowest precision first."""
     whole = sum(layer.parameters for layer in layers) or 1
     found = []
-    for precision in reversed(get_args(Precision)):
+    stated = (layer.precision for layer in layers)  # A newer service may know more of them.
+    for precision in dict.fromkeys((*reversed(get_args(Precision)), *stated)):
         if sizes := [layer.parameters for layer in layers if layer.precision == precision]:
             found.append(Share(precision, len(sizes), sum(sizes), sum(sizes) / whole))
     return found

@@ -1,9 +1,10 @@
-"""The candidates of `auto`, speed against accuracy. Up and to the right is always better.
+"""Axes, and the plot of `auto`'s candidates, in which up and to the right is always better.
 
 Horizontal positions are percentages, so the plot fits any width and its text keeps its size.
 Colours are attributes, which a page's style sheet overrides by class.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from xml.etree.ElementTree import Element, SubElement, tostring
@@ -11,8 +12,15 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 from onnxkiln_workers.contract.accuracy import MetricResult
 from onnxkiln_workers.contract.measurements import Interval
 from onnxkiln_workers.contract.report import Candidate
-from onnxkiln_workers.reporting.captions import METRIC_LABELS, allowed, measured, outcome
-from onnxkiln_workers.reporting.ticks import round_ticks
+from onnxkiln_workers.reporting.captions import (
+    METRIC_LABELS,
+    TIMES,
+    Reference,
+    allowed,
+    measured,
+    outcome,
+    ratio,
+)
 
 _LEFT, _RIGHT = 18, 90  # Percent. The vertical axis has its labels inside the left margin.
 _TOP, _BOTTOM, _HEIGHT = 72, 272, 346  # Pixels.
@@ -20,7 +28,6 @@ _LINE = 14  # The height of a line of text.
 _LABEL_WIDTH = 30  # Percent: the longest label, on a phone.
 _COLOURS = {"delivered": "#b8490f", "passed": "#68675f", "failed": "#b92626"}
 _MUTED, _GRID = "#68675f", "#e5e4e0"
-_TIMES = "\N{MULTIPLICATION SIGN}"
 
 
 @dataclass(frozen=True)
@@ -31,36 +38,45 @@ class _Point:
     value: float
 
 
-@dataclass(frozen=True)
-class _Scale:
-    ticks: list[float]
-    start: float
-    end: float
+class Axis:
+    """Maps values onto `start` to `end`, between about five round ticks that enclose them."""
+
+    def __init__(self, values: Sequence[float], start: float, end: float) -> None:
+        low, high = min(values), max(values)
+        rough = (high - low or abs(high) or 1) / 4
+        power = 10.0 ** math.floor(math.log10(rough))
+        step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
+        first = math.floor(low / step)
+        last = max(math.ceil(high / step), first + 1)
+        self.ticks = [index * step for index in range(first, last + 1)]
+        self._start, self._end = start, end
 
     def __call__(self, value: float) -> float:
         part = (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0])
-        return round(self.start + part * (self.end - self.start), 2)
+        return round(self._start + part * (self._end - self._start), 2)
 
 
-def plot_candidates(candidates: Sequence[Candidate], width: str = "640") -> str | None:
+def plot_candidates(
+    candidates: Sequence[Candidate], reference: Reference, width: str = "640"
+) -> str | None:
     """An SVG document; None if no candidate has both of its figures."""
     points = [point for candidate in candidates if (point := _point(candidate))]
     if not points:
         return None
     main = points[0].main
     speeds = [end for point in points for end in (point.speedup.low, point.speedup.high)]
-    across = _Scale(round_ticks([1, *speeds]), _LEFT, _RIGHT)
+    across = Axis([1, *speeds], _LEFT, _RIGHT)
     # With the perfect value on it, the axis never magnifies mere rounding.
     perfect, ends = (1, (_BOTTOM, _TOP)) if main.limit == "min" else (0, (_TOP, _BOTTOM))
     values = [perfect, main.bound, *(point.value for point in points)]
-    up = _Scale(round_ticks([round(value, 6) for value in values]), *ends)
+    up = Axis([round(value, 6) for value in values], *ends)
 
     svg = Element("svg", xmlns="http://www.w3.org/2000/svg", width=width, height=str(_HEIGHT))
     svg.attrib |= {"class": "chart candidates", "role": "img", "fill": _MUTED}
     svg.attrib |= {"font-family": "system-ui, sans-serif", "font-size": "11"}
     svg.attrib["aria-label"] = f"Speed against accuracy. {' '.join(map(_account, points))}"
     _add(svg, "rect", "paper", width="100%", height="100%", fill="#ffffff")
-    _draw_axes(svg, across, up, main)
+    _draw_axes(svg, across, up, main, reference)
     labels: list[tuple[float, float]] = []
     for point in sorted(points, key=lambda point: up(point.value)):
         _draw_point(svg, point, across, up, labels)
@@ -80,19 +96,21 @@ def _point(candidate: Candidate) -> _Point | None:
 def _account(point: _Point) -> str:
     return (
         f"{point.candidate.precision}, {outcome(point.candidate)}: "
-        f"{point.speedup.value:.2f}{_TIMES}, "
+        f"{ratio(point.speedup.value)}, "
         f"{METRIC_LABELS[point.main.metric]} {measured(point.main)}."
     )
 
 
-def _draw_axes(svg: Element, across: _Scale, up: _Scale, main: MetricResult) -> None:
+def _draw_axes(
+    svg: Element, across: Axis, up: Axis, main: MetricResult, reference: Reference
+) -> None:
     _add(svg, "text", "axis", f"{METRIC_LABELS[main.metric]}; up is better", x=8, y=18)
     for tick in up.ticks:
         _add(svg, "line", "grid", x1="14%", x2="99%", y1=up(tick), y2=up(tick), stroke=_GRID)
         _add(svg, "text", "tick", f"{tick:.7g}", x="13%", y=up(tick) + 4, text_anchor="end")
     for tick in across.ticks:
-        _centred(svg, "tick", f"{tick:g}{_TIMES}", across(tick), _BOTTOM + 30)
-    _centred(svg, "axis", "Speed-up over the plain export", (_LEFT + _RIGHT) / 2, _BOTTOM + 46)
+        _centred(svg, "tick", f"{tick:g}{TIMES}", across(tick), _BOTTOM + 30)
+    _centred(svg, "axis", f"Speed-up over {reference.speed}", (_LEFT + _RIGHT) / 2, _BOTTOM + 46)
 
     y, dashed = up(main.bound), {"stroke": _COLOURS["failed"], "stroke_dasharray": "5 4"}
     _add(svg, "line", "bound", x1="14%", x2="99%", y1=y, y2=y, **dashed)
@@ -102,7 +120,7 @@ def _draw_axes(svg: Element, across: _Scale, up: _Scale, main: MetricResult) -> 
 
 
 def _draw_point(
-    svg: Element, point: _Point, across: _Scale, up: _Scale, labels: list[tuple[float, float]]
+    svg: Element, point: _Point, across: Axis, up: Axis, labels: list[tuple[float, float]]
 ) -> None:
     state, x, y = outcome(point.candidate), across(point.speedup.value), up(point.value)
     colour = _COLOURS[state]

@@ -4,11 +4,17 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from onnxkiln.dashboard.figures import metric_in_sentence, ratio, scientific, trend
 from onnxkiln_workers.contract.graphs import AttentionBlock
 from onnxkiln_workers.contract.measurements import Benchmark, Parity, ParityCase
 from onnxkiln_workers.contract.report import Report
-from onnxkiln_workers.reporting.captions import measured
+from onnxkiln_workers.reporting.captions import (
+    measured,
+    metric_in_sentence,
+    ratio,
+    reference,
+    scientific,
+    trend,
+)
 
 # Below this, a difference in size is the graph's own description, and not worth a claim.
 _SAME_SIZE = 0.005
@@ -24,27 +30,27 @@ class Headline:
 
 
 def headline(report: Report) -> Headline:
-    benchmark = report.benchmark
-    worst = worst_case(report.parity)
-    parity = ("matches PyTorch", "in every check", "")
+    against, worst = reference(report.source), worst_case(report.parity)
+    parity = (f"matches {against.parity}", "in every check", "")
     if worst and worst.error:
-        parity = ("matches PyTorch to", scientific(worst.error), "")
+        parity = (f"matches {against.parity} to", scientific(worst.error), "")
     if report.precision != "fp32" and report.accuracy and report.accuracy.metrics:
         # Parity was checked before the precision was lowered, so it says nothing of this model.
         main = report.accuracy.metrics[0]
         figure = f"{metric_in_sentence(main.metric)} {measured(main)}"
-        parity = ("passed the accuracy check with", figure, "against fp32")
-    if benchmark is None:
+        other = against.accuracy if report.source.format == "onnx" else "fp32"
+        parity = ("passed the accuracy check with", figure, f"against {other}")
+    if report.benchmark is None:
         return Headline(None, None, parity)
-    return Headline(_speed(benchmark), _size(benchmark), parity)
+    return Headline(_speed(report.benchmark, against.speed), _size(report.benchmark), parity)
 
 
-def _speed(benchmark: Benchmark) -> tuple[str, str, str]:
+def _speed(benchmark: Benchmark, other: str) -> tuple[str, str, str]:
     speedup = benchmark.speedup
     return {
-        "good": ("runs", f"{ratio(speedup.value)} faster", "than the plain export"),
-        "bad": ("runs", f"{ratio(1 / speedup.value)} slower", "than the plain export"),
-        "even": ("runs", "as fast as", "the plain export (within the noise)"),
+        "good": ("runs", f"{ratio(speedup.value)} faster", f"than {other}"),
+        "bad": ("runs", f"{ratio(1 / speedup.value)} slower", f"than {other}"),
+        "even": ("runs", "as fast as", f"{other} (within the noise)"),
     }[trend(speedup)]
 
 
@@ -83,11 +89,6 @@ def block_rows(report: Report) -> list[BlockRow]:
         for block in graph.attention:
             rows[graph.file, block.branch].append(block)
     return [BlockRow(file, branch, blocks) for (file, branch), blocks in rows.items()]
-
-
-def blocks_fused(report: Report) -> tuple[int, int]:
-    blocks = [block for graph in report.graphs for block in graph.attention]
-    return sum(block.fused for block in blocks), len(blocks)
 
 
 def total(counts: Iterable[Mapping[str, int]]) -> Counter[str]:

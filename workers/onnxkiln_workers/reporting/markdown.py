@@ -1,17 +1,117 @@
-"""Markdown in which a model's or a request's words stay words."""
+"""A result as Markdown, in which a model's or a request's words stay words."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+
+from onnxkiln_workers.contract.accuracy import Accuracy
+from onnxkiln_workers.contract.errors import ErrorCode, KilnError
+from onnxkiln_workers.contract.gates import GateResult
+from onnxkiln_workers.contract.measurements import Benchmark
+from onnxkiln_workers.contract.report import Candidate, Report, Source
+from onnxkiln_workers.reporting import captions, summary
+from onnxkiln_workers.reporting.captions import allowed, measured
+
+# GitHub refuses a comment of over 65,536 characters.
+_MAX_LISTED, _MAX_TEXT = 10, 600
+_MARKUP = re.compile(r"[\\`*_\[\]<>|&~$#]")
+# Hosts make links and mentions of these even when they are escaped; a word joiner prevents it.
+_LINKING = re.compile(r"@|[#!](?=\d)|:(?=//)|\bwww(?=\.)", re.IGNORECASE)
+_WORD_JOINER = "&#8288;"
 
 
 def plain(text: str) -> str:
-    """Text that Markdown shows as it is, on one line."""
-    line = " ".join("".join(c if c.isprintable() else " " for c in text).split())
-    line = line.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
-    return re.sub(r"[\\`*_\[\]|#~$!]|(?<=\w):(?=//)", r"\\\g<0>", line)
+    """Foreign text, so that it renders as it reads. It must not be put at the start of a line."""
+    text = " ".join(captions.printable(text).split())
+    text = text if len(text) <= _MAX_TEXT else text[:_MAX_TEXT] + "..."
+    return _LINKING.sub(rf"\g<0>{_WORD_JOINER}", _MARKUP.sub(r"\\\g<0>", text))
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
-    """Its lines, after an empty one."""
-    first, *rest = (f"| {' | '.join(map(plain, cells))} |" for cells in (header, *rows))
-    return ["", first, "|---" * len(header) + "|", *rest]
+class _Bold(str):
+    """A cell to stress."""
+
+
+def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    def line(cells: Sequence[str]) -> str:
+        shown = (f"**{plain(c)}**" if isinstance(c, _Bold) else plain(c) for c in cells)
+        return f"| {' | '.join(shown)} |"
+
+    return "\n".join(map(line, (head, ["---"] * len(head), *rows)))
+
+
+def accuracy_table(accuracy: Accuracy, source: Source) -> str:
+    rows = (
+        (m.metric, _verdict("passed" if m.passed else "failed"), measured(m), allowed(m))
+        for m in accuracy.metrics
+    )
+    head = ("Accuracy", "Verdict", "Measured", "Bound")
+    return f"{captions.basis(accuracy, source)}\n\n{table(head, rows)}"
+
+
+def candidate_table(candidates: Sequence[Candidate]) -> str:
+    head = ("Candidate", "Outcome", "Speed-up", "Accuracy", "Size", "Why not")
+    return table(head, map(captions.candidate_cells, candidates))
+
+
+def workload_table(benchmark: Benchmark, source: Source) -> str:
+    speedup = f"Speed-up ({benchmark.confidence:.0%} interval)"
+    rows = (
+        (
+            result.workload.name,
+            *(f"{side.p50_ms.value:.2f} ms" for side in (result.baseline, result.optimized)),
+            captions.gain(result.speedup),
+        )
+        for result in benchmark.workloads
+    )
+    return table(("Workload", captions.reference(source).heading, "Optimized", speedup), rows)
+
+
+def render(
+    model_id: str,
+    report: Report | None,
+    gates: Sequence[GateResult],
+    failure: KilnError | None,
+    job_url: str | None = None,
+    reused_from: str | None = None,
+) -> str:
+    """The end of a run, for a pull request's comment or a CI summary."""
+    cancelled = failure and failure.code == ErrorCode.JOB_CANCELLED
+    word = "cancelled" if cancelled else "failed" if failure else "passed"
+    blocks = [f"### onnxkiln {word}: {plain(report.source.model_id if report else model_id)}"]
+    if failure and failure.code != ErrorCode.GATE_FAILED:
+        blocks.append(f"`{failure.code}`: {plain(failure.message)}")
+    if gates:
+        rows = ((gate.gate, _verdict(gate.verdict), gate.message) for gate in gates)
+        blocks.append(table(("Gate", "Verdict", "Measured"), rows))
+    if report:
+        facts = (*_facts(report), *summary.reuse_lines(reused_from))
+        blocks.append("\n".join(f"- **{label}:** {plain(text)}" for label, text in facts))
+    if report and report.accuracy:
+        blocks.append(accuracy_table(report.accuracy, report.source))
+    if report and report.candidates:
+        blocks.append(candidate_table(report.candidates))
+    if report and report.benchmark:
+        blocks.append(workload_table(report.benchmark, report.source))
+    if job_url:
+        blocks.append(f"[The job in the dashboard](<{job_url}>)")
+    return "\n\n".join(blocks) + "\n"
+
+
+def _facts(report: Report) -> Iterator[summary.Line]:
+    commit = [f"commit {report.source.commit[:8]}"] if report.source.commit else []
+    yield "Source", ", ".join((*commit, *captions.task_and_precision(report)))
+    if report.benchmark:
+        yield "Speed-up", summary.overall_gain(report, report.benchmark)
+    yield from summary.size_lines(report, "to")
+    for label, text in summary.parity_lines(report.parity):
+        yield label or "Failed case", text
+    for label, text in (*summary.layer_lines(report), *summary.fallback_lines(report)):
+        yield label or "Kept", text
+    yield from summary.attention_lines(report.graphs, _MAX_LISTED)
+    yield from summary.dropped_lines(report)
+    yield from (("Note", note) for note in report.notes[:_MAX_LISTED])
+    if report.benchmark:
+        yield "Machine", captions.device(report, report.benchmark)
+
+
+def _verdict(word: str) -> str:
+    return _Bold(word) if word == "failed" else word

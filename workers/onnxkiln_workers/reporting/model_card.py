@@ -1,76 +1,79 @@
 """Write the artifact's README.md from its report."""
 
 import re
-from collections import Counter
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import yaml
 
-from onnxkiln_workers.contract.measurements import Benchmark
-from onnxkiln_workers.contract.report import Report
-from onnxkiln_workers.reporting.captions import gain
+from onnxkiln_workers.contract.accuracy import Layer
+from onnxkiln_workers.contract.report import Report, Requirements
+from onnxkiln_workers.reporting import captions, markdown
 from onnxkiln_workers.reporting.charts import plot_candidates
 from onnxkiln_workers.reporting.markdown import plain, table
-from onnxkiln_workers.reporting.precision_sections import PLOT_FILE, precision_sections
 
+_PLOT_FILE = "candidates.svg"
 # The Hub refuses a card whose metadata holds a licence that is not an identifier.
 _LICENSE_ID = re.compile(r"[a-z0-9][a-z0-9.+-]*")
+# A card is read from top to bottom; report.json has every layer.
+_MAX_LAYERS = 20
+_PACKAGES = {
+    "optimum": "optimum-onnx",
+    "transformers": "transformers",
+    "tokenizers": "tokenizers",
+    "PIL": "pillow",
+}
 
 
 def write_card(report: Report, folder: Path) -> None:
     """The card, and the plot that it shows."""
     (folder / "README.md").write_text(model_card(report), encoding="utf-8")
-    if plot := plot_candidates(report.candidates):
-        (folder / PLOT_FILE).write_text(plot + "\n", encoding="utf-8")
+    if plot := plot_candidates(report.candidates, captions.reference(report.source)):
+        (folder / _PLOT_FILE).write_text(plot + "\n", encoding="utf-8")
 
 
 def model_card(report: Report) -> str:
-    source, needs = report.source, report.requires
-    assert needs is not None and report.usage is not None
-    blocks = [block for graph in report.graphs for block in graph.attention]
-    origin = f"commit {plain(source.commit)}" if source.commit else "a local folder"
-    opsets = ", ".join(f"{plain(domain)} {version}" for domain, version in needs.opsets.items())
-    checked = "" if report.precision == "fp32" else " in fp32, before the precision was lowered"
-    lines = [
-        _metadata(report),
-        f"# {plain(source.model_id)}, optimized for ONNX Runtime",
-        "",
-        f"Made by onnxkiln from {origin}, for {source.task} in {report.precision}. "
-        f"{sum(block.fused for block in blocks)} of {len(blocks)} attention blocks are fused, and "
-        f"all {len(report.parity.cases)} comparisons with PyTorch passed{checked}. "
-        "`report.json` has the details.",
-        "",
-        "## Usage",
-        "",
-        "Run it in this folder.",
-        "",
-        "```python",
-        report.usage.strip(),
-        "```",
-        "",
-        "## Requirements",
-        "",
-        f"- onnxruntime {needs.min_onnxruntime} or later, with the {needs.provider.upper()} "
-        "provider. Other runtimes may not know its operators.",
-        *_fallbacks(report),
-        f"- Opsets: {opsets}.",
-        "- For the snippet: `optimum-onnx` and `transformers`.",
-        *(_speed(report, report.benchmark) if report.benchmark else []),
-        *precision_sections(report),
-        *_notes(report),
-        "",
-        "## Licence",
-        "",
-        f"The source's licence applies: {plain(source.license)}."
-        if source.license
-        else "The source states no licence. Ask its authors before you pass this on.",
-    ]
-    return "\n".join(lines) + "\n"
+    return "\n\n".join(_blocks(report)) + "\n"
+
+
+def _blocks(report: Report) -> Iterator[str]:
+    source, reference = report.source, captions.reference(report.source)
+    assert report.requires is not None and report.usage is not None
+    yield _metadata(report)
+    yield f"# {plain(source.model_id)}, optimized for ONNX Runtime"
+    yield _introduction(report)
+    yield from ("## Usage", "Run it in this folder.", f"```python\n{report.usage.strip()}\n```")
+    yield from ("## Requirements", "\n".join(_requirements(report, report.requires)))
+    if benchmark := report.benchmark:
+        device = plain(captions.device(report, benchmark))
+        yield from ("## Speed", f"Median latency beside {reference.speed}, on {device}.")
+        yield markdown.workload_table(benchmark, source)
+    if report.accuracy:
+        yield from ("## Accuracy", markdown.accuracy_table(report.accuracy, source))
+    if report.layers:
+        yield from ("## Layers", *_layers(report.layers))
+    if report.candidates:
+        yield "## Candidates"
+        yield "`auto` tried these, and delivered the fastest that passed the accuracy check."
+        if plot_candidates(report.candidates, reference):
+            yield f"![The candidates, speed against accuracy]({_PLOT_FILE})"
+        yield markdown.candidate_table(report.candidates)
+    dropped = [f"The pass {one.name} was left out: {one.reason}" for one in report.dropped_passes]
+    if notes := dropped + report.notes:
+        yield from ("## Notes", "\n".join(f"- {plain(note)}" for note in notes))
+    yield "## Licence"
+    if source.license:
+        yield f"The source's licence applies: {plain(source.license)}."
+    else:
+        yield "The source states no licence. Ask its authors before you pass this on."
 
 
 def _metadata(report: Report) -> str:
     source = report.source
-    data: dict[str, object] = {"library_name": "optimum", "tags": ["onnx", "onnxkiln", source.task]}
+    data: dict[str, object] = {
+        "library_name": "optimum" if "optimum-onnx" in _packages(report) else "onnx",
+        "tags": ["onnx", "onnxkiln", *([] if source.task == "unknown" else [source.task])],
+    }
     if source.commit:
         data["base_model"] = source.model_id
         if report.precision in ("int8", "int4"):
@@ -79,41 +82,47 @@ def _metadata(report: Report) -> str:
         names = source.license.split(", ")
         names = names if all(_LICENSE_ID.fullmatch(name) for name in names) else ["other"]
         data["license"] = names[0] if len(names) == 1 else names
-    return f"---\n{yaml.safe_dump(data)}---\n"
+    return f"---\n{yaml.safe_dump(data)}---"
 
 
-def _speed(report: Report, benchmark: Benchmark) -> list[str]:
-    device = report.machine.gpu if benchmark.provider == "cuda" else report.machine.cpu
-    header = (
-        "Workload",
-        "Plain, ms",
-        "This, ms",
-        f"Speed-up ({benchmark.confidence:.0%} interval)",
+def _introduction(report: Report) -> str:
+    source = report.source
+    local = "an ONNX model" if source.format == "onnx" else "a local folder"
+    origin = f"commit {source.commit}" if source.commit else local
+    made = f"{origin} ({', '.join(captions.task_and_precision(report))})"
+    fused, total = captions.fused_count(report.graphs)
+    stage = "" if report.precision == "fp32" else f" {captions.parity_stage(source)}"
+    return (
+        f"Made by onnxkiln from {plain(made)}. {fused} of {total} attention blocks are fused, and "
+        f"all {len(report.parity.cases)} comparisons with {captions.reference(source).parity} "
+        f"passed{stage}. `report.json` has the details."
     )
-    rows = [
-        (
-            r.workload.name,
-            f"{r.baseline.p50_ms.value:.2f}",
-            f"{r.optimized.p50_ms.value:.2f}",
-            gain(r.speedup),
-        )
-        for r in benchmark.workloads
-    ]
-    return [
-        *("", "## Speed", ""),
-        f"Median latency beside Optimum's plain export, on {plain(device or 'the GPU')} with "
-        f"{benchmark.threads} threads.",
-        *table(header, rows),
-    ]
 
 
-def _fallbacks(report: Report) -> list[str]:
-    counts = Counter(fallback.operator for fallback in report.fallbacks)
-    nodes = ", ".join(f"{count} {plain(operator)}" for operator, count in counts.most_common())
-    return [f"- The CPU provider too, which runs these nodes: {nodes}."] if counts else []
+def _requirements(report: Report, needs: Requirements) -> Iterator[str]:
+    yield (
+        f"- onnxruntime {needs.min_onnxruntime} or later, with the {needs.provider.upper()} "
+        "provider. Other runtimes may not know its operators."
+    )
+    if nodes := captions.fallback_counts(report):
+        yield f"- The CPU provider too, which runs these nodes: {plain(nodes)}."
+    opsets = ", ".join(f"{domain} {version}" for domain, version in needs.opsets.items())
+    yield f"- Opsets: {plain(opsets)}."
+    if packages := _packages(report):
+        yield f"- For the snippet: {', '.join(f'`{name}`' for name in packages)}."
 
 
-def _notes(report: Report) -> list[str]:
-    notes = [f"The pass {p.name} was left out: {p.reason}" for p in report.dropped_passes]
-    notes += report.notes
-    return ["", "## Notes", "", *(f"- {plain(note)}" for note in notes)] if notes else []
+def _packages(report: Report) -> list[str]:
+    """What the snippet imports beside onnxruntime."""
+    imported = re.findall(r"^(?:from|import) (\w+)", report.usage or "", re.MULTILINE)
+    return [package for module, package in _PACKAGES.items() if module in imported]
+
+
+def _layers(layers: Sequence[Layer]) -> Iterator[str]:
+    parts = [(s.precision, f"{s.layers:,}", f"{s.part:.1%}") for s in captions.shares(layers)]
+    yield table(("Precision", "Layers", "Share of their weights"), parts)
+    if kept := [(one.file, one.name, one.precision, one.reason) for one in layers if one.reason]:
+        more = len(kept) - _MAX_LAYERS
+        rest = f"; `report.json` has {more:,} more" if more > 0 else ""
+        yield f"These were kept at a higher precision{rest}."
+        yield table(("File", "Layer", "Precision", "Why"), kept[:_MAX_LAYERS])

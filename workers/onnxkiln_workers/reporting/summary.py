@@ -1,16 +1,28 @@
-"""A report in a few lines."""
+"""A result in a few labelled lines, or in one."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from onnxkiln.cli.text import printable, size
-from onnxkiln_workers.contract.accuracy import MetricResult
 from onnxkiln_workers.contract.gates import GateResult
 from onnxkiln_workers.contract.graphs import GraphReport
+from onnxkiln_workers.contract.job import Job
 from onnxkiln_workers.contract.measurements import Benchmark, Parity
-from onnxkiln_workers.contract.report import Candidate, Report, RewriteReport
-from onnxkiln_workers.reporting.captions import allowed, basis, gain, measured, outcome, shares
+from onnxkiln_workers.contract.report import Report, RewriteReport
+from onnxkiln_workers.reporting.captions import (
+    against_bound,
+    artifact_bytes,
+    basis,
+    candidate_cells,
+    fallback_counts,
+    fused_count,
+    gain,
+    printable,
+    reference,
+    shares,
+    size,
+    task_and_precision,
+)
 
 _MAX_LISTED = 5
 
@@ -18,61 +30,66 @@ Line = tuple[str, str]
 
 
 def summarize(
-    report: Report | RewriteReport,
+    report: Report | RewriteReport | None,
     output: Path | None,
     gates: Sequence[GateResult] = (),
     reused_from: str | None = None,
 ) -> str:
     """`output` is where the files are; None if the run delivered none."""
-    lines: list[Line] = []
-    if isinstance(report, Report):
-        source = report.source
-        commit = f" at {source.commit[:8]}" if source.commit else ""
-        lines.append(("Model", f"{source.model_id}{commit}, {source.task}, {report.precision}"))
-    lines += reuse_lines(reused_from)
-    lines += _graphs(report.graphs)
-    lines += [("Dropped", f"{d.name}: {d.reason}") for d in report.dropped_passes]
-    lines += parity_lines(report.parity)
-    if isinstance(report, Report):
-        lines += [*_accuracy(report), *layer_lines(report), *_candidates(report)]
-        lines += [("GPU", report.machine.gpu)] if report.machine.gpu else []
-        lines += fallback_lines(report)
-    benchmark = report.benchmark if isinstance(report, Report) else None
-    if benchmark:
-        lines += _benchmark(benchmark)
-    elif report.files:
-        lines.append(("Size", size(sum(file.size_bytes for file in report.files))))
-    lines += [("Note", note) for note in report.notes]
-    lines += _gates(gates)
-    if output:
-        lines.append(("Files", str(output)))
-    return _text(lines)
-
-
-def summarize_gates(gates: Sequence[GateResult]) -> str:
-    return _text(_gates(gates))
-
-
-def _text(lines: Sequence[Line]) -> str:
+    lines = list(_report_lines(report, reused_from)) if report else []
+    lines += [("Gate", f"{gate.gate} {gate.verdict}. {gate.message}") for gate in gates]
+    lines += [("Files", str(output))] if output else []
     return printable("\n".join(f"{label:<10} {text}" for label, text in lines))
 
 
-def _gates(gates: Sequence[GateResult]) -> list[Line]:
-    return [("Gate", f"{gate.gate} {gate.verdict}. {gate.message}") for gate in gates]
+def _report_lines(report: Report | RewriteReport, reused_from: str | None) -> Iterator[Line]:
+    if isinstance(report, Report):
+        commit = f" at {report.source.commit[:8]}" if report.source.commit else ""
+        yield "Model", ", ".join((report.source.model_id + commit, *task_and_precision(report)))
+    yield from reuse_lines(reused_from)
+    yield from _graphs(report.graphs)
+    yield from dropped_lines(report)
+    yield from parity_lines(report.parity)
+    if isinstance(report, Report):
+        yield from (*_accuracy(report), *layer_lines(report), *_candidates(report))
+        yield from [("GPU", report.machine.gpu)] if report.machine.gpu else []
+        yield from (*fallback_lines(report), *_speed(report))
+    yield from size_lines(report, "->")
+    yield from (("Note", note) for note in report.notes)
 
 
 def _graphs(graphs: Sequence[GraphReport]) -> Iterator[Line]:
     if not graphs:
         return
-    blocks = [block for graph in graphs for block in graph.attention]
-    yield "Attention", f"{sum(block.fused for block in blocks)} of {len(blocks)} blocks fused"
-    reasons = Counter(block.reason for block in blocks if not block.fused)
-    for reason, count in reasons.most_common(_MAX_LISTED):
-        yield "", f"{count} left: {reason}"
+    heading, *reasons = attention_lines(graphs, _MAX_LISTED)
+    yield heading
+    yield from (("", f"{label}: {reason}") for label, reason in reasons)
     if expands := [expand for graph in graphs for expand in graph.expands]:
         yield "Expands", f"{sum(expand.removed for expand in expands)} of {len(expands)} removed"
     before = sum(graph.nodes_before for graph in graphs)
     yield "Nodes", f"{before:,} -> {sum(graph.nodes_after for graph in graphs):,}"
+
+
+def attention_lines(graphs: Sequence[GraphReport], max_reasons: int) -> Iterator[Line]:
+    """A block that came fused has a reason too."""
+    yield "Attention", "{} of {} blocks fused".format(*fused_count(graphs))
+    reasons = Counter((b.fused, b.reason) for graph in graphs for b in graph.attention if b.reason)
+    for (fused, reason), count in reasons.most_common(max_reasons):
+        yield f"{count} {'fused' if fused else 'left'}", reason
+
+
+def dropped_lines(report: Report | RewriteReport) -> list[Line]:
+    return [("Dropped", f"{one.name}: {one.reason}") for one in report.dropped_passes]
+
+
+def size_lines(report: Report | RewriteReport, arrow: str) -> Iterator[Line]:
+    if isinstance(report, Report) and (timed := report.benchmark):
+        yield (
+            "Size",
+            f"{size(timed.baseline.size_bytes)} {arrow} {size(timed.optimized.size_bytes)}",
+        )
+    elif report.files:
+        yield "Size", size(artifact_bytes(report))
 
 
 def parity_lines(parity: Parity) -> Iterator[Line]:
@@ -96,13 +113,12 @@ def reuse_lines(reused_from: str | None) -> Iterator[Line]:
 
 def _accuracy(report: Report) -> Iterator[Line]:
     if accuracy := report.accuracy:
-        yield "Accuracy", f"{'passed' if accuracy.passed else 'FAILED'}. {basis(accuracy)}"
+        yield (
+            "Accuracy",
+            f"{'passed' if accuracy.passed else 'FAILED'}. {basis(accuracy, report.source)}",
+        )
         for result in accuracy.metrics:
-            yield "", figure(result) + ("" if result.passed else " FAILED")
-
-
-def figure(result: MetricResult) -> str:
-    return f"{result.metric} {measured(result)} ({allowed(result)})"
+            yield "", against_bound(result) + ("" if result.passed else " FAILED")
 
 
 def layer_lines(report: Report) -> Iterator[Line]:
@@ -115,11 +131,8 @@ def layer_lines(report: Report) -> Iterator[Line]:
     kept = [layer for layer in report.layers if layer.reason]
     for layer in kept[:_MAX_LISTED]:
         yield "", f"{layer.name} in {layer.precision}: {layer.reason}"
-    if len(kept) > _MAX_LISTED:
-        yield (
-            "",
-            f"{len(kept) - _MAX_LISTED} more are kept above {report.precision}; see the report",
-        )
+    if (more := len(kept) - _MAX_LISTED) > 0:
+        yield "", f"{more} more are kept above {report.precision}; see the report"
 
 
 def _candidates(report: Report) -> Iterator[Line]:
@@ -128,30 +141,34 @@ def _candidates(report: Report) -> Iterator[Line]:
         yield "Candidate", f"{precision} {result}: {'; '.join(filter(None, figures))}"
 
 
-def candidate_cells(candidate: Candidate) -> tuple[str, ...]:
-    """Its precision, outcome, speed-up, accuracy, size, and why it was not delivered."""
-    metrics = candidate.accuracy.metrics if candidate.accuracy else []
-    telling = [result for result in metrics if not result.passed] or metrics[:1]
-    return (
-        candidate.precision,
-        outcome(candidate),
-        gain(candidate.speedup) if candidate.speedup else "",
-        ", ".join(map(figure, telling)),
-        size(candidate.size_bytes) if candidate.size_bytes else "",
-        candidate.reason or "",
-    )
-
-
 def fallback_lines(report: Report) -> Iterator[Line]:
-    if operators := Counter(fallback.operator for fallback in report.fallbacks):
-        counts = ", ".join(f"{count} {name}" for name, count in operators.most_common())
-        yield "On the CPU", f"{counts}; the report names each node"
+    if report.fallbacks:
+        yield "On the CPU", f"{fallback_counts(report)}; the report names each node"
 
 
-def _benchmark(benchmark: Benchmark) -> Iterator[Line]:
-    where = f"on {benchmark.provider} with {benchmark.threads} threads"
-    yield "Speed-up", f"{gain(benchmark.speedup)} over the plain export, {where}"
-    for result in benchmark.workloads:
-        times = f"{result.baseline.p50_ms.value:.2f} -> {result.optimized.p50_ms.value:.2f} ms"
-        yield "", f"{result.workload.name}: {times}, {gain(result.speedup)}"
-    yield "Size", f"{size(benchmark.baseline.size_bytes)} -> {size(benchmark.optimized.size_bytes)}"
+def overall_gain(report: Report, benchmark: Benchmark) -> str:
+    return f"{gain(benchmark.speedup)} over {reference(report.source).speed}"
+
+
+def _speed(report: Report) -> Iterator[Line]:
+    if benchmark := report.benchmark:
+        where = f"on {benchmark.provider} with {benchmark.threads} threads"
+        yield "Speed-up", f"{overall_gain(report, benchmark)}, {where}"
+        for result in benchmark.workloads:
+            times = f"{result.baseline.p50_ms.value:.2f} -> {result.optimized.p50_ms.value:.2f} ms"
+            yield "", f"{result.workload.name}: {times}, {gain(result.speedup)}"
+
+
+def status_line(job: Job) -> str:
+    """For a commit's status."""
+    if not job.finished:
+        return "Optimizing the model."
+    if job.status == "cancelled":
+        return "The job was cancelled."
+    if job.error:  # The code alone: a repository may have more readers than the service.
+        return f"The job failed: {job.error.code}."
+    if missed := [gate for gate in job.gates if gate.verdict == "failed"]:
+        return f"Missed {', '.join(gate.gate for gate in missed)}. {missed[0].message}"
+    passed = sum(gate.verdict == "passed" for gate in job.gates)
+    skipped = f", {len(job.gates) - passed} skipped" if passed < len(job.gates) else ""
+    return "Optimized and checked." + (f" Gates: {passed} passed{skipped}." if job.gates else "")

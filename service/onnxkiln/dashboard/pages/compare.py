@@ -13,6 +13,7 @@ from onnxkiln_workers.contract.job import Job
 from onnxkiln_workers.contract.measurements import Interval, WorkloadResult
 from onnxkiln_workers.contract.report import Report
 from onnxkiln_workers.reporting import findings
+from onnxkiln_workers.reporting.captions import fused_count
 
 _CHOICES = 100
 
@@ -80,7 +81,7 @@ def _differences(jobs: list[Job], first: Report, second: Report) -> dict[str, An
     return {
         "pairs": shared_workloads(first, second),
         "metrics": _metrics(both),
-        "fused": [findings.blocks_fused(one) for one in both],
+        "fused": [fused_count(one.graphs) for one in both],
         "worst": [findings.worst_case(one.parity) for one in both],
         "operators": [row for row in findings.count_changes(*counts) if row[1] != row[2]],
         "same_machine": setups[0] == setups[1] and len(providers) == 1,

@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from fastapi import Request, Response
 
 from onnxkiln.api.state import Jobs
 from onnxkiln.dashboard.rendering import page_router, render
 from onnxkiln_workers.contract.job import Job
-from onnxkiln_workers.reporting.ticks import round_ticks
+from onnxkiln_workers.reporting.charts import Axis
 
 _MAX_JOBS = 500
 _MAX_POINTS = 40
@@ -19,21 +18,6 @@ _TOP, _BOTTOM = 12, 172
 _SHAPING = {"precision", "provider", "logits", "workloads", "samples", "accuracy"}
 
 router = page_router()
-
-
-@dataclass(frozen=True)
-class Axis:
-    """A vertical axis with round ticks, in pixels."""
-
-    ticks: list[float]
-
-    @classmethod
-    def over(cls, values: Sequence[float]) -> "Axis":
-        return cls(round_ticks(values))
-
-    def y(self, value: float) -> float:
-        part = (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0])
-        return round(_BOTTOM - part * (_BOTTOM - _TOP), 1)
 
 
 @router.get("/ui/history")
@@ -59,8 +43,8 @@ def show_history(request: Request, jobs: Jobs, model: str = "", like: str = "") 
         group=group,
         points=points,
         label_every=math.ceil(len(points) / _MAX_LABELS),
-        speed_axis=Axis.over([1, *ends]),
-        size_axis=Axis.over([0, *(one.size_bytes or 0 for one in summaries)]),
+        speed_axis=Axis([1, *ends], _BOTTOM, _TOP),
+        size_axis=Axis([0, *(one.size_bytes or 0 for one in summaries)], _BOTTOM, _TOP),
     )
 
 

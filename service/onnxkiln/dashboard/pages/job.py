@@ -17,7 +17,7 @@ from onnxkiln_workers.contract.report import Report
 from onnxkiln_workers.jobs.db.listing import notable_events
 from onnxkiln_workers.jobs.queue.heartbeats import living_workers
 from onnxkiln_workers.reporting import findings
-from onnxkiln_workers.reporting.captions import shares
+from onnxkiln_workers.reporting.captions import fused_count, reference, shares
 from onnxkiln_workers.reporting.charts import plot_candidates
 
 router = page_router()
@@ -75,9 +75,9 @@ def _findings(report: Report) -> dict[str, Any]:
     return {
         "headline": findings.headline(report),
         "worst": findings.worst_case(report.parity),
-        "fused": findings.blocks_fused(report),
+        "fused": fused_count(report.graphs),
         "block_rows": findings.block_rows(report),
         "operators": findings.count_changes(before, after),
         "shares": shares(report.layers),
-        "plot": Markup(plot_candidates(report.candidates, width="100%") or ""),
+        "plot": Markup(plot_candidates(report.candidates, reference(report.source), "100%") or ""),
     }

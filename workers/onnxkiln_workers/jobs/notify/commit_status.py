@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 
 from onnxkiln_workers.contract.job import CommitState, Job
+from onnxkiln_workers.reporting.summary import status_line
 
 _MAX_DESCRIPTION = 140  # GitHub refuses a longer one.
 
@@ -23,7 +24,7 @@ class CommitStatus:
 
     def body(self, job: Job) -> str:
         # GitHub refuses characters of four bytes, too.
-        words = "".join(c for c in " ".join(_describe(job).split()) if ord(c) <= 0xFFFF)
+        words = "".join(c for c in " ".join(status_line(job).split()) if ord(c) <= 0xFFFF)
         if len(words) > _MAX_DESCRIPTION:
             words = words[: _MAX_DESCRIPTION - 3] + "..."
         status = {"state": state_of(job), "context": self.context, "description": words}
@@ -38,17 +39,3 @@ def state_of(job: Job) -> CommitState:
     if job.status == "cancelled":
         return "error"
     return "success" if job.verdict == "passed" else "failure"
-
-
-def _describe(job: Job) -> str:
-    if not job.finished:
-        return "Optimizing the model."
-    if job.status == "cancelled":
-        return "The job was cancelled."
-    if job.error:  # The code alone: a repository may have more readers than the service.
-        return f"The job failed: {job.error.code}."
-    if missed := [gate for gate in job.gates if gate.verdict == "failed"]:
-        return f"Missed {', '.join(gate.gate for gate in missed)}. {missed[0].message}"
-    passed = sum(gate.verdict == "passed" for gate in job.gates)
-    skipped = f", {len(job.gates) - passed} skipped" if passed < len(job.gates) else ""
-    return "Optimized and checked." + (f" Gates: {passed} passed{skipped}." if job.gates else "")
