@@ -9,7 +9,6 @@ from typing import Any
 
 import onnx_ir as ir
 import torch
-from optimum.exporters.onnx.convert import export_models
 from optimum.exporters.onnx.utils import _get_submodels_and_onnx_configs
 from optimum.utils import DEFAULT_DUMMY_SHAPES
 from transformers import PreTrainedModel
@@ -24,10 +23,11 @@ from onnxkiln_workers.exporters.optimum.merging import merge_decoders, share_tie
 from onnxkiln_workers.exporters.optimum.tracing import (
     add_sentence_embedding,
     trace_at_the_configured_image_size,
+    trace_graph,
     trace_on_a_real_cache,
 )
 from onnxkiln_workers.pipeline.runtime.graph_files import load_graph, save_graph
-from onnxkiln_workers.pipeline.runtime.sessions import within_the_cpu_limit
+from onnxkiln_workers.pipeline.runtime.progress import counted, doing
 
 _FIRST_STEP = "decoder_model.onnx"
 _CACHED_STEP = "decoder_with_past_model.onnx"
@@ -94,36 +94,29 @@ def _trace(
     if sentence_head is not None:
         add_sentence_embedding(model, parts["model"][1], sentence_head)
 
-    with within_the_cpu_limit():
-        export_models(
-            parts,
-            output_dir=folder,
-            opset=config.DEFAULT_ONNX_OPSET,
-            output_names=[f"{name}.onnx" for name in parts],
-            input_shapes=_dummy_shapes(model, task),
-            dtype="fp32",
-        )
+    opset, shapes = config.DEFAULT_ONNX_OPSET, _dummy_shapes(model, task)
+    for name in counted(parts, "tracing graph"):
+        trace_graph(*parts[name], folder / f"{name}.onnx", opset, shapes)
     return [f"{name}.onnx" for name in parts]
 
 
 def _finish(traced: Path, name: str, folder: Path, subsamples: bool) -> Path:
     model = load_graph(traced / name)
-    changed = share_tied_weights(model) | _free_image_sizes(model.graph)
+    share_tied_weights(model)
+    _free_image_sizes(model.graph)
     if name == _FIRST_STEP and (traced / _CACHED_STEP).exists():
+        doing("merging the decoders")
         cached = load_graph(traced / _CACHED_STEP)
         share_tied_weights(cached)
-        model, name, changed = merge_decoders(model, cached), _MERGED, True
+        model, name = merge_decoders(model, cached), _MERGED
     if subsamples:
-        changed |= _name_the_source_mask_apart(model.graph)
-    if changed:
-        save_graph(model, folder / name)
-    else:
-        for file in traced.glob(f"{name}*"):  # With its external data.
-            file.replace(folder / file.name)
+        _name_the_source_mask_apart(model.graph)
+    doing(f"writing {name}")
+    save_graph(model, folder / name)
     return folder / name
 
 
-def _free_image_sizes(graph: ir.Graph) -> bool:
+def _free_image_sizes(graph: ir.Graph) -> None:
     """Optimum writes a feature map's traced size into the graph, though it follows the image's."""
 
     def sides(value: ir.Value) -> tuple[Any, ...]:
@@ -133,21 +126,18 @@ def _free_image_sizes(graph: ir.Graph) -> bool:
         side for value in graph.inputs if value.name == "pixel_values" for side in sides(value)
     ]
     if all(isinstance(side, int) for side in image):
-        return False
+        return
     maps = [value for value in graph.outputs if any(isinstance(s, int) for s in sides(value))]
     for value in maps:
         assert value.shape is not None
         value.shape = ir.Shape([*value.shape[:2], f"{value.name}_height", f"{value.name}_width"])
-    return bool(maps)
 
 
-def _name_the_source_mask_apart(graph: ir.Graph) -> bool:
+def _name_the_source_mask_apart(graph: ir.Graph) -> None:
     """It spans the encoder's input, but Optimum gives it the length of the shorter output."""
     for value in graph.inputs:
         if value.name == "encoder_attention_mask" and value.shape and len(value.shape) == 2:
             value.shape = ir.Shape([value.shape[0], "encoder_input_length"])
-            return True
-    return False
 
 
 def _dummy_shapes(model: PreTrainedModel, task: str) -> dict[str, int]:

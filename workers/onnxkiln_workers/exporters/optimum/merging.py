@@ -6,17 +6,17 @@ These leave the weights where they are, and give the same graphs.
 
 import hashlib
 from collections.abc import Hashable
+from copy import copy as shallow_copy
 
 import numpy as np
 import onnx_ir as ir
 
 
-def share_tied_weights(model: ir.Model) -> bool:
+def share_tied_weights(model: ir.Model) -> None:
     """Tracing stores an output head as a transposed copy of its embedding; transpose on load."""
     graph = model.graph
     matrices = [w for w in graph.initializers.values() if len(_tensor(w).shape) == 2]
     tables = [w for w in matrices if any(node.op_type == "Gather" for node in w.consumers())]
-    shared = False
     for copy in matrices:
         table = next((t for t in tables if _is_transpose(copy, t)), None)
         if table is not None and copy not in tables:
@@ -25,8 +25,6 @@ def share_tied_weights(model: ir.Model) -> bool:
             graph.insert_before(graph[0], transpose)
             copy.replace_all_uses_with(transpose.outputs[0])
             del graph.initializers[str(copy.name)]
-            shared = True
-    return shared
 
 
 def merge_decoders(first: ir.Model, cached: ir.Model) -> ir.Model:
@@ -84,13 +82,18 @@ def _unify(value: ir.Value, kept: ir.Value) -> None:
 def _is_transpose(copy: ir.Value, table: ir.Value) -> bool:
     if tuple(_tensor(copy).shape) != tuple(_tensor(table).shape)[::-1]:
         return False
-    a, b = _tensor(copy).numpy(), _tensor(table).numpy().T
+    a, b = _read(copy), _read(table).T
     return a.dtype == b.dtype and np.array_equal(a[0], b[0]) and np.array_equal(a, b)
 
 
 def _fingerprint(weight: ir.Value) -> Hashable:
-    array = np.ascontiguousarray(_tensor(weight).numpy())
+    array = np.ascontiguousarray(_read(weight))
     return array.dtype, array.shape, hashlib.sha256(array.data).digest()
+
+
+def _read(weight: ir.Value) -> np.ndarray:
+    """Through a copy of the tensor: its own mapping of the file would stay in memory with it."""
+    return shallow_copy(_tensor(weight)).numpy()
 
 
 def _tensor(weight: ir.Value) -> ir.TensorProtocol:

@@ -1,18 +1,69 @@
-"""Changes to how Optimum traces one graph. Names and types of inputs and outputs stay its own."""
+"""Trace one graph with Optimum. The names and types of inputs and outputs stay its own."""
 
 import functools
 import inspect
+from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
+import onnx
+import onnxruntime
 import torch
-from optimum.exporters.onnx import OnnxConfig
+from onnx.external_data_helper import set_external_data
+from optimum.exporters.onnx import OnnxConfig, export
 from optimum.utils.input_generators import (
     Dinov2DummyInputGenerator,
     DummyVisionInputGenerator,
     DummyVisionStaticInputGenerator,
 )
 from transformers import PreTrainedModel
+
+from onnxkiln_workers.pipeline.runtime.machine import release_free_memory
+from onnxkiln_workers.pipeline.runtime.sessions import within_the_cpu_limit
+
+# onnxruntime's shape inference reads small tensors, and cannot read them from another file.
+_MIN_EXTERNAL_BYTES = 1024
+
+
+def trace_graph(
+    model: PreTrainedModel, config: OnnxConfig, path: Path, opset: int, shapes: dict[str, int]
+) -> None:
+    """Optimum's export of one graph, with the weights in a file of their own.
+
+    Inside the graph, PyTorch would hold four copies of them while it serialises, and Optimum would
+    load them three times more.
+    """
+    data = path.with_suffix(".weights")
+    spans: dict[str, tuple[torch.Size, int, int]] = {}
+    # The exporter's last step before it serialises.
+    last_pass = "_jit_pass_onnx_deduplicate_initializers"
+    deduplicate = getattr(torch._C, last_pass)
+
+    def write_weights(*args: Any) -> dict[str, torch.Tensor]:
+        weights = deduplicate(*args)
+        with data.open("wb") as file:
+            for name, weight in weights.items():
+                if weight.dtype == torch.float32 and weight.nbytes >= _MIN_EXTERNAL_BYTES:
+                    spans[name] = weight.shape, file.tell(), weight.nbytes
+                    file.write(weight.detach().contiguous().numpy().data)
+        return weights | dict.fromkeys(spans, torch.empty(0, dtype=torch.float32))
+
+    with mock.patch.object(torch._C, last_pass, write_weights):
+        export(model, config, path, opset, input_shapes=shapes, disable_dynamic_axes_fix=True)
+    proto = onnx.load(path, load_external_data=False)
+    for tensor in (tensor for tensor in proto.graph.initializer if tensor.name in spans):
+        tensor.dims[:], offset, length = spans[tensor.name]
+        set_external_data(tensor, data.name, offset, length)
+        tensor.ClearField("raw_data")
+    onnx.save(proto, path)
+
+    release_free_memory()
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.disable_prepacking", "1")  # It is one more copy.
+    with within_the_cpu_limit(), mock.patch("onnxruntime.SessionOptions", lambda: options):
+        config.fix_dynamic_axes(path, input_shapes=shapes, dtype="fp32")
+    release_free_memory()
 
 
 def trace_on_a_real_cache(model: PreTrainedModel, config: OnnxConfig) -> None:
