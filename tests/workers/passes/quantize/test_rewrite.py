@@ -5,9 +5,8 @@ import onnxruntime
 import pytest
 
 from onnxkiln_workers.passes.quantize.encoding import Format, encode
-from onnxkiln_workers.passes.quantize.rewrite import imitate_half, quantize
+from onnxkiln_workers.passes.quantize.rewrite import SWITCH, imitate_half, quantize
 from onnxkiln_workers.passes.quantize.rounding import Activations
-from onnxkiln_workers.passes.quantize.splicing import SWITCH
 from onnxkiln_workers.passes.quantize.watching import watch
 from onnxkiln_workers.passes.quantize.weights import find_weights
 from tests.workers.passes.graphs import ints, nodes_of, normal, parse, run, session

@@ -180,7 +180,6 @@ def _at_common_batch(builder: Builder, inputs: list[ir.Value]) -> list[ir.Value]
 def _multi_head_attention(
     builder: Builder, block: Block, inputs: list[ir.Value], masks: Masking
 ) -> Sequence[ir.Value]:
-    builder.facts.model.opset_imports.setdefault("com.microsoft", 1)
     return builder.node(
         "com.microsoft.MultiHeadAttention",
         _trimmed([*inputs[:3], None, masks.key_mask, masks.bias, *inputs[3:]]),

@@ -50,7 +50,7 @@ def without_bias(builder: Builder, block: Block, mask: Mask, padding: bool) -> M
             so_far = builder.op("CumSum", seen, builder.constant(1, ir.DataType.INT64))
             seen = builder.op("Sign", builder.slice(so_far, 1, keys - tokens, keys))
         else:
-            seen = builder.row_maximum(seen)
+            seen = builder.reduce_last_axis("ReduceMax", seen)
         sees_a_key = builder.cast(builder.op("Reshape", seen, builder.ints(0, 0, 1)), block.dtype)
     words = "causal and padding" if mask.causal else "padding"
     return Masking(words, mask.causal, key_mask, sees_a_key=sees_a_key)
@@ -66,7 +66,7 @@ def as_multi_head_bias(builder: Builder, block: Block, bias: ir.Value, guard: bo
     if not guard:
         return Masking(_OWN_BIAS, bias=_per_token_and_key(builder, block, bias))
     infinite, zero = (builder.constant(number, block.dtype) for number in (-math.inf, 0))
-    sees = builder.op("Greater", builder.row_maximum(bias), infinite)
+    sees = builder.op("Greater", builder.reduce_last_axis("ReduceMax", bias), infinite)
     finite = _per_token_and_key(builder, block, builder.op("Where", sees, bias, zero))
     per_token = builder.op("Reshape", builder.cast(sees, block.dtype), builder.ints(0, -1, 1))
     return Masking(_OWN_BIAS, bias=finite, sees_a_key=per_token)

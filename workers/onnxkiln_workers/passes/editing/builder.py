@@ -1,105 +1,39 @@
-"""Add nodes to one graph and put their results in the place of old values."""
+"""The passes' node builder: it also builds from sizes and layouts, and keeps `Facts` current."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import cached_property, reduce
-from itertools import count
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from functools import cached_property, partial, reduce
 
-import numpy as np
-import numpy.typing as npt
 import onnx_ir as ir
 
 from onnxkiln_workers.passes.analysis import dims, layout, nodes
 from onnxkiln_workers.passes.analysis.dims import Dim, Shape
 from onnxkiln_workers.passes.analysis.facts import Facts
 from onnxkiln_workers.passes.analysis.layout import Layout, View
-from onnxkiln_workers.passes.editing.prune import prune
+from onnxkiln_workers.passes.editing.node_builder import NodeBuilder, building
 
 
 class UnreadableSize(Exception):
     """A size that the graph holds nowhere from which a node could read it."""
 
 
-@contextmanager
-def editing(facts: Facts) -> Iterator[list[Builder]]:
-    """A builder for each graph of the model; on exit, nodes are in order and dead ones gone."""
-    graphs = list(nodes.scopes(facts.model.graph))
-    taken = {value.name for graph, _ in graphs for value in _values(graph)}
-    taken |= {node.name for graph, _ in graphs for node in graph}
-    names = (name for number in count() if (name := f"kiln_{number}") not in taken)
-    builders = [Builder(facts, graph, branch, names) for graph, branch in graphs]
-    yield builders
-    if any(builder.has_added for builder in builders):
-        facts.model.graph.sort()
-    prune(facts.model.graph)
+def editing(facts: Facts) -> AbstractContextManager[list[Builder]]:
+    return building(facts.model, partial(Builder, facts))
 
 
-def _values(graph: ir.Graph) -> Iterator[ir.Value]:
-    yield from graph.inputs
-    yield from graph.initializers.values()
-    yield from (value for node in graph for value in node.outputs)
-
-
-class Builder:
-    """Asking twice for the same node gives the same value, so layers share what they can."""
-
+class Builder(NodeBuilder):
     def __init__(
-        self, facts: Facts, graph: ir.Graph, branch: str | None, names: Iterator[str]
+        self,
+        facts: Facts,
+        model: ir.Model,
+        graph: ir.Graph,
+        branch: str | None,
+        names: Iterator[str],
     ) -> None:
+        super().__init__(model, graph, branch, names)
         self.facts = facts
-        self.graph = graph
-        self.branch = branch
-        self.anchor: ir.Node | None = None  # new nodes go before it
-        self.has_added = False
-        self._names = names
-        self._made: dict[Hashable, Any] = {}
-
-    def find(self, *kinds: str) -> Iterator[ir.Node]:
-        """The nodes of these kinds, in order; each becomes the anchor in turn."""
-        for node in [node for node in self.graph if nodes.kind(node) in kinds]:
-            self.anchor = node
-            yield node
-
-    def node(
-        self, kind: str, inputs: Sequence[ir.Value | None], outputs: int = 1, **attributes: Any
-    ) -> Sequence[ir.Value]:
-        key = kind, tuple(inputs), outputs, repr(attributes)
-        if key not in self._made:
-            domain, _, op_type = kind.rpartition(".")
-            given = {name: value for name, value in attributes.items() if value is not None}
-            node = ir.node(op_type, inputs, given, domain=domain, num_outputs=outputs)
-            for value in node.outputs:
-                value.name = next(self._names)
-            node.name = node.outputs[0].name
-            assert self.anchor is not None
-            self.graph.insert_before(self.anchor, node)
-            self.facts.visit(node)
-            self.has_added = True
-            self._made[key] = node.outputs
-        return self._made[key]
-
-    def op(self, kind: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
-        return self.node(kind, inputs, **attributes)[0]
-
-    def constant(self, content: npt.ArrayLike, dtype: ir.DataType | None = None) -> ir.Value:
-        array = np.asarray(content, None if dtype is None else dtype.numpy())
-        key = array.dtype, array.shape, array.tobytes()
-        if key not in self._made:
-            self._made[key] = self.weight(ir.Tensor(array))
-        return self._made[key]
-
-    def weight(self, tensor: ir.TensorProtocol) -> ir.Value:
-        name = next(self._names)
-        self.graph.initializers[name] = value = ir.val(
-            name, tensor.dtype, tensor.shape.numpy(), const_value=tensor
-        )
-        return value
-
-    def ints(self, *entries: int) -> ir.Value:
-        return self.constant(entries, ir.DataType.INT64)
 
     def cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
         return value if self.facts.dtype(value) == dtype else self.op("Cast", value, to=int(dtype))
@@ -107,11 +41,6 @@ class Builder:
     def slice(self, value: ir.Value, axis: int, start: Dim, end: Dim, step: int = 1) -> ir.Value:
         bounds = self.vector([start]), self.vector([end]), self.ints(axis), self.ints(step)
         return self.op("Slice", value, *bounds)
-
-    def row_maximum(self, value: ir.Value) -> ir.Value:
-        if self.facts.opset < 18:
-            return self.op("ReduceMax", value, axes=[-1])
-        return self.op("ReduceMax", value, self.ints(-1))
 
     def vector(self, entries: Sequence[Dim]) -> ir.Value:
         """These sizes as an int64 vector, read from the graph's inputs wherever possible."""
@@ -180,25 +109,6 @@ class Builder:
             return value
         return self.op("Expand", value, self.vector(shape))
 
-    def adopt(self, branch: ir.Graph) -> list[ir.Value]:
-        """Move a branch's nodes and weights into this graph; the values that it returned."""
-        results, moved = list(branch.outputs), list(branch)
-        branch.outputs.clear()
-        for name in list(branch.initializers):
-            value = branch.initializers.pop(name)
-            value.name = next(self._names)
-            self.graph.register_initializer(value)
-        branch.remove(moved)
-        for node in moved:
-            # The checks tell a random node's draws from another's by its name.
-            if nodes.kind(node) not in nodes.RANDOM or any(n.name == node.name for n in self.graph):
-                node.name = next(self._names)
-            for value in node.outputs:
-                value.name = value.name and next(self._names)
-        assert self.anchor is not None
-        self.graph.insert_before(self.anchor, moved)
-        return results
-
     def detach_shape_readers(self, value: ir.Value) -> None:
         """Let nodes that read only the value's shape do without the value."""
         for reader in value.consumers():
@@ -212,7 +122,6 @@ class Builder:
                 self.replace(reader.outputs[0], self.vector(sizes))
 
     def replace(self, old: ir.Value, new: ir.Value) -> None:
-        """Use `new` wherever `old` is used; a graph output keeps its name."""
         if old is new:
             return
         for name in dims.symbols(sum((*(self.facts.shape(old) or ()), 0))):
@@ -221,22 +130,11 @@ class Builder:
                 self.facts.origins[name] = (new, *origin[1:])
         if self.facts.of(new).shape is None:
             self.facts.record(new, self.facts.of(old))
-        if old.is_graph_output():
-            self.replace_output(old, new)
-        old.replace_all_uses_with(new)
+        super().replace(old, new)
 
-    def replace_output(self, old: ir.Value, new: ir.Value) -> None:
-        """Return `new` from the graph in the place of `old`, under its name."""
-        graph = old.graph
-        assert graph is not None
-        if new.producer() is None or new.graph is not graph or new.is_graph_output():
-            copy = ir.node("Identity", [new], name=next(self._names))
-            graph.append(copy)
-            new, self.has_added = copy.outputs[0], True
-        public, old.name = old.name, next(self._names)
-        new.name, new.type, new.shape = public, old.type, old.shape
-        for index in [index for index, value in enumerate(graph.outputs) if value is old]:
-            graph.outputs[index] = new
+    def _insert(self, node: ir.Node) -> None:
+        super()._insert(node)
+        self.facts.visit(node)
 
     def _read(self, name: str) -> ir.Value:
         if name in self._input_axes:
@@ -259,7 +157,7 @@ class Builder:
         """
         read = {value for node in self.graph for value in nodes.operands(node)}
         found: dict[str, tuple[ir.Value, int]] = {}
-        for value in self.facts.model.graph.inputs:
+        for value in self.model.graph.inputs:
             for axis, size in enumerate(self.facts.shape(value) or () if value in read else ()):
                 if name := dims.lone_symbol(size):
                     found.setdefault(name, (value, axis))

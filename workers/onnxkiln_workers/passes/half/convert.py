@@ -85,9 +85,6 @@ class _Conversion:
         for value in floats(facts, dict.fromkeys(graph.outputs)):
             wanted = value in self._cache
             if wanted != (value in self._halved):
-                if builder.anchor is None:  # a branch that only returns a constant
-                    builder.anchor = ir.node("Identity", [value])
-                    graph.append(builder.anchor)
                 place = graph.outputs.index(value)
                 builder.replace_output(value, self._as(builder, value, wanted))
                 graph.outputs[place].type = ir.TensorType(HALF if wanted else FULL)
@@ -121,5 +118,5 @@ def _within_range(builder: Builder, bias: ir.Value) -> ir.Value:
         # row's offset, so the keys that matter most are moved to zero.
         lowest = builder.constant(np.finfo(np.float32).min)
         finite = builder.op("Max", bias, lowest)
-        bias = builder.op("Sub", finite, builder.row_maximum(finite))
+        bias = builder.op("Sub", finite, builder.reduce_last_axis("ReduceMax", finite))
     return builder.op("Max", bias, builder.constant(HIDDEN, FULL))

@@ -10,163 +10,178 @@ accuracy and makes a row's result depend on its neighbours. A table that is also
 stored once, and both nodes read it.
 """
 
-from collections.abc import Iterable, Mapping
-from functools import partial
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property, partial
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxkiln_workers.passes.analysis import nodes
+from onnxkiln_workers.passes.editing.node_builder import NodeBuilder, building
 from onnxkiln_workers.passes.quantize.encoding import Encoded, packed
-from onnxkiln_workers.passes.quantize.splicing import Splicer
 from onnxkiln_workers.passes.quantize.weights import Weight
 
+# The graph input that says which of the switched replacements is on.
+SWITCH = "kiln_switch"
 # MatMulNBits computes in int8 at this level; at any other it is no faster than fp32.
 _INT8_ARITHMETIC = 4
 _LEAST_RANGE = 1e-20  # of a token that is all zeros
+_FLOAT = ir.DataType.FLOAT
+
+_Rebuild = Callable[[ir.Node, NodeBuilder], ir.Value]
 
 
 def quantize(
     model: ir.Model, encoded: Mapping[Weight, Encoded], switches: Mapping[Weight, int] | None = None
 ) -> None:
     """With `switches`, each weight is quantized only in the runs that give its number."""
-    splicer = Splicer(model)
-    for node, weight in _readers(model, encoded):
-        build = _lookup if node in weight.lookups else _product
-        switch = None if switches is None else switches[weight]
-        splicer.replace(node, partial(build, splicer, node, weight, encoded[weight]), switch)
-    splicer.finish()
+    with building(model, NodeBuilder) as builders:
+        rebuilds = {w: _Quantized(builders[0], w, codes).read for w, codes in encoded.items()}
+        _replace_readers(builders, rebuilds, switches)
 
 
 def imitate_half(model: ir.Model, switches: Mapping[Weight, int]) -> None:
     """In the runs that give its number, a weight and its activations are rounded to fp16."""
-    splicer = Splicer(model)
+    with building(model, NodeBuilder) as builders:
+        _replace_readers(builders, dict.fromkeys(switches, _on_rounded_operands), switches)
 
-    def rounded(value: ir.Value) -> ir.Value:
-        half = splicer.op("Cast", value, to=int(ir.DataType.FLOAT16))
+
+def _replace_readers(
+    builders: list[NodeBuilder],
+    rebuilds: Mapping[Weight, _Rebuild],
+    switches: Mapping[Weight, int] | None,
+) -> None:
+    owners = {node: weight for weight in rebuilds for node in (*weight.products, *weight.lookups)}
+    for builder in builders:
+        for node in filter(owners.__contains__, builder.find("MatMul", "Gemm", "Gather")):
+            rebuild, old = partial(rebuilds[owners[node]], node), node.outputs[0]
+            if switches is None:
+                new = rebuild(builder)
+            else:
+                new = _switched(builder, node, rebuild, switches[owners[node]])
+            new.type, new.shape = old.type, old.shape
+            builder.replace(old, new)
+
+
+def _switched(
+    builder: NodeBuilder, node: ir.Node, rebuild: Callable[[NodeBuilder], ir.Value], number: int
+) -> ir.Value:
+    inputs = builder.model.graph.inputs
+    if inputs[-1].name != SWITCH:
+        inputs.append(ir.val(SWITCH, ir.DataType.INT64, [1]))
+    is_on = builder.op("Equal", inputs[-1], builder.ints(number))
+    off = builder.subgraph(partial(_on_rounded_operands, node, count=0))
+    return builder.op("If", is_on, then_branch=builder.subgraph(rebuild), else_branch=off)
+
+
+def _on_rounded_operands(node: ir.Node, builder: NodeBuilder, count: int = 2) -> ir.Value:
+    """The node again, with its first `count` operands rounded to fp16; a lookup has only one."""
+    operands = nodes.operands(node)
+    for index in range(min(count, 1) if node.op_type == "Gather" else count):
+        half = builder.op("Cast", operands[index], to=int(ir.DataType.FLOAT16))
         # The session would drop two Casts that meet.
-        same = splicer.op("Reshape", half, splicer.op("Shape", value))
-        return splicer.op("Cast", same, to=int(ir.DataType.FLOAT))
-
-    def build(node: ir.Node, floats: int) -> ir.Value:
-        operands = nodes.operands(node)
-        return splicer.like(node, [*map(rounded, operands[:floats]), *operands[floats:]])
-
-    for node, weight in _readers(model, switches):
-        splicer.replace(node, partial(build, node, 1 + (node in weight.products)), switches[weight])
-    splicer.finish()
+        same = builder.op("Reshape", half, builder.op("Shape", operands[index]))
+        operands[index] = builder.op("Cast", same, to=int(_FLOAT))
+    return builder.op(node.op_type, *operands, **node.attributes)
 
 
-def _readers(model: ir.Model, weights: Iterable[Weight]) -> list[tuple[ir.Node, Weight]]:
-    owners = {node: weight for weight in weights for node in (*weight.products, *weight.lookups)}
-    return [(node, owners[node]) for node in model.graph.all_nodes() if node in owners]
+@dataclass
+class _Quantized:
+    """One weight's codes. They are stored once, in the main graph, whichever branches read them."""
 
+    main: NodeBuilder
+    weight: Weight
+    encoded: Encoded
 
-def _product(splicer: Splicer, node: ir.Node, weight: Weight, encoded: Encoded) -> ir.Value:
-    x = _divided(splicer, nodes.operands(node)[0], encoded)
-    multiply = _times_blocks if encoded.format.in_blocks else _times_integers
-    result = multiply(splicer, x, weight, encoded)
-    bias = nodes.operand(node, 2)
-    return result if bias is None else splicer.op("Add", result, bias)
+    def read(self, node: ir.Node, builder: NodeBuilder) -> ir.Value:
+        first, second, *bias = nodes.operands(node)
+        in_blocks = self.encoded.format.in_blocks
+        if node in self.weight.lookups:
+            look_up = self._rows_of_blocks if in_blocks else self._rows_of_integers
+            return self._divided(builder, look_up(builder, second))
+        multiply = self._times_blocks if in_blocks else self._times_integers
+        result = multiply(builder, self._divided(builder, first))
+        return builder.op("Add", result, *bias) if bias else result
 
+    def _divided(self, builder: NodeBuilder, x: ir.Value) -> ir.Value:
+        divisors = self.encoded.divisors_I
+        return x if divisors is None else builder.op("Mul", x, self.main.constant(1 / divisors))
 
-def _divided(splicer: Splicer, x: ir.Value, encoded: Encoded) -> ir.Value:
-    if (divisors := encoded.divisors_I) is None:
-        return x
-    factors = splicer.constant(divisors.tobytes(), lambda: 1 / divisors)
-    return splicer.shared((x, factors), partial(splicer.op, "Mul", x, factors))
-
-
-def _times_blocks(splicer: Splicer, x: ir.Value, weight: Weight, encoded: Encoded) -> ir.Value:
-    bits, rounded = encoded.format.bits, encoded.rounded
-    inputs, outputs = weight.matrix_IO.shape
-    shape = (outputs, len(rounded.scales_BO), encoded.block * bits // 8)
-    if weight.lookups:  # The session folds this Reshape when it loads the graph.
-        codes = splicer.op("Reshape", _table(splicer, weight, encoded), splicer.small(shape, "i8"))
-    else:
-        codes = splicer.constant(weight, lambda: packed(rounded.codes_IO.T, bits).reshape(shape))
-    operands = [x, codes, _block_scales(splicer, weight, encoded)]
-    if not encoded.centred:
-        operands.append(_zeros(splicer, weight, encoded))
-    return splicer.op(
-        "com.microsoft.MatMulNBits",
-        *operands,
-        K=inputs,
-        N=outputs,
-        bits=bits,
-        block_size=encoded.block,
-        accuracy_level=_INT8_ARITHMETIC,
-    )
-
-
-def _times_integers(splicer: Splicer, x: ir.Value, weight: Weight, encoded: Encoded) -> ir.Value:
-    step, middle = splicer.small(1 / 127, np.float32), splicer.small(128, np.uint8)
-
-    def per_token() -> tuple[ir.Value, ir.Value]:
-        below = splicer.op("Neg", splicer.reduce("ReduceMin", x, -1))
-        above = splicer.reduce("ReduceMax", x, -1)
-        ranges = splicer.op("Max", above, below, splicer.small(_LEAST_RANGE, np.float32))
-        return splicer.op("QuantizeLinear", splicer.op("Div", x, ranges), step, middle), ranges
-
-    tokens, ranges = splicer.shared(x, per_token)
-    if weight.lookups:
-        codes = splicer.op("Transpose", _table(splicer, weight, encoded), perm=[1, 0])
-    else:
-        codes = splicer.constant(weight, lambda: _signed(encoded))
-    scales = _channel_scales(splicer, weight, encoded)
-    product = splicer.op("com.microsoft.MatMulIntegerToFloat", tokens, codes, step, scales, middle)
-    return splicer.op("Mul", product, ranges)
-
-
-def _lookup(splicer: Splicer, node: ir.Node, weight: Weight, encoded: Encoded) -> ir.Value:
-    return _divided(splicer, _rows(splicer, nodes.operands(node)[1], weight, encoded), encoded)
-
-
-def _rows(splicer: Splicer, ids: ir.Value, weight: Weight, encoded: Encoded) -> ir.Value:
-    table = _table(splicer, weight, encoded)
-    last = splicer.small([-1], np.int64)
-    if not encoded.format.in_blocks:
-        rows = splicer.op("Cast", splicer.op("Gather", table, ids), to=int(ir.DataType.FLOAT))
-        scales = splicer.op(
-            "Reshape", _channel_scales(splicer, weight, encoded), splicer.small([-1, 1], "i8")
+    def _times_blocks(self, builder: NodeBuilder, x: ir.Value) -> ir.Value:
+        codes, (inputs, outputs) = self._codes, self.weight.matrix_IO.shape
+        if self.weight.lookups:  # The session folds this Reshape when it loads the graph.
+            codes = builder.op("Reshape", codes, builder.ints(*self._by_block))
+        zeros = [] if self.encoded.centred else [self._zeros]
+        return builder.op(
+            "com.microsoft.MatMulNBits",
+            *(x, codes, self._scales, *zeros),
+            K=inputs,
+            N=outputs,
+            bits=self.encoded.format.bits,
+            block_size=self.encoded.block,
+            accuracy_level=_INT8_ARITHMETIC,
         )
-        return splicer.op("Mul", rows, splicer.op("Gather", scales, ids))
-    operands = [table, ids, _block_scales(splicer, weight, encoded)]
-    if len(encoded.rounded.zeros_BO) * encoded.format.bits % 8 == 0:
-        # Without them, CUDA's kernel has taken zero and not the middle code in some releases.
-        operands.append(_zeros(splicer, weight, encoded))
-    rows = splicer.op(
-        "com.microsoft.GatherBlockQuantized",
-        *operands,
-        bits=encoded.format.bits,
-        block_size=encoded.block,
-        gather_axis=0,
-        quantize_axis=1,
-    )
-    if (width := len(weight.matrix_IO)) % encoded.block == 0:
-        return rows
-    return splicer.op("Slice", rows, splicer.small([0], "i8"), splicer.small([width], "i8"), last)
 
+    def _times_integers(self, builder: NodeBuilder, x: ir.Value) -> ir.Value:
+        step, middle = builder.constant(1 / 127, _FLOAT), builder.constant(128, ir.DataType.UINT8)
+        below = builder.op("Neg", builder.reduce_last_axis("ReduceMin", x))
+        above = builder.reduce_last_axis("ReduceMax", x)
+        ranges = builder.op("Max", above, below, builder.constant(_LEAST_RANGE, _FLOAT))
+        tokens = builder.op("QuantizeLinear", builder.op("Div", x, ranges), step, middle)
+        codes = self._codes
+        if self.weight.lookups:
+            codes = builder.op("Transpose", codes, perm=[1, 0])
+        operands = tokens, codes, step, self._scales, middle
+        product = builder.op("com.microsoft.MatMulIntegerToFloat", *operands)
+        return builder.op("Mul", product, ranges)
 
-def _table(splicer: Splicer, weight: Weight, encoded: Encoded) -> ir.Value:
-    if encoded.format.in_blocks:
-        bits = encoded.format.bits
-        return splicer.constant(weight, lambda: packed(encoded.rounded.codes_IO.T, bits))
-    return splicer.constant(weight, lambda: _signed(encoded).T)
+    def _rows_of_integers(self, builder: NodeBuilder, ids: ir.Value) -> ir.Value:
+        rows = builder.op("Cast", builder.op("Gather", self._codes, ids), to=int(_FLOAT))
+        scales = builder.op("Reshape", self._scales, builder.ints(-1, 1))
+        return builder.op("Mul", rows, builder.op("Gather", scales, ids))
 
+    def _rows_of_blocks(self, builder: NodeBuilder, ids: ir.Value) -> ir.Value:
+        bits, block = self.encoded.format.bits, self.encoded.block
+        operands = [self._codes, ids, self._scales]
+        if len(self.encoded.rounded.zeros_BO) * bits % 8 == 0:
+            # Without them, CUDA's kernel has taken zero and not the middle code in some releases.
+            operands.append(self._zeros)
+        rows = builder.op(
+            "com.microsoft.GatherBlockQuantized",
+            *operands,
+            bits=bits,
+            block_size=block,
+            gather_axis=0,
+            quantize_axis=1,
+        )
+        if (width := len(self.weight.matrix_IO)) % block == 0:
+            return rows
+        return builder.op("Slice", rows, *map(builder.ints, (0, width, -1)))
 
-def _signed(encoded: Encoded) -> np.ndarray:
-    return (encoded.rounded.codes_IO - encoded.rounded.zeros_BO.astype(np.int16)).astype(np.int8)
+    @cached_property
+    def _codes(self) -> ir.Value:
+        """In the form that a lookup reads, if there is one."""
+        format, rounded, is_table = self.encoded.format, self.encoded.rounded, self.weight.lookups
+        if format.in_blocks:
+            rows = packed(rounded.codes_IO.T, format.bits)
+            return self._store(rows if is_table else rows.reshape(self._by_block))
+        signed = (rounded.codes_IO - rounded.zeros_BO.astype(np.int16)).astype(np.int8)
+        return self._store(signed.T if is_table else signed)
 
+    @cached_property
+    def _scales(self) -> ir.Value:
+        scales = self.encoded.rounded.scales_BO
+        return self._store(scales.T if self.encoded.format.in_blocks else scales[0])
 
-def _zeros(splicer: Splicer, weight: Weight, encoded: Encoded) -> ir.Value:
-    bits = encoded.format.bits
-    return splicer.constant((weight, "zeros"), lambda: packed(encoded.rounded.zeros_BO.T, bits))
+    @cached_property
+    def _zeros(self) -> ir.Value:
+        return self._store(packed(self.encoded.rounded.zeros_BO.T, self.encoded.format.bits))
 
+    @property
+    def _by_block(self) -> tuple[int, int, int]:
+        blocks, outputs = self.encoded.rounded.scales_BO.shape
+        return outputs, blocks, self.encoded.block * self.encoded.format.bits // 8
 
-def _block_scales(splicer: Splicer, weight: Weight, encoded: Encoded) -> ir.Value:
-    return splicer.constant((weight, "scales"), lambda: encoded.rounded.scales_BO.T)
-
-
-def _channel_scales(splicer: Splicer, weight: Weight, encoded: Encoded) -> ir.Value:
-    return splicer.constant((weight, "scales"), lambda: encoded.rounded.scales_BO[0])
+    def _store(self, array: np.ndarray) -> ir.Value:
+        return self.main.weight(ir.Tensor(np.ascontiguousarray(array)))

@@ -157,7 +157,9 @@ class _Tokens:
         return builder.op("Where", delivered, value, builder.constant(0, facts.dtype(value)))
 
     def _any_in_row(self, flags: ir.Value) -> ir.Value:
-        highest = self.builder.row_maximum(self.builder.cast(flags, ir.DataType.INT32))
+        highest = self.builder.reduce_last_axis(
+            "ReduceMax", self.builder.cast(flags, ir.DataType.INT32)
+        )
         return self.builder.cast(highest, ir.DataType.BOOL)
 
     @cached_property

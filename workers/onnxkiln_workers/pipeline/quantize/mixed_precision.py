@@ -11,7 +11,7 @@ from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.progress import Emit, Log
 from onnxkiln_workers.exporters.bundle.accuracy import AccuracySet
 from onnxkiln_workers.exporters.bundle.manifest import Graph
-from onnxkiln_workers.passes.quantize.splicing import SWITCH
+from onnxkiln_workers.passes.quantize.rewrite import SWITCH
 from onnxkiln_workers.pipeline.quantize.accuracy import AccuracyCheck
 from onnxkiln_workers.pipeline.quantize.converter import Converter, Key, Plan
 from onnxkiln_workers.reporting.captions import against_bound
