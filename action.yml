@@ -61,7 +61,7 @@ runs:
         python-version: "3.11"
         update-environment: false
 
-    # `submit` needs four small libraries, and none of the gigabytes that a worker needs.
+    # `submit` needs five small libraries, and none of the gigabytes that a worker needs.
     - name: Install the client
       shell: bash
       env:
@@ -69,7 +69,7 @@ runs:
       run: |
         "$PYTHON" -m venv "$RUNNER_TEMP/onnxkiln"
         pip="$RUNNER_TEMP/onnxkiln/bin/pip"
-        "$pip" install --quiet -c "$GITHUB_ACTION_PATH/constraints.txt" httpx pydantic rich typer
+        "$pip" install --quiet -c "$GITHUB_ACTION_PATH/constraints.txt" httpx pydantic rich tenacity typer
         "$pip" install --quiet --no-deps "$GITHUB_ACTION_PATH"
 
     # Inputs arrive as variables, so that none of them is ever read as shell code.

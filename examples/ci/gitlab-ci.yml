@@ -10,8 +10,8 @@ optimize:
   rules:
     - changes: [model-revision]
   before_script:
-    # `submit` needs four small libraries, and none of the gigabytes that a worker needs.
-    - pip install --quiet httpx pydantic rich typer
+    # `submit` needs five small libraries, and none of the gigabytes that a worker needs.
+    - pip install --quiet httpx pydantic rich tenacity typer
     - pip install --quiet --no-deps "$ONNXKILN_SOURCE"
   script:
     - >-

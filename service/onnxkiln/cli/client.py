@@ -1,19 +1,25 @@
 """The REST API as `submit` uses it. Every call can be repeated, and is, while the service is away.
 
-The service may be of a newer release, so only the fields that are needed are read.
+The service may be of a newer release, so fields and names that this one does not know pass.
 """
 
 import json
+import operator
 import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from copy import copy
 from dataclasses import dataclass
+from enum import Enum
+from functools import cache, reduce
 from pathlib import Path
-from typing import Any, TypeVar
+from types import UnionType
+from typing import Any, Literal, NoReturn, TypeVar, Union, get_args, get_origin
 
 import httpx
-from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+import tenacity
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError, create_model
 
 from onnxkiln.cli.failures import WrongUsage
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
@@ -31,9 +37,31 @@ _TOO_LARGE_FOR_PROXY = (
     "A proxy before the service refuses a request of this size (HTTP 413). "
     "Send fewer samples, or raise its limit."
 )
-_PROGRESS: TypeAdapter[Progress] = TypeAdapter(Progress)
 
 T = TypeVar("T")
+
+
+@cache
+def tolerant(kind: Any) -> Any:
+    """The same type, with any text in place of each closed list of names."""
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin is Literal:  # A single value is a tag or a version, which does have to match.
+        return str if len(arguments) > 1 else kind
+    if origin in (Union, UnionType):
+        return reduce(operator.or_, map(tolerant, arguments))
+    if origin in (list, dict):
+        return origin[tuple(map(tolerant, arguments))]
+    if isinstance(kind, type) and issubclass(kind, BaseModel):
+        fields: dict[str, Any] = {
+            name: (tolerant(field.annotation), copy(field))
+            for name, field in kind.model_fields.items()
+        }
+        options = {"extra": "ignore"}
+        return create_model(kind.__name__, __base__=kind, __cls_kwargs__=options, **fields)
+    return str if isinstance(kind, type) and issubclass(kind, Enum) else kind
+
+
+_PROGRESS: TypeAdapter[Progress] = TypeAdapter(tolerant(get_args(Progress)[0]))
 
 
 class RemoteError(BaseModel):
@@ -80,7 +108,7 @@ class _Busy(_Away):
 @dataclass
 class Client:
     http: httpx.Client
-    patience_seconds: float
+    reconnect_seconds: float
     emit: Emit
     _reached: bool = False
     _away_since: float | None = None
@@ -144,46 +172,56 @@ class Client:
         self._persist(resume)
 
     def _persist(self, call: Callable[[], T]) -> T:
-        while True:
-            try:
-                return call()
-            except _Busy as busy:
-                self._reached = True
-                self._wait_for_room(busy)
-            except (httpx.TransportError, _Away) as error:
-                self._reached |= not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
-                self._pause(str(error) or type(error).__name__)
+        return tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type((httpx.TransportError, _Away)),
+            after=self._note_outage,
+            stop=lambda _: self._seconds_left() <= 0,
+            wait=self._pause,
+            sleep=time.sleep,
+            retry_error_callback=self._give_up,
+        )(call)
 
-    def _pause(self, cause: str) -> None:
-        limit = self.patience_seconds
-        limit = limit if self._reached else min(limit, _FIRST_CONTACT_SECONDS)
-        if self._seconds_left(limit, "The service does not answer.") <= 0:
-            advice = "Raise --reconnect-seconds." if self._reached else "Check --url."
-            raise KilnError(
-                ErrorCode.SERVICE_UNREACHABLE,
-                f"{self.http.base_url} does not answer ({cause}). {advice}",
-            )
-        time.sleep(_PAUSE_SECONDS)
-
-    def _wait_for_room(self, busy: _Busy) -> None:
-        left = self._seconds_left(self.patience_seconds, busy.error.message)
-        if left <= 0:
-            advice = "Raise --reconnect-seconds to wait longer."
-            raise KilnError(busy.error.code, f"{busy.error.message} {advice}")
-        time.sleep(min(left, max(busy.seconds, _PAUSE_SECONDS)))
-
-    def _seconds_left(self, limit: float, cause: str) -> float:
+    def _note_outage(self, state: tenacity.RetryCallState) -> None:
+        """An outage lasts until any answer is good, so a long download may be cut many times."""
+        error = _failure(state)
+        self._reached |= not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
         if self._away_since is None:
             self._away_since = time.monotonic()
-            self.emit(Log(level="warning", message=f"{cause} Trying again for {limit:g} s."))
-        return limit - (time.monotonic() - self._away_since)
+            cause = error.error if isinstance(error, _Busy) else "The service does not answer."
+            self.emit(Log(level="warning", message=f"{cause} Trying again for {self._limit:g} s."))
+
+    @property
+    def _limit(self) -> float:
+        limit = self.reconnect_seconds
+        return limit if self._reached else min(limit, _FIRST_CONTACT_SECONDS)
+
+    def _seconds_left(self) -> float:
+        assert self._away_since is not None
+        return self._limit - (time.monotonic() - self._away_since)
+
+    def _pause(self, state: tenacity.RetryCallState) -> float:
+        if isinstance(busy := _failure(state), _Busy):
+            return min(self._seconds_left(), max(busy.seconds, _PAUSE_SECONDS))
+        return _PAUSE_SECONDS
+
+    def _give_up(self, state: tenacity.RetryCallState) -> NoReturn:
+        if isinstance(error := _failure(state), _Busy):
+            advice = "Raise --reconnect-seconds to wait longer."
+            raise KilnError(error.error.code, f"{error.error.message} {advice}")
+        advice = "Raise --reconnect-seconds." if self._reached else "Check --url."
+        cause = str(error) or type(error).__name__
+        raise KilnError(
+            ErrorCode.SERVICE_UNREACHABLE,
+            f"{self.http.base_url} does not answer ({cause}). {advice}",
+        )
 
     def _job(self, method: str, path: str, **options: Any) -> RemoteJob:
         body = self._read(method, path, **options)
         try:
-            return RemoteJob.model_validate_json(body).model_copy(update={"text": body.decode()})
+            job = tolerant(RemoteJob).model_validate_json(body)
         except ValidationError:
             raise self._foreign("with something that is not a job") from None
+        return job.model_copy(update={"text": body.decode()})
 
     def _read(self, method: str, path: str, **options: Any) -> bytes:
         with self._open(method, path, **options) as response:
@@ -232,10 +270,14 @@ class Client:
 
 
 @contextmanager
-def connect(url: str, key: str, patience_seconds: float, emit: Emit) -> Iterator[Client]:
+def connect(url: str, key: str, reconnect_seconds: float, emit: Emit) -> Iterator[Client]:
     headers = {"Authorization": f"Bearer {key}"} if key else {}
     with httpx.Client(base_url=url, headers=headers, timeout=_TIMEOUT) as http:
-        yield Client(http, patience_seconds, emit)
+        yield Client(http, reconnect_seconds, emit)
+
+
+def _failure(state: tenacity.RetryCallState) -> BaseException | None:
+    return state.outcome.exception() if state.outcome else None
 
 
 def _retry_after(response: httpx.Response) -> int:

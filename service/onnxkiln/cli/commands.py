@@ -44,7 +44,7 @@ def optimize(
     json: flags.Json = False,
     verbose: flags.Verbose = False,
 ) -> None:
-    """Export, optimize, check and benchmark a model."""
+    """Optimize, check and benchmark a model: a checkpoint, which is exported first, or ONNX."""
     from onnxkiln.cli.optimize import run_optimize
 
     run_optimize(model, fields, output, markdown, as_json=json, verbose=verbose)
@@ -54,7 +54,12 @@ def optimize(
 @flags.with_request_flags
 def submit(
     model: Annotated[
-        str, Argument(metavar="MODEL", help="A Hub id, a Hub URL or a folder's path on the server.")
+        str,
+        Argument(
+            metavar="MODEL",
+            help="A Hub id or URL, a path on the server, an upload's id, or an ONNX file or folder "
+            "here, which is uploaded.",
+        ),
     ],
     url: Annotated[
         str,
@@ -69,7 +74,10 @@ def submit(
     ] = None,
     *,
     fields: dict[str, Any],
-    max_regression: flags.MaxRegression = None,
+    max_regression: Annotated[
+        float | None,
+        Option(metavar="X", help="Gate: the most slowdown since the last good commit; 0.05 is 5%."),
+    ] = None,
     force: Annotated[
         bool, Option("--force", help="Run it again even if the service could reuse a result.")
     ] = False,
@@ -110,6 +118,9 @@ def rewrite(
     passes: flags.Passes = None,
     skip_passes: flags.SkipPasses = None,
     provider: flags.Provider = "cpu",
+    samples: Annotated[
+        str | None, Option(metavar="FILE.npz", help="Real inputs for the check, by name.")
+    ] = None,
     num_heads: Annotated[
         int | None, Option(metavar="N", help="Attention heads, where the shapes do not tell.")
     ] = None,
@@ -131,7 +142,7 @@ def rewrite(
         "num_heads": num_heads,
         "hidden_size": hidden_size,
     }
-    run_rewrite(source, output, fields, as_json=json, verbose=verbose)
+    run_rewrite(source, output, fields, samples, as_json=json, verbose=verbose)
 
 
 @app.command()

@@ -12,7 +12,16 @@ from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
-Model = Annotated[str, Argument(metavar="MODEL", help="A Hub id, a Hub URL or a local folder.")]
+Model = Annotated[
+    str, Argument(metavar="MODEL", help="A Hub id, a Hub URL, a local folder or an .onnx file.")
+]
+Subfolder = Annotated[
+    str | None, Option(metavar="DIR", help="Where in the repository or folder the model lies.")
+]
+OnnxFile = Annotated[
+    str | None, Option(metavar="PATH", help="The ONNX graph to take, where there are several.")
+]
+NoBenchmark = Annotated[bool, Option("--no-benchmark", help="Leave the timing out.")]
 Task = Annotated[
     str | None, Option(metavar="T", help="Such as text-classification. Default: inferred.")
 ]
@@ -29,8 +38,8 @@ Samples = Annotated[
     str | None,
     Option(
         metavar="FILE",
-        help="For calibration and the accuracy check: text, JSON Lines, CSV or TSV, or a folder "
-        "of images or audio. Default: a small built-in set.",
+        help="For calibration and the accuracy check: text, JSON Lines, CSV or TSV; a folder "
+        "of images or audio; or an .npz of an ONNX graph's inputs. Default: a small built-in set.",
     ),
 ]
 Accuracy = Annotated[
@@ -60,7 +69,7 @@ Workloads = Annotated[
     ),
 ]
 MinSpeedup = Annotated[
-    float | None, Option(metavar="X", help="Gate: the least speed-up over the plain export.")
+    float | None, Option(metavar="X", help="Gate: the least speed-up over the unoptimized graph.")
 ]
 MaxLatency = Annotated[
     float | None, Option(metavar="MS", help="Gate: the highest median latency, in milliseconds.")
@@ -68,10 +77,6 @@ MaxLatency = Annotated[
 MaxSize = Annotated[int | None, Option(metavar="N", help="Gate: the artifact's largest size.")]
 MinFusedShare = Annotated[
     float | None, Option(metavar="0..1", help="Gate: the least share of attention blocks fused.")
-]
-MaxRegression = Annotated[
-    float | None,
-    Option(metavar="X", help="Gate: the most slowdown since the last good commit; 0.05 is 5%."),
 ]
 GateWorkload = Annotated[
     str | None, Option(metavar="NAME", help="The workload that speed gates judge. Default: all.")
@@ -87,6 +92,8 @@ Verbose = Annotated[bool, Option("--verbose", help="Also show what the libraries
 def request_fields(
     task: Task = None,
     revision: Revision = None,
+    subfolder: Subfolder = None,
+    onnx_file: OnnxFile = None,
     precision: Precision = "fp32",
     samples: Samples = None,
     accuracy: Accuracy = None,
@@ -95,6 +102,7 @@ def request_fields(
     passes: Passes = None,
     skip_passes: SkipPasses = None,
     workload: Workloads = None,
+    no_benchmark: NoBenchmark = False,
     min_speedup: MinSpeedup = None,
     max_latency_ms: MaxLatency = None,
     max_size_bytes: MaxSize = None,
@@ -105,6 +113,8 @@ def request_fields(
     return {
         "task": task,
         "revision": revision,
+        "subfolder": subfolder,
+        "onnx_file": onnx_file,
         "precision": precision,
         "samples": samples,
         "accuracy": _bounds(accuracy),
@@ -112,6 +122,7 @@ def request_fields(
         "provider": provider,
         "passes": pass_selection(passes, skip_passes),
         "workloads": _workloads(workload),
+        "benchmark": not no_benchmark,
         "gates": gates(
             min_speedup=min_speedup,
             max_latency_ms=max_latency_ms,

@@ -6,12 +6,12 @@ from typing import Any
 
 from onnxkiln.cli.failures import checking_usage
 from onnxkiln.cli.output_folder import (
+    beside_link,
+    check_output,
     ignore_interruptions,
     publish,
     real_path,
-    replaceable_entries,
     staging_folder,
-    sweep_staging,
     writing_to,
 )
 from onnxkiln.cli.progress import showing_progress
@@ -22,9 +22,10 @@ from onnxkiln.cli.results import (
     raise_failure,
     write_markdown,
 )
-from onnxkiln.cli.uploads import samples_path
+from onnxkiln.cli.uploads import data_files, samples_path
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.gates import verdict_of
+from onnxkiln_workers.contract.model_id import is_local
 from onnxkiln_workers.contract.orders import Failed, Optimized, OptimizeOrder
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.contract.settings import load_settings
@@ -32,7 +33,7 @@ from onnxkiln_workers.contract.validation import validate
 from onnxkiln_workers.jobs.gates import judge
 from onnxkiln_workers.jobs.worker.child import run_in_child
 from onnxkiln_workers.reporting.markdown import render
-from onnxkiln_workers.samples import read_samples, save
+from onnxkiln_workers.samples import Samples, read_samples, save
 
 
 def run_optimize(
@@ -48,11 +49,8 @@ def run_optimize(
         model_id = _locate(model, output)
         request = validate(OptimizeRequest, {**fields, "model_id": model_id, "samples": None})
         check_destination(markdown, output)
-        sweep_staging(output)
-        replaceable_entries(output, request.model_id)
-        samples = None
-        if fields["samples"] is not None:
-            samples = read_samples(samples_path(fields["samples"]), load_settings().sample_limits)
+        check_output(output, request.model_id, _source_files(request.model_id))
+        samples = load_samples(fields["samples"])
 
     with staging_folder(output) as staging:
         order = OptimizeOrder(request=request, output=staging / "out", scratch=staging / "work")
@@ -80,8 +78,12 @@ def run_optimize(
         raise failure
 
 
+def load_samples(file: str | None) -> Samples | None:
+    return None if file is None else read_samples(samples_path(file), load_settings().sample_limits)
+
+
 def _locate(model: str, output: Path) -> str:
-    """A folder wins over a Hub id of the same name, as it does in transformers."""
+    """A folder or an .onnx file wins over a Hub id of the same name, as in transformers."""
     looks_like_path = model.strip().startswith(("/", "./", "../", "~"))
     for text in (model, model.strip()):
         folder = real_path(text)
@@ -89,13 +91,26 @@ def _locate(model: str, output: Path) -> str:
         if text and os.path.isdir(folder) and (looks_like_path or folder != output):  # noqa: PTH112
             return str(folder)
     if os.path.isfile(folder):  # noqa: PTH113
-        advice = "Give the folder that holds config.json; for an ONNX file, use `onnxkiln rewrite`."
-        if looks_like_path or folder.suffix in (".onnx", ".safetensors", ".bin", ".json"):
+        if model.strip().lower().endswith(".onnx"):
+            return str(beside_link(model.strip()))
+        if looks_like_path or folder.suffix in (".safetensors", ".bin", ".json"):
+            advice = "Give the folder that holds config.json, or an .onnx file."
             raise KilnError(ErrorCode.INVALID_MODEL_ID, f"{model!r} is a file. {advice}")
-    elif looks_like_path:
+    # `export/model.onnx` has the form of a Hub id too, and is likelier a slip if `export` is here.
+    elif looks_like_path or (folder.suffix == ".onnx" and os.path.isdir(folder.parent)):  # noqa: PTH112
         raise KilnError(
             ErrorCode.MODEL_NOT_FOUND,
-            f"There is no folder {model!r}. Give the folder that holds the model's config.json, "
-            "or a Hub id.",
+            f"There is no file or folder {model!r}. Give the folder that holds the model's "
+            "config.json, an .onnx file, or a Hub id.",
         )
     return model
+
+
+def _source_files(model_id: str) -> list[Path]:
+    source = Path(model_id)
+    if not is_local(model_id):
+        return []
+    return [
+        source,
+        *(data_files(source) if os.access(source, os.R_OK) and source.is_file() else ()),
+    ]

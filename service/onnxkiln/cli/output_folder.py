@@ -8,7 +8,7 @@ import json
 import os
 import signal
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -26,7 +26,24 @@ def real_path(path: Path | str) -> Path:
     return Path(os.path.realpath(os.path.expanduser(path)))  # noqa: PTH111  (never raises)
 
 
-def sweep_staging(folder: Path) -> None:
+def beside_link(file: Path | str) -> Path:
+    """A link keeps its own name and folder: external data lies beside the link in a Hub cache."""
+    return real_path(Path(file).parent) / Path(file).name
+
+
+def check_output(output: Path, model_id: str, sources: Iterable[Path]) -> None:
+    """Before the work. `sources` are the model's files or its folder, if they lie here."""
+    if any(place.is_relative_to(output) for file in sources for place in (file, real_path(file))):
+        raise KilnError(
+            ErrorCode.OUTPUT_NOT_EMPTY,
+            f"{output} is or holds the model itself. Give -o another folder.",
+        )
+    with writing_to(output):
+        _sweep_staging(output)
+        _replaceable_entries(output, model_id)
+
+
+def _sweep_staging(folder: Path) -> None:
     """Remove what a run left there when the power failed."""
     sweep(folder, _PREFIX + "*")
 
@@ -51,7 +68,7 @@ def staging_folder(folder: Path) -> Iterator[Path]:
     with ExitStack() as stack:
         with writing_to(folder):
             nearest = next(path for path in (folder, *folder.parents) if path.exists())
-            sweep_staging(nearest)
+            _sweep_staging(nearest)
             staging = stack.enter_context(claimed_folder(nearest / (_PREFIX + uuid.uuid4().hex)))
         yield staging
 
@@ -67,7 +84,7 @@ def _interrupt(number: int, frame: object) -> None:
     raise SystemExit(128 + number)
 
 
-def replaceable_entries(output: Path, model_id: str, staging: Path | None = None) -> list[Path]:
+def _replaceable_entries(output: Path, model_id: str, staging: Path | None = None) -> list[Path]:
     """What the folder holds, if all of it may go; else an error that names what is in the way."""
     if not output.exists():
         return []
@@ -94,7 +111,7 @@ def publish(artifact: Path, output: Path, model_id: str, staging: Path) -> None:
         artifact.rename(output)
         return
     # The folder itself stays: it may be a mount point, or a shell's working directory.
-    earlier = replaceable_entries(output, model_id, staging)  # Again: the run took a while.
+    earlier = _replaceable_entries(output, model_id, staging)  # Again: the run took a while.
     replaced = staging / "replaced"
     replaced.mkdir()
     for entry in earlier:

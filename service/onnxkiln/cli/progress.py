@@ -13,6 +13,7 @@ from onnxkiln_workers.contract.progress import (
     Progress,
     StageFinished,
     StageStarted,
+    Step,
 )
 from onnxkiln_workers.reporting.captions import printable, size
 
@@ -21,6 +22,7 @@ from onnxkiln_workers.reporting.captions import printable, size
 def showing_progress() -> Iterator[Emit]:
     console = Console(stderr=True, highlight=False, soft_wrap=True)
     downloads: set[str] = set()
+    running = ""
 
     def say(line: str, style: str = "") -> None:
         console.print(Text(printable(line), style))
@@ -28,9 +30,11 @@ def showing_progress() -> Iterator[Emit]:
     with console.status("starting") as spinner:
 
         def show(progress: Progress) -> None:
+            nonlocal running
             match progress:
                 case StageStarted(stage=stage):
-                    spinner.update(stage)
+                    running = f"{stage}: "
+                    spinner.update(Text(printable(stage)))
                     if not console.is_terminal:
                         say(f"{stage} ...")
                 case StageFinished(stage=stage, seconds=seconds):
@@ -41,6 +45,8 @@ def showing_progress() -> Iterator[Emit]:
                     if not console.is_terminal and file not in downloads:
                         downloads.add(file)
                         say(f"  fetching {file}" + (f" ({size(total)})" if total else ""))
+                case Log(step=Step(), message=message) if console.is_terminal:
+                    spinner.update(Text(printable(running + message.removeprefix(running))))
                 case Log(level="warning", message=message):
                     say(f"  warning: {message}", "yellow")
                 case Log(message=message):

@@ -12,16 +12,14 @@ from typing import Any
 import typer
 from pydantic import ValidationError
 
-from onnxkiln.cli.client import Client, RemoteJob, connect
+from onnxkiln.cli.client import Client, RemoteJob, connect, tolerant
 from onnxkiln.cli.failures import checking_usage
 from onnxkiln.cli.output_folder import (
+    check_output,
     ignore_interruptions,
     publish,
     real_path,
-    replaceable_entries,
     staging_folder,
-    sweep_staging,
-    writing_to,
 )
 from onnxkiln.cli.progress import showing_progress
 from onnxkiln.cli.results import check_destination, missed_gates, write_markdown
@@ -65,9 +63,7 @@ def run_submit(
             raise KilnError(ErrorCode.INVALID_VALUE, "Give --reconnect-seconds a number.")
         check_destination(markdown, output)
         if output:
-            with writing_to(output):
-                sweep_staging(output)
-                replaceable_entries(output, request.model_id)
+            check_output(output, request.model_id, ())
         samples = None if fields["samples"] is None else upload_or_id(fields["samples"])
 
     got, waits = _Progress(), bool(wait or output or markdown)
@@ -130,9 +126,9 @@ def _print(
 
 
 def _readable(report: bytes | None) -> Report | None:
-    """A newer service's report may hold what this release cannot show. The verdict stands."""
+    """A report of another `schema_version` cannot be shown. The verdict stands."""
     with suppress(ValidationError):
-        return Report.model_validate_json(report) if report else None
+        return tolerant(Report).model_validate_json(report) if report else None
     typer.echo("The report is of a newer onnxkiln; upgrade to see its summary.", err=True)
     return None
 

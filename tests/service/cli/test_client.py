@@ -4,11 +4,17 @@ from types import SimpleNamespace
 
 import httpx
 import pytest
+from pydantic import ValidationError
 
 from onnxkiln.cli import client as module
-from onnxkiln.cli.client import Client
+from onnxkiln.cli.client import Client, tolerant
 from onnxkiln.cli.failures import WrongUsage
 from onnxkiln_workers.contract.errors import KilnError
+from onnxkiln_workers.contract.progress import StageStarted
+from onnxkiln_workers.contract.report import Report
+from onnxkiln_workers.reporting.markdown import render
+from onnxkiln_workers.reporting.summary import summarize
+from tests.workers.reporting.lower_precision import lowered_report
 
 JOB = {"id": "1", "status": "succeeded", "finished_at": "now", "links": {}, "new_field": 1}
 
@@ -99,3 +105,36 @@ def test_events_resume_and_unknown_kinds_are_passed_over(scripted):
     )
     assert client.wait("1").status == "succeeded"
     assert (requests[2].headers["last-event-id"], [log.message for log in shown]) == ("1", ["hi"])
+
+
+def test_names_of_a_newer_service_are_shown_as_they_come(scripted):
+    gate = {"gate": "max_watts", "verdict": "warned", "limit": 1, "message": "Warm."}
+    client, _, shown = scripted(
+        httpx.Response(200, content=b'data: {"type": "stage_started", "stage": "publish"}\n\n'),
+        httpx.Response(200, json=JOB | {"gates": [gate]}),
+    )
+    gates = client.wait("1").gates
+    assert [(isinstance(event, StageStarted), event.stage) for event in shown] == [
+        (True, "publish")
+    ]
+
+    newer = lowered_report(
+        dropped_passes=[{"name": "clean-up", "reason": "Slow."}], stage_seconds={"export": 1}
+    ).model_dump_json()
+    for known, new in {
+        '"mean_cosine"': '"word_error_rate"',
+        '"clean-up"': '"gelu-fusion"',
+        '"export"': '"publish"',
+        '"int8"': '"fp8"',
+        '"cpu","threads"': '"webgpu","threads"',
+        '"cache_length":': '"frames":3,"cache_length":',
+        '"error":null': '"error":{"code":"too_warm","message":""}',
+    }.items():
+        assert known in newer
+        newer = newer.replace(known, new)
+    report = tolerant(Report).model_validate_json(newer)
+    for text in (summarize(report, None, gates), render("a/b", report, gates, None)):
+        for words in ("word_error_rate 0.9971", "gelu-fusion: Slow.", "1 in fp8", "warned"):
+            assert words in text.replace("\\", "")
+    with pytest.raises(ValidationError):
+        tolerant(Report).model_validate_json(newer.replace('_version":1', '_version":2'))

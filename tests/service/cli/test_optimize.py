@@ -1,5 +1,6 @@
 """`onnxkiln optimize` around a scripted pipeline: flags, streams, exit status and files."""
 
+import hashlib
 import json
 import re
 import signal
@@ -10,6 +11,7 @@ import pytest
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.samples import from_request, id_of
 from tests.service.bad_requests import BAD_REQUESTS
+from tests.service.cli.test_rewrite import weights_in
 from tests.service.processes import SCRIPTED, Held, assert_refused, eventually, onnxkiln, running
 
 ARTIFACT = ["1_Pooling", "model.onnx", "report.json"]
@@ -59,6 +61,7 @@ def test_every_request_field_has_a_flag_and_json_is_alone_on_stdout(tmp_path, tm
         *("--skip-passes", "clean-up, expand-removal"),
         *("--workload", '{"name": "a", "lengths": [3]}'),
         *("--workload", '[{"name": "b", "batch_size": 2}]'),
+        *("--subfolder", "small", "--onnx-file", "onnx/model.onnx", "--no-benchmark"),
         *("--max-size-bytes", "99999", "--min-fused-share", "1"),
         cwd=tmp_path,
     )
@@ -68,6 +71,9 @@ def test_every_request_field_has_a_flag_and_json_is_alone_on_stdout(tmp_path, tm
     expected = OptimizeRequest(
         model_id="test/works",
         revision="v2",
+        subfolder="small",
+        onnx_file="onnx/model.onnx",
+        benchmark=False,
         task="text-generation",
         logits="last",
         precision="int4",
@@ -91,6 +97,7 @@ def test_every_request_field_has_a_flag_and_json_is_alone_on_stdout(tmp_path, tm
     [
         *BAD_REQUESTS,
         (None, ["./missing"], "model_not_found"),
+        (None, ["missing.onnx"], "model_not_found"),
         (None, ["a/b", "--workload", "lengths=3"], "invalid_value"),
         (None, ["a/b", "--accuracy", "0.99"], "invalid_value"),
         (None, ["a/b", "--accuracy", "cosine=0.99"], "invalid_value"),
@@ -148,6 +155,28 @@ def test_only_an_unchanged_artifact_of_the_same_model_is_replaced(tmp_path):
         assert_refused(result, 2, "output_not_empty")
         assert mine.name in result.stderr and mine.read_text() == "mine"
         mine.unlink()
+
+
+def test_an_onnx_file_reaches_the_pipeline_under_its_own_name_even_as_a_link(tmp_path):
+    (tmp_path / "blob").write_text("a graph")
+    (tmp_path / "mine.onnx").symlink_to("blob")
+    report = json.loads(optimize("mine.onnx", "-o", "out", "--json", cwd=tmp_path).stdout)
+    assert json.loads(report["notes"][0])["model_id"] == str(tmp_path / "mine.onnx")
+
+
+@pytest.mark.parametrize("source", ["out/model.onnx", "link.onnx", "./out", "reader.onnx"])
+def test_an_earlier_artifact_is_not_replaced_while_it_is_the_source(tmp_path, source):
+    (out := tmp_path / "out").mkdir()
+    (out / "model.onnx").write_bytes(b"graph")
+    (tmp_path / "link.onnx").symlink_to("out/model.onnx")
+    (tmp_path / "reader.onnx").write_bytes(weights_in("out/model.onnx"))
+    files = [{"path": "model.onnx", "sha256": hashlib.sha256(b"graph").hexdigest()}]
+    report = {"source": {"model_id": source.rpartition("/")[2]}, "files": files}
+    (out / "report.json").write_text(json.dumps(report))
+    before = contents(tmp_path)
+    result = optimize(source, "-o", "out", cwd=tmp_path)
+    assert_refused(result, 2, "output_not_empty")
+    assert "the model itself" in result.stderr and contents(tmp_path) == before
 
 
 @pytest.fixture

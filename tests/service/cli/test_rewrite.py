@@ -45,6 +45,7 @@ def test_the_flags_reach_the_pipeline_and_external_data_lands_beside_the_graph(r
         ("missing.onnx -o out.onnx", 2, "not_onnx"),
         ("in.onnx -o out.onnx --passes magic", 2, "invalid_value"),
         ("in.onnx -o out.onnx --num-heads 0", 2, "invalid_value"),
+        ("in.onnx -o out.onnx --samples missing.npz", 2, "invalid_samples"),
         ("in.onnx -o in.onnx", 2, "output_not_empty"),
         ("in.onnx -o notes.txt", 2, "output_not_empty"),
         ("in.onnx -o .", 2, "output_not_empty"),

@@ -32,6 +32,7 @@ class RewriteOrder(BaseModel):
     provider: Provider
     num_heads: int | None = Field(ge=1)
     hidden_size: int | None = Field(ge=1)
+    samples: Path | None = None
 
 
 class Optimized(BaseModel):
