@@ -14,12 +14,13 @@ from onnxkiln_workers.contract.settings import Settings
 # No site can register a name under these, so none can point one at this machine.
 _PRIVATE_NAMES = ("*.localhost", "*.internal", "*.cluster.local")
 # They confine every answer in a browser, unless a route sets its own.
+POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+    "connect-src 'self'; frame-src 'self'; form-action 'self'; base-uri 'none'; "
+    "frame-ancestors 'none'"
+)
 _SECURITY_HEADERS = {
-    "Content-Security-Policy": (
-        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
-        "connect-src 'self'; frame-src 'self'; form-action 'self'; base-uri 'none'; "
-        "frame-ancestors 'none'"
-    ),
+    "Content-Security-Policy": POLICY,
     "Cross-Origin-Resource-Policy": "same-origin",
     # With `no-referrer`, our own forms would be sent with `Origin: null`.
     "Referrer-Policy": "same-origin",

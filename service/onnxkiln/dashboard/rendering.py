@@ -55,7 +55,7 @@ def go_to(path: str) -> Response:
 
 def local_path(wanted: str) -> str:
     """Where a form asks to go next: one of our pages, never another site."""
-    ours = wanted.startswith(("/?", "/ui/")) and wanted.isprintable()
+    ours = wanted.startswith(("/?", "/ui/", "/docs")) and wanted.isprintable()
     return wanted if ours else "/"
 
 

@@ -10,7 +10,7 @@ from onnxkiln_workers.contract.progress import STAGES, Download, Stage
 
 
 @dataclass(frozen=True)
-class Step:
+class StageState:
     stage: Stage
     state: str = "waiting"  # Or done, running, failed, cancelled.
     seconds: float | None = None
@@ -25,37 +25,43 @@ class Line:
 
 @dataclass(frozen=True)
 class Timeline:
-    steps: list[Step]
+    stages: list[StageState]
     download: Download | None
+    step: str | None  # Where the running stage is.
     log: list[Line]
 
 
 def build_timeline(job: Job, events: Sequence[Event], now: datetime) -> Timeline:
-    steps: dict[Stage, Step] = {}
-    download, log = None, []
+    stages: dict[Stage, StageState] = {}
+    download, step, log = None, None, []
     for event in events:
+        if event.type not in ("log", "download"):
+            step = None
         if event.type == "status":
             if not event.job.finished:  # Another attempt starts from nothing.
-                steps, download = {}, None
+                stages, download = {}, None
             error = event.job.error
             text = f"Failed: {error.message}" if error else f"{event.job.status.capitalize()}."
             log.append(Line(event.time, "error" if error else "stage", text))
         elif event.type == "stage_started":
             seconds = max(((job.finished_at or now) - event.time).total_seconds(), 0)
             state = "done" if job.status == "succeeded" else job.status
-            steps[event.stage] = Step(event.stage, state, seconds)
+            stages[event.stage] = StageState(event.stage, state, seconds)
             log.append(Line(event.time, "stage", f"Started {event.stage}."))
         elif event.type == "stage_finished":
-            steps[event.stage], download = Step(event.stage, "done", event.seconds), None
+            stages[event.stage], download = StageState(event.stage, "done", event.seconds), None
             text = f"Finished {event.stage} in {duration(event.seconds)}."
             log.append(Line(event.time, "stage", text))
         elif event.type == "download":
             download = event
+        elif event.type == "log" and event.step:
+            step = event.message
         elif event.type == "log":
             log.append(Line(event.time, event.level, event.message))
-    ran_nothing = job.reused_from and job.finished and not steps
+    ran_nothing = job.reused_from and job.finished and not stages
     return Timeline(
-        [] if ran_nothing else [steps.get(stage, Step(stage)) for stage in STAGES],
+        [] if ran_nothing else [stages.get(stage, StageState(stage)) for stage in STAGES],
         download if job.status == "running" else None,
+        step,
         log,
     )

@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from onnxkiln_workers.contract.errors import ErrorInfo
 from onnxkiln_workers.contract.report import Report
 from onnxkiln_workers.contract.settings import Settings
-from onnxkiln_workers.jobs.deployment import Home, open_deployment
+from onnxkiln_workers.jobs.deployment import Deployment, open_deployment
 from onnxkiln_workers.jobs.queue.attempts import begin_attempt
 from onnxkiln_workers.jobs.storage.artifacts import artifact_key
 from tests.service.processes import Service, serving
@@ -21,7 +21,7 @@ HOSTILE = "</pre></title>\"'><img src=x onerror=alert(1)><script>alert(2)</scrip
 @dataclass(frozen=True)
 class Stagehand:
     service: Service
-    home: Home
+    home: Deployment
 
     @property
     def url(self):

@@ -11,7 +11,8 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
-from onnxkiln_workers.contract.progress import Download, Log, StageFinished, StageStarted
+from onnxkiln_workers.contract.progress import Download, Log, StageFinished, StageStarted, Step
+from onnxkiln_workers.jobs.db.listing import notable_events
 from tests.lowered import lowered, missed
 from tests.service.dashboard.staged import HOSTILE, a_report, staging
 from tests.service.processes import SCRIPTED, serving
@@ -257,7 +258,7 @@ def test_foreign_text_stays_text_and_no_page_is_wider_than_the_screen(page, tmp_
         failed = stage.failed("parity_failed", HOSTILE, a_report(text=HOSTILE, error=0.5))
         inexact = stage.failed("accuracy_failed", HOSTILE, missed(report, HOSTILE))
         for path in (
-            *("/", f"/?edit={done}", f"/?q={HOSTILE}", f"/?model={HOSTILE}", "/docs"),
+            *("/", f"/?edit={done}", f"/?q={HOSTILE}", f"/?model={HOSTILE}"),
             *(f"/ui/jobs/{done}", f"/ui/jobs/{failed}", f"/ui/compare?job={done}&job={failed}"),
             *("/ui/history", f"/ui/history?model={folder}", f"/ui/jobs/{inexact}", "/ui/workers"),
         ):
@@ -349,4 +350,37 @@ def test_a_callback_is_followed_until_it_is_delivered(page, tmp_path):
         badge = page.locator("#deliveries .badge").bounding_box()
         assert badge["x"] + badge["width"] < 360
         receiver.shutdown()
+        page.close()
+
+
+def test_the_step_of_the_running_stage_is_live_and_stays_out_of_the_log(page, stage):
+    attempt = stage.start()
+    page.goto(f"{stage.url}/ui/jobs/{attempt.job_id}")
+    attempt.record(StageStarted(stage="verify"))
+    for number in (7, 8):
+        step = Step(name="case", number=number, total=18)
+        attempt.record(Log(message=str(step), step=step))
+        attempt.record(Log(message=f'Remark {number}: "step": {{'))
+        expect(page.locator("#stages .running #step")).to_have_text(f"case {number} of 18")
+    expect(page.locator("#log")).to_contain_text(re.compile("Remark 7.*Remark 8"))
+    expect(page.locator("#log")).not_to_contain_text("of 18")
+    attempt.record(StageFinished(stage="verify", seconds=1))
+    attempt.record(StageStarted(stage="benchmark"))
+    expect(page.locator("#stages .running")).to_contain_text("Benchmark")
+    expect(page.locator("#step")).to_have_count(0)
+    assert not [e for e in notable_events(stage.home.engine, attempt.job_id) if "7 of 18" in str(e)]
+
+
+def test_the_reference_shows_every_route_and_calls_one_for_whoever_signed_in(page, tmp_path):
+    with staging(tmp_path, key="a-key", ONNXKILN_API_KEYS="a-key") as stage:
+        page.goto(f"{stage.url}/docs")
+        page.locator("[name=key]").fill("a-key")
+        page.keyboard.press("Enter")
+        expect(page).to_have_url(f"{stage.url}/docs")
+        for path in stage.service.http.get("/openapi.json").json()["paths"]:
+            expect(page.locator(f'[data-path="{path}"]').first).to_be_visible()
+        page.locator('[data-path="/optimize"]').click()
+        button(page, "Try it out").click()
+        button(page, "Execute").click()
+        expect(page.locator(".live-responses-table .response-col_status").last).to_have_text("202")
         page.close()

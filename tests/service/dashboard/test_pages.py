@@ -138,11 +138,11 @@ def test_a_wrong_address_gets_a_page(stage, path, status):
     assert (response.status_code, response.headers["content-type"][:9]) == (status, "text/html")
 
 
-def test_the_reference_has_every_route_and_every_type_that_it_links_to(stage):
-    page = text(stage, "/docs")
-    assert all(path in page for path in stage.service.http.get("/openapi.json").json()["paths"])
-    linked = set(re.findall(r'href="#(type-\w+)"', page))
-    assert {"type-Job"} < linked <= set(re.findall(r'id="(type-\w+)"', page))
+def test_the_reference_loads_only_files_that_we_serve(stage):
+    files = re.findall(r'(?:src|href)="([^"]+)"', text(stage, "/docs"))
+    assert any("swagger-ui-bundle.js" in file for file in files)
+    assert all(re.match(r"/(\w|$)", file) for file in files)
+    assert {stage.service.http.get(file).status_code for file in files} == {200}
 
 
 def test_refreshes_stay_out_of_the_log(stage):

@@ -84,12 +84,16 @@ def _read_cursor(cursor: str) -> int:
 
 
 def notable_events(engine: sa.Engine, job_id: str) -> list[Event]:
-    """Every event but the downloads, of which a large model has thousands; of those, the last."""
+    """Every event; but of downloads and of steps, which come in thousands, only the last."""
     its_own, download = events.c.job_id == job_id, events.c.type == "download"
-    last_download = sa.select(sa.func.max(events.c.id)).where(its_own, download).correlate(None)
+    step = events.c.body.contains('"step": {')  # In a message, the quotes would be escaped.
+    last = [
+        sa.select(sa.func.max(events.c.id)).where(its_own, kind).correlate(None).scalar_subquery()
+        for kind in (download, step)
+    ]
     query = (
         sa.select(events.c.body)
-        .where(its_own, ~download | (events.c.id == last_download.scalar_subquery()))
+        .where(its_own, ~(download | step) | events.c.id.in_(last))
         .order_by(events.c.id.desc())
         .limit(_MAX_EVENTS)
     )
