@@ -18,7 +18,7 @@ import onnx_ir as ir
 
 from onnxkiln_workers.passes.analysis import dims, nodes, slicing
 from onnxkiln_workers.passes.analysis.elements import Elements
-from onnxkiln_workers.passes.analysis.facts import MAX_FOLDED_ELEMENTS, Facts
+from onnxkiln_workers.passes.analysis.facts import MAX_FOLDED_ELEMENTS, Facts, facts_of
 from onnxkiln_workers.passes.editing.builder import Builder, constant_target, editing
 from onnxkiln_workers.passes.editing.prune import discard, prune
 from onnxkiln_workers.passes.options import Outcome, PassOptions
@@ -26,7 +26,7 @@ from onnxkiln_workers.passes.options import Outcome, PassOptions
 
 def clean_up(model: ir.Model, options: PassOptions) -> Outcome:
     changes = Counter({"dead nodes removed": prune(model.graph)})
-    facts = Facts(model)
+    facts = facts_of(model)
     with editing(facts) as builders:
         for builder in builders:
             changes["equal weights merged"] += _merge_weights(builder)

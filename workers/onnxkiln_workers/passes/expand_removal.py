@@ -17,7 +17,8 @@ import onnx_ir as ir
 from onnxkiln_workers.contract.graphs import ExpandDecision
 from onnxkiln_workers.passes.analysis import dims, nodes, shape_rules
 from onnxkiln_workers.passes.analysis.dims import Shape
-from onnxkiln_workers.passes.analysis.facts import Fact, Facts
+from onnxkiln_workers.passes.analysis.facts import Facts, facts_of
+from onnxkiln_workers.passes.analysis.table import Fact
 from onnxkiln_workers.passes.editing.builder import Builder, editing
 from onnxkiln_workers.passes.options import Outcome, PassOptions
 
@@ -76,7 +77,7 @@ def remove_expands(model: ir.Model, options: PassOptions) -> Outcome:
     outcome = Outcome()
     if not any(nodes.kind(node) == "Expand" for node in model.graph.all_nodes()):
         return outcome
-    annotations = _Annotations(Facts(model))
+    annotations = _Annotations(facts_of(model))
     with editing(annotations.facts) as builders:
         for builder in builders:
             for expand in builder.find("Expand"):

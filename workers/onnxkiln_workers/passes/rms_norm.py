@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkiln_workers.passes.analysis import nodes
-from onnxkiln_workers.passes.analysis.facts import Facts
+from onnxkiln_workers.passes.analysis.facts import Facts, facts_of
 from onnxkiln_workers.passes.editing import opset
 from onnxkiln_workers.passes.editing.builder import editing
 from onnxkiln_workers.passes.options import Outcome, PassOptions
@@ -31,7 +31,7 @@ def fuse_rms_norms(model: ir.Model, options: PassOptions) -> Outcome:
     outcome = Outcome()
     if not any(nodes.kind(node) == "ReduceMean" for node in model.graph.all_nodes()):
         return outcome
-    facts = Facts(model)
+    facts = facts_of(model)
     if opset.obstacle(facts, options.target):
         return outcome
     with editing(facts) as builders:

@@ -18,7 +18,7 @@ import onnx_ir as ir
 from onnxkiln_workers.passes.analysis import layout, nodes
 from onnxkiln_workers.passes.analysis.dims import Shape
 from onnxkiln_workers.passes.analysis.elements import Apply, Elements, Leaf, Number, Term
-from onnxkiln_workers.passes.analysis.facts import Facts
+from onnxkiln_workers.passes.analysis.facts import Facts, facts_of
 from onnxkiln_workers.passes.analysis.layout import View
 from onnxkiln_workers.passes.editing import opset
 from onnxkiln_workers.passes.editing.builder import Builder, UnreadableSize, editing
@@ -45,7 +45,7 @@ def fuse_rotary_embeddings(model: ir.Model, options: PassOptions) -> Outcome:
     outcome = Outcome()
     if not any(_products(node) for node in model.graph.all_nodes()):
         return outcome
-    facts = Facts(model).hoping()
+    facts = facts_of(model).hoping()
     if opset.obstacle(facts, options.target):
         return outcome
     recogniser = _Recogniser(facts)

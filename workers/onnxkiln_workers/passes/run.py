@@ -17,6 +17,7 @@ from onnxkiln_workers.contract.graphs import (
     PassReport,
 )
 from onnxkiln_workers.passes.analysis import nodes
+from onnxkiln_workers.passes.analysis.facts import sharing_facts
 from onnxkiln_workers.passes.attention.fusion import fuse_attention, list_blocks
 from onnxkiln_workers.passes.clean_up import clean_up
 from onnxkiln_workers.passes.editing.names import doubtful_names_apart
@@ -65,7 +66,7 @@ def run_passes(
     if names:
         _prepare(model)
     expands = _expands(model)
-    with doubtful_names_apart(model) if names else nullcontext():
+    with sharing_facts(model), doubtful_names_apart(model) if names else nullcontext():
         reports, attention, decisions = _until_settled(model, names, options, on_pass)
     if "attention-fusion" not in names:
         attention = list_blocks(model, "The attention-fusion pass did not run.")

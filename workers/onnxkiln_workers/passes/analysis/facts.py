@@ -8,123 +8,42 @@ Only the model's inputs are taken at their word: exporters leave wrong annotatio
 from __future__ import annotations
 
 import math
-import re
-from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 import onnx_ir as ir
+import onnxruntime
+from onnx import helper
 
-from onnxkiln_workers.passes.analysis import dims, folding, nodes, shape_rules, size_rules
-from onnxkiln_workers.passes.analysis.dims import Dim, Shape
+from onnxkiln_workers.passes.analysis import dims, nodes, shape_rules, size_rules
 from onnxkiln_workers.passes.analysis.symbols import Symbols
+from onnxkiln_workers.passes.analysis.table import Fact, FactTable, HeadHint
 
 # Larger tensors are weights or masks: computing them here would cost time and grow the file.
 MAX_FOLDED_ELEMENTS = 8192
-# A vector of sizes has one entry per axis, or two (pads).
-MAX_SIZES = 16
 # Each round may reveal equalities that the one before could not see; real graphs need two.
 MAX_ROUNDS = 5
-# Names that tools write on any dynamic axis, and so say nothing about equality.
-PLACEHOLDER = re.compile(r"[^a-z]*|none|null|unk|unknown|dyn|dynamic|any", re.IGNORECASE)
-_SIZE_TYPES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
+_IR_VERSION = 10
+_CACHE = "onnxkiln.facts"  # in a model's `meta`, which is never saved
 
 
-@dataclass(frozen=True)
-class Fact:
-    dtype: ir.DataType | None = None
-    shape: Shape | None = None
-    sizes: Shape | None = None  # the elements of an integer scalar or short vector
-    tensor: ir.TensorProtocol | None = None  # the elements of a constant
-
-
-@dataclass(frozen=True)
-class HeadHint:
-    num_heads: int | None
-    hidden_size: int | None
-
-
-class Facts:
+class Facts(FactTable):
     def __init__(
         self, model: ir.Model, symbols: Symbols | None = None, hint: HeadHint | None = None
     ) -> None:
-        self.model = model
-        self.symbols = symbols or Symbols()
-        self.hint = hint
-        # Where a symbol that no input carries first shows: (value, index, is it an element?).
-        self.origins: dict[str, tuple[ir.Value, int, bool]] = {}
-        self.input_dims = self._name_input_dims()
-        self._known: dict[ir.Value, Fact] = {}
-        self._computed: dict[Hashable, list[np.ndarray] | None] = {}
+        super().__init__(model, symbols or Symbols(), hint)
+        self._computed = model.meta.get(_CACHE, _Cache()).computed
         self._visit_graph(model.graph)
 
     def hoping(self, hint: HeadHint | None = None) -> Facts:
         """The facts if symbolic sizes that meet are equal; see `Symbols`."""
         if not self.symbols.open_questions and hint is None:
             return self
-        symbols = Symbols()
-        symbols.hopeful = True
-        for _ in range(MAX_ROUNDS):
-            before = symbols.assumptions
-            facts = Facts(self.model, symbols, hint)
-            if symbols.assumptions == before:
-                break
-        symbols.hopeful = False
-        return facts
-
-    @property
-    def opset(self) -> int:
-        return self.model.opset_imports.get("", 1)
-
-    def of(self, value: ir.Value | None) -> Fact:
-        if value is None:
-            return Fact()
-        if value not in self._known:
-            is_weight = value.const_value is not None and not value.is_graph_input()
-            self.record(value, Fact(tensor=value.const_value) if is_weight else Fact())
-        return self._known[value]
-
-    def dtype(self, value: ir.Value | None) -> ir.DataType | None:
-        return self.of(value).dtype
-
-    def shape(self, value: ir.Value | None) -> Shape | None:
-        return self._resolved(self.of(value).shape)
-
-    def sizes(self, value: ir.Value | None) -> Shape | None:
-        return self._resolved(self.of(value).sizes)
-
-    def array(self, value: ir.Value | None) -> np.ndarray | None:
-        tensor = self.of(value).tensor
-        return None if tensor is None else tensor.numpy()
-
-    def scalar(self, value: ir.Value | None) -> float | None:
-        """The number in a constant with one element."""
-        tensor = self.of(value).tensor
-        return float(tensor.numpy().item()) if tensor is not None and tensor.size == 1 else None
-
-    def argument(self, node: ir.Node, name: str, index: int) -> Shape | None:
-        """A list that is an attribute in old opsets and an input in new ones; () if absent."""
-        if name in node.attributes:
-            return tuple(nodes.attribute(node, name))
-        value = nodes.operand(node, index)
-        return () if value is None else self.sizes(value)
-
-    def passes_through(self, node: ir.Node) -> bool:
-        """Whether the node's first output is its first input, unchanged."""
-        kind = nodes.kind(node)
-        if kind in ("Cast", "CastLike"):
-            target = nodes.attribute(node, "to") or self.dtype(node.inputs[1])
-            return target is not None and target == self.dtype(node.inputs[0])
-        if kind == "Dropout":
-            training = nodes.operand(node, 2)
-            return training is None or self.scalar(training) == 0
-        return kind == "Identity" or (kind == "Concat" and len(node.inputs) == 1)
-
-    def unchanged_from(self, value: ir.Value | None) -> ir.Value | None:
-        """The first value in a row of nodes that hand it on unchanged."""
-        while value is not None and (node := value.producer()) and self.passes_through(node):
-            value = node.inputs[0]
-        return value
+        # The caller may add to what a hint says, so those facts are not kept.
+        return self._with_equal_dims(hint) if hint else self._without_hint
 
     def visit(self, node: ir.Node) -> None:
         for _, graph in nodes.subgraphs(node):
@@ -139,52 +58,20 @@ class Facts:
         for value, fact in zip(node.outputs, found, strict=False):
             self.record(value, fact)
 
-    def record(self, value: ir.Value, fact: Fact) -> None:
-        self._known[value] = fact = self._complete(value, fact)
-        for is_element, entries in ((False, fact.shape), (True, fact.sizes)):
-            for index, dim in enumerate(entries or ()):
-                if name := dims.lone_symbol(dim):
-                    self.origins.setdefault(name, (value, index, is_element))
+    @cached_property
+    def _without_hint(self) -> Facts:
+        return self._with_equal_dims(None)
 
-    def declared(self, value: ir.Value) -> Shape | None:
-        """The annotated shape, for want of better; a name means something only on an input."""
-        if value.shape is None:
-            return None
-        return tuple(
-            dim
-            if isinstance(dim, int) and dim >= 0
-            else self.input_dims.get(str(dim)) or self.symbols.size(value, axis)
-            for axis, dim in enumerate(value.shape)
-        )
-
-    def unverified(self, value: ir.Value) -> Shape | None:
-        """An inner value that only its annotation describes: its rank, and hopefully its sizes."""
-        if value.shape is None or not isinstance(value.type, ir.TensorType):
-            return None
-        self.symbols.open_questions += 1
-        if self.symbols.hopeful:
-            return self.declared(value)
-        return tuple(self.symbols.size(value, axis) for axis in range(len(value.shape)))
-
-    def _complete(self, value: ir.Value, fact: Fact) -> Fact:
-        """Fill in what follows from the rest: a constant's sizes, known sizes' constant."""
-        if fact.tensor is not None:
-            fact = Fact(fact.tensor.dtype, tuple(fact.tensor.shape.numpy()), None, fact.tensor)
-        shape = dims.static(fact.shape)
-        if fact.dtype not in _SIZE_TYPES or shape is None or len(shape) > 1:
-            return replace(fact, sizes=None)
-        if (count := math.prod(shape)) > MAX_SIZES:
-            return replace(fact, sizes=None)
-        if fact.tensor is not None:
-            return replace(fact, sizes=tuple(map(int, fact.tensor.numpy().flat)))
-        if fact.sizes is None or len(fact.sizes) != count:
-            return replace(
-                fact, sizes=tuple(self.symbols.number(value, "at", i) for i in range(count))
-            )
-        if (known := dims.static(fact.sizes)) is not None:
-            array = np.array(known, np.int64).astype(fact.dtype.numpy()).reshape(shape)
-            return replace(fact, tensor=ir.Tensor(array))
-        return fact
+    def _with_equal_dims(self, hint: HeadHint | None) -> Facts:
+        symbols = Symbols()
+        symbols.hopeful = True
+        for _ in range(MAX_ROUNDS):
+            before = symbols.assumptions
+            facts = Facts(self.model, symbols, hint)
+            if symbols.assumptions == before:
+                break
+        symbols.hopeful = False
+        return facts
 
     def _fold(self, node: ir.Node, found: list[Fact]) -> list[Fact]:
         if nodes.kind(node) == "Constant":
@@ -202,9 +89,9 @@ class Facts:
             return found
         arrays = [self.array(value) for value in node.inputs]
         contents = tuple(a if a is None else (a.dtype, a.shape, a.tobytes()) for a in arrays)
-        key = nodes.signature(node), contents
+        key = nodes.signature(node), self.opset, contents
         if key not in self._computed:
-            self._computed[key] = folding.compute(node, arrays, self.opset)
+            self._computed[key] = _compute(node, arrays, self.opset)
         results = self._computed[key]
         if results is None or any(r.size > MAX_FOLDED_ELEMENTS for r in results):
             return found
@@ -223,21 +110,70 @@ class Facts:
         for node in graph:
             self.visit(node)
 
-    def _name_input_dims(self) -> dict[str, Dim]:
-        names = {
-            dim.value
-            for value in self.model.graph.inputs
-            for dim in value.shape or ()
-            if isinstance(dim, ir.SymbolicDim) and not PLACEHOLDER.fullmatch(dim.value or "")
-        }
-        # "past + new" is read as a sum. "past + 1" is not: exports that say so take any length.
-        parts = {name: [part.strip() for part in name.split("+")] for name in names if name}
-        return {
-            name: sum(map(self.symbols.of_input, summands if names >= {*summands} else [name]))
-            for name, summands in sorted(parts.items())
-        }
 
-    def _resolved(self, entries: Shape | None) -> Shape | None:
-        if entries is None or not self.symbols.assumptions:
-            return entries
-        return tuple(map(self.symbols.resolve, entries))
+@dataclass
+class _Cache:
+    structure: object = None
+    facts: Facts | None = None
+    computed: dict[Hashable, list[np.ndarray] | None] = field(default_factory=dict)
+
+
+@contextmanager
+def sharing_facts(model: ir.Model) -> Iterator[None]:
+    """Within it, `facts_of` infers again only after a change, and a constant is folded once."""
+    model.meta[_CACHE] = _Cache()
+    try:
+        yield
+    finally:
+        del model.meta[_CACHE]
+
+
+def facts_of(model: ir.Model) -> Facts:
+    cache = model.meta.get(_CACHE, _Cache())
+    # Compared, so that no pass has to own up to each of its edits.
+    structure = [
+        (dict(model.opset_imports), [str(value.shape) for value in model.graph.inputs]),
+        *((n, n.op_type, n.inputs, dict(n.attributes)) for n in model.graph.all_nodes()),
+    ]
+    if cache.facts is None or structure != cache.structure:
+        cache.structure, cache.facts = structure, Facts(model)
+    return cache.facts
+
+
+def forget_facts(model: ir.Model) -> None:
+    """A new node may be gone again before the graph is compared, and still be named in them."""
+    model.meta.get(_CACHE, _Cache()).facts = None
+
+
+def _compute(
+    node: ir.Node, arrays: Sequence[np.ndarray | None], opset: int
+) -> list[np.ndarray] | None:
+    """The node's outputs from the kernel that would run it, or None if there is none."""
+    feed = {f"x{i}": array for i, array in enumerate(arrays) if array is not None}
+    names = [f"x{i}" if array is not None else "" for i, array in enumerate(arrays)]
+    outputs = [f"y{i}" for i in range(len(node.outputs))]
+    proto = helper.make_node(node.op_type, names, outputs)
+    proto.attribute.extend(ir.serde.serialize_attribute(a) for a in node.attributes.values())
+    inputs = [
+        helper.make_tensor_value_info(name, ir.DataType.from_numpy(array.dtype), array.shape)
+        for name, array in feed.items()
+    ]
+    model = helper.make_model(
+        helper.make_graph(
+            [proto], "one", inputs, [*map(helper.make_empty_tensor_value_info, outputs)]
+        ),
+        opset_imports=[helper.make_opsetid("", opset)],
+        ir_version=_IR_VERSION,
+    )
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 4
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    try:
+        session = onnxruntime.InferenceSession(
+            model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=False
+        )
+        results = session.run(None, feed)
+    except Exception:  # Its errors share no other base; a node that it cannot compute stays.
+        return None
+    return results if all(isinstance(result, np.ndarray) for result in results) else None

@@ -3,21 +3,16 @@
 Rules here cover the operators that do arithmetic on sizes. ONNX's own inference does the rest.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
-from typing import TYPE_CHECKING
 
 import onnx
 import onnx_ir as ir
 
 from onnxkiln_workers.passes.analysis import dims, nodes, slicing
 from onnxkiln_workers.passes.analysis.dims import Dim, Shape
-
-if TYPE_CHECKING:
-    from onnxkiln_workers.passes.analysis.facts import Facts
+from onnxkiln_workers.passes.analysis.table import FactTable
 
 Typed = tuple[ir.DataType | None, Shape | None]
 
@@ -39,7 +34,7 @@ _MAX_ADDED_MASKS = 3
 _BOOLEAN = nodes.COMPARISONS | {"IsInf", "IsNaN"}
 
 
-def infer(facts: Facts, node: ir.Node) -> list[Typed]:
+def infer(facts: FactTable, node: ir.Node) -> list[Typed]:
     kind = nodes.kind(node)
     if kind == "Constant":
         return [(None, None)]
@@ -57,7 +52,7 @@ def infer(facts: Facts, node: ir.Node) -> list[Typed]:
     return _ask_onnx(facts, node)
 
 
-def broadcast(facts: Facts, shapes: Sequence[Shape | None]) -> Shape | None:
+def broadcast(facts: FactTable, shapes: Sequence[Shape | None]) -> Shape | None:
     known = [shape for shape in shapes if shape is not None]
     if len(known) < len(shapes):
         # A mask whose rank nobody declared is hoped not to outgrow the scores that it meets.
@@ -70,7 +65,7 @@ def broadcast(facts: Facts, shapes: Sequence[Shape | None]) -> Shape | None:
     return tuple(facts.symbols.broadcast(column) for column in columns)[::-1]
 
 
-def _dtype(facts: Facts, node: ir.Node) -> ir.DataType | None:
+def _dtype(facts: FactTable, node: ir.Node) -> ir.DataType | None:
     kind = nodes.kind(node)
     if kind in _BOOLEAN:
         return ir.DataType.BOOL
@@ -88,7 +83,7 @@ def _dtype(facts: Facts, node: ir.Node) -> ir.DataType | None:
     return facts.dtype(nodes.operand(node, 0))
 
 
-def _reshape(facts: Facts, node: ir.Node) -> Shape | None:
+def _reshape(facts: FactTable, node: ir.Node) -> Shape | None:
     source, target = facts.shape(node.inputs[0]), facts.sizes(nodes.operand(node, 1))
     if target is None:
         return None
@@ -112,7 +107,7 @@ def _reshape(facts: Facts, node: ir.Node) -> Shape | None:
     return tuple(result)
 
 
-def _element_counts(facts: Facts, reshape: ir.Node) -> list[Dim]:
+def _element_counts(facts: FactTable, reshape: ir.Node) -> list[Dim]:
     """Spellings of the input's size; in `view(a // n, n) + mask`, the one before the view."""
     shape = facts.shape(reshape.inputs[0])
     if shape is None:
@@ -126,7 +121,7 @@ def _element_counts(facts: Facts, reshape: ir.Node) -> list[Dim]:
     return [dims.product(each) for each in (earlier, shape) if each is not None]
 
 
-def _hinted(facts: Facts, shape: Sequence[Dim], axis: int) -> int | None:
+def _hinted(facts: FactTable, shape: Sequence[Dim], axis: int) -> int | None:
     """The open size in a split into heads, (batch, tokens, heads, head size), from the hint."""
     if facts.hint is None or len(shape) != 4 or axis < 2:
         return None
@@ -138,23 +133,23 @@ def _hinted(facts: Facts, shape: Sequence[Dim], axis: int) -> int | None:
     return hidden_size // other if hidden_size and hidden_size % other == 0 else None
 
 
-def _expand(facts: Facts, node: ir.Node) -> Shape | None:
+def _expand(facts: FactTable, node: ir.Node) -> Shape | None:
     return broadcast(facts, [facts.shape(node.inputs[0]), _from_sizes(facts, node.inputs[1])])
 
 
-def _from_sizes(facts: Facts, value: ir.Value | None) -> Shape | None:
+def _from_sizes(facts: FactTable, value: ir.Value | None) -> Shape | None:
     sizes = facts.sizes(value)
     return sizes and tuple(facts.symbols.size("size", n) if dims.is_data(n) else n for n in sizes)
 
 
-def _tile(facts: Facts, node: ir.Node) -> Shape | None:
+def _tile(facts: FactTable, node: ir.Node) -> Shape | None:
     source, repeats = facts.shape(node.inputs[0]), _from_sizes(facts, node.inputs[1])
     if source is None or repeats is None:
         return None
     return tuple(size * times for size, times in zip(source, repeats, strict=True))
 
 
-def _range(facts: Facts, node: ir.Node) -> Shape | None:
+def _range(facts: FactTable, node: ir.Node) -> Shape | None:
     bounds = [facts.sizes(value) or size_behind_cast(facts, value) for value in node.inputs]
     match bounds:
         case [(start,), (end,), (1,)] if dims.never_negative(end - start):
@@ -164,7 +159,7 @@ def _range(facts: Facts, node: ir.Node) -> Shape | None:
     return (facts.symbols.size("range", *(bounds if all(bounds) else node.inputs)),)
 
 
-def size_behind_cast(facts: Facts, value: ir.Value | None) -> Shape | None:
+def size_behind_cast(facts: FactTable, value: ir.Value | None) -> Shape | None:
     """A float scalar that is a whole number or a size, as `arange(n, dtype=float)` uses."""
     if (number := facts.scalar(value)) is not None:
         return (int(number),) if number.is_integer() else None
@@ -172,14 +167,14 @@ def size_behind_cast(facts: Facts, value: ir.Value | None) -> Shape | None:
     return facts.sizes(cast.inputs[0]) if cast and facts.dtype(value) == ir.DataType.FLOAT else None
 
 
-def _slice(facts: Facts, node: ir.Node) -> Shape | None:
+def _slice(facts: FactTable, node: ir.Node) -> Shape | None:
     source, spans = facts.shape(node.inputs[0]), slicing.spans(facts, node)
     if source is None or spans is None:
         return None
     return tuple(spans[axis].length if axis in spans else size for axis, size in enumerate(source))
 
 
-def _concat(facts: Facts, node: ir.Node) -> Shape | None:
+def _concat(facts: FactTable, node: ir.Node) -> Shape | None:
     shapes = [shape for value in node.inputs if (shape := facts.shape(value))]
     if not shapes:
         return None
@@ -194,7 +189,7 @@ def _concat(facts: Facts, node: ir.Node) -> Shape | None:
     return tuple(result)
 
 
-def _gather(facts: Facts, node: ir.Node) -> Shape | None:
+def _gather(facts: FactTable, node: ir.Node) -> Shape | None:
     source, indices = (facts.shape(value) for value in node.inputs)
     if not source or indices is None:
         return None
@@ -202,7 +197,7 @@ def _gather(facts: Facts, node: ir.Node) -> Shape | None:
     return source[:axis] + indices + source[axis + 1 :]
 
 
-def _matmul(facts: Facts, node: ir.Node) -> Shape | None:
+def _matmul(facts: FactTable, node: ir.Node) -> Shape | None:
     left, right = (facts.shape(value) for value in node.inputs)
     if left is None or right is None or len(left) < 2 or len(right) < 2:
         return None
@@ -210,7 +205,7 @@ def _matmul(facts: Facts, node: ir.Node) -> Shape | None:
     return (*(broadcast(facts, [left[:-2], right[:-2]]) or ()), left[-2], right[-1])
 
 
-def _einsum(facts: Facts, node: ir.Node) -> Shape | None:
+def _einsum(facts: FactTable, node: ir.Node) -> Shape | None:
     shapes = [shape for value in node.inputs if (shape := facts.shape(value)) is not None]
     letters = nodes.einstein(node, [len(shape) for shape in shapes])
     if letters is None:
@@ -223,12 +218,12 @@ def _einsum(facts: Facts, node: ir.Node) -> Shape | None:
     return tuple(facts.symbols.resolve(met[letter]) for letter in letters[-1])
 
 
-def _transpose(facts: Facts, node: ir.Node) -> Shape | None:
+def _transpose(facts: FactTable, node: ir.Node) -> Shape | None:
     source = facts.shape(node.inputs[0])
     return source and tuple(source[axis] for axis in nodes.permutation(node, len(source)))
 
 
-def _unsqueeze(facts: Facts, node: ir.Node) -> Shape | None:
+def _unsqueeze(facts: FactTable, node: ir.Node) -> Shape | None:
     source, axes = facts.shape(node.inputs[0]), dims.static(facts.argument(node, "axes", 1))
     if source is None or axes is None:
         return None
@@ -236,12 +231,12 @@ def _unsqueeze(facts: Facts, node: ir.Node) -> Shape | None:
     return tuple(1 if axis in axes or axis - rank in axes else next(rest) for axis in range(rank))
 
 
-def _flatten(facts: Facts, node: ir.Node) -> Shape | None:
+def _flatten(facts: FactTable, node: ir.Node) -> Shape | None:
     source, axis = facts.shape(node.inputs[0]), nodes.attribute(node, "axis", 1)
     return None if source is None else (dims.product(source[:axis]), dims.product(source[axis:]))
 
 
-def _shape(facts: Facts, node: ir.Node) -> Shape | None:
+def _shape(facts: FactTable, node: ir.Node) -> Shape | None:
     source = facts.shape(node.inputs[0])
     return None if source is None else (len(source[shape_window(node)]),)
 
@@ -250,7 +245,7 @@ def shape_window(node: ir.Node) -> slice:
     return slice(nodes.attribute(node, "start"), nodes.attribute(node, "end"))
 
 
-def _attention(facts: Facts, node: ir.Node) -> list[Shape | None]:
+def _attention(facts: FactTable, node: ir.Node) -> list[Shape | None]:
     query, _, value = (facts.shape(nodes.operand(node, i)) for i in range(3))
     heads = nodes.attribute(node, "num_heads") or nodes.attribute(node, "q_num_heads")
     if not query or not value or len(query) > 4:
@@ -269,7 +264,7 @@ def _attention(facts: Facts, node: ir.Node) -> list[Shape | None]:
     return shapes
 
 
-def _if(facts: Facts, node: ir.Node) -> list[Typed]:
+def _if(facts: FactTable, node: ir.Node) -> list[Typed]:
     branches = [nodes.attribute(node, name).outputs for name in ("else_branch", "then_branch")]
     if (taken := facts.scalar(node.inputs[0])) is not None:
         branches = [branches[int(taken)]] * 2
@@ -283,7 +278,7 @@ def _if(facts: Facts, node: ir.Node) -> list[Typed]:
     return found
 
 
-def _ask_onnx(facts: Facts, node: ir.Node) -> list[Typed]:
+def _ask_onnx(facts: FactTable, node: ir.Node) -> list[Typed]:
     """ONNX's inference for this node alone; for an operator that it lacks, the annotations."""
     by_name: dict[str, Dim] = {}
     types, data = {}, {}
@@ -324,7 +319,7 @@ def _ask_onnx(facts: Facts, node: ir.Node) -> list[Typed]:
     return [read(name, value) for name, value in zip(outputs, node.outputs, strict=True)]
 
 
-_RULES: dict[str, Callable[[Facts, ir.Node], Shape | None]] = {
+_RULES: dict[str, Callable[[FactTable, ir.Node], Shape | None]] = {
     "Concat": _concat,
     "ConstantOfShape": lambda facts, node: _from_sizes(facts, node.inputs[0]),
     "Einsum": _einsum,

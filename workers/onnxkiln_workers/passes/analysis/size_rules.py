@@ -1,21 +1,15 @@
 """The elements of an integer scalar or short vector, from the facts about the node's inputs."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import onnx_ir as ir
 
 from onnxkiln_workers.passes.analysis import dims, nodes, shape_rules, slicing
 from onnxkiln_workers.passes.analysis.dims import Dim, Shape
-
-if TYPE_CHECKING:
-    from onnxkiln_workers.passes.analysis.facts import Facts
+from onnxkiln_workers.passes.analysis.table import FactTable
 
 _ARITHMETIC = nodes.COMPARISONS | {*("Add Sub Mul Div Mod Neg Min Max Where Not And Or").split()}
 
 
-def infer(facts: Facts, node: ir.Node, shape: Shape | None) -> Shape | None:
+def infer(facts: FactTable, node: ir.Node, shape: Shape | None) -> Shape | None:
     kind, fixed = nodes.kind(node), dims.static(shape)
     if fixed is None or len(fixed) > 1 or not node.inputs:
         return None
@@ -54,7 +48,7 @@ def _fits_int32(entry: Dim) -> bool:
     return abs(dims.constant_term(entry)) < 2**31 and not dims.is_data(entry)
 
 
-def _picked_from_unlisted(facts: Facts, gather: ir.Node) -> Shape | None:
+def _picked_from_unlisted(facts: FactTable, gather: ir.Node) -> Shape | None:
     """One size of a tensor whose rank is unknown, or an end of a range of symbolic length."""
     indices = dims.static(facts.sizes(gather.inputs[1]))
     if indices is None:
@@ -83,7 +77,7 @@ def compare(kind: str, left: Dim, right: Dim) -> bool | None:
     return False if dims.never_negative(-excess - 1) else None
 
 
-def _entry(facts: Facts, node: ir.Node, row: list[Dim]) -> Dim:
+def _entry(facts: FactTable, node: ir.Node, row: list[Dim]) -> Dim:
     kind = node.op_type
     if kind in nodes.COMPARISONS and (result := compare(kind, *row)) is not None:
         return int(result)

@@ -1,17 +1,12 @@
 """Where a Slice starts on each axis, and how much it takes."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
 from onnxkiln_workers.passes.analysis import dims
 from onnxkiln_workers.passes.analysis.dims import Dim
-
-if TYPE_CHECKING:
-    from onnxkiln_workers.passes.analysis.facts import Facts
+from onnxkiln_workers.passes.analysis.table import FactTable
 
 # Exporters write "to the end" as the largest int32 or int64.
 _OPEN_END = 2**31 - 1
@@ -24,7 +19,7 @@ class Span:
     length: Dim
 
 
-def spans(facts: Facts, node: ir.Node) -> dict[int, Span] | None:
+def spans(facts: FactTable, node: ir.Node) -> dict[int, Span] | None:
     """A span per sliced axis, or None if the axes or steps are not constant."""
     shape = facts.shape(node.inputs[0])
     starts, ends = facts.argument(node, "starts", 1), facts.argument(node, "ends", 2)
@@ -39,7 +34,7 @@ def spans(facts: Facts, node: ir.Node) -> dict[int, Span] | None:
     }
 
 
-def _span(facts: Facts, size: Dim, start: Dim, end: Dim, step: int) -> Span:
+def _span(facts: FactTable, size: Dim, start: Dim, end: Dim, step: int) -> Span:
     # Going backwards, onnxruntime clamps bounds outside the axis in a way of its own.
     if (fixed := dims.static((size, start, end))) and (
         step > 0 or (fixed[1] >= -fixed[0] and fixed[2] < _OPEN_END)

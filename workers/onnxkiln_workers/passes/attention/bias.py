@@ -4,8 +4,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkiln_workers.passes.analysis import layout
-from onnxkiln_workers.passes.analysis.facts import Fact
 from onnxkiln_workers.passes.analysis.layout import Layout, View
+from onnxkiln_workers.passes.analysis.table import Fact
 from onnxkiln_workers.passes.attention.block import Block, Operand
 from onnxkiln_workers.passes.editing.builder import Builder
 

@@ -6,7 +6,8 @@ import onnx_ir as ir
 
 from onnxkiln_workers.contract.graphs import AttentionBlock
 from onnxkiln_workers.passes.analysis import dims, layout, nodes
-from onnxkiln_workers.passes.analysis.facts import Facts, HeadHint
+from onnxkiln_workers.passes.analysis.facts import Facts, facts_of
+from onnxkiln_workers.passes.analysis.table import HeadHint
 from onnxkiln_workers.passes.attention.block import Block, Refusal, UnknownHeads
 from onnxkiln_workers.passes.attention.candidates import is_attention
 from onnxkiln_workers.passes.attention.lower import Lowering
@@ -31,7 +32,7 @@ def fuse_attention(model: ir.Model, options: PassOptions) -> Outcome:
 
 def list_blocks(model: ir.Model, reason: str) -> list[AttentionBlock]:
     """The model's attention blocks, all left unfused for this reason."""
-    facts = Facts(model)
+    facts = facts_of(model)
     return [
         AttentionBlock(name=nodes.label(node), branch=branch, fused=False, reason=reason)
         for graph, branch in nodes.scopes(model.graph)
@@ -43,7 +44,7 @@ def list_blocks(model: ir.Model, reason: str) -> list[AttentionBlock]:
 def _sweep(
     model: ir.Model, options: PassOptions, hint: HeadHint | None
 ) -> dict[ir.Node, AttentionBlock]:
-    certain = Facts(model)
+    certain = facts_of(model)
     facts = certain.hoping(hint)
     entries = {}
     with editing(facts) as builders:

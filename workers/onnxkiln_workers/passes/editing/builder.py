@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from onnxkiln_workers.passes.analysis import dims, layout, nodes
 from onnxkiln_workers.passes.analysis.dims import Dim, Shape
-from onnxkiln_workers.passes.analysis.facts import Facts
+from onnxkiln_workers.passes.analysis.facts import Facts, forget_facts
 from onnxkiln_workers.passes.analysis.layout import Layout, View
 from onnxkiln_workers.passes.editing.node_builder import NodeBuilder, building
 
@@ -135,6 +135,7 @@ class Builder(NodeBuilder):
     def _insert(self, node: ir.Node) -> None:
         super()._insert(node)
         self.facts.visit(node)
+        forget_facts(self.model)
 
     def _read(self, name: str) -> ir.Value:
         if name in self._input_axes:

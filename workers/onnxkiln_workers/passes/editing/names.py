@@ -10,7 +10,8 @@ from contextlib import contextmanager
 import onnx_ir as ir
 
 from onnxkiln_workers.passes.analysis import nodes
-from onnxkiln_workers.passes.analysis.facts import PLACEHOLDER, Facts
+from onnxkiln_workers.passes.analysis.facts import facts_of
+from onnxkiln_workers.passes.analysis.table import PLACEHOLDER
 
 
 @contextmanager
@@ -49,7 +50,7 @@ def doubtful_names_apart(model: ir.Model) -> Iterator[None]:
 
 def _never_met(model: ir.Model, renamed: set[str]) -> set[str]:
     """Sizes meet in a broadcast, a product or a Concat, or when one is sliced to the other."""
-    facts = Facts(model).hoping()
+    facts = facts_of(model).hoping()
     sizes = {name: facts.symbols.resolve(size) for name, size in facts.input_dims.items()}
     sliced = {
         pair

@@ -15,7 +15,7 @@ from functools import cached_property
 import onnx_ir as ir
 
 from onnxkiln_workers.passes.analysis import dims, nodes
-from onnxkiln_workers.passes.analysis.facts import Facts
+from onnxkiln_workers.passes.analysis.facts import Facts, facts_of
 from onnxkiln_workers.passes.editing import opset
 from onnxkiln_workers.passes.editing.builder import Builder, editing
 from onnxkiln_workers.passes.options import Outcome, PassOptions
@@ -31,7 +31,7 @@ def skip_padding(model: ir.Model, options: PassOptions) -> Outcome:
     blocks = [node for node in model.graph if nodes.kind(node) in rows.ATTENTION]
     if not blocks or model.opset_imports.get("", 0) < opset.OLDEST:
         return outcome
-    certain = Facts(model)
+    certain = facts_of(model)
     facts = certain.hoping()
     for mask in model.graph.inputs:
         if not _may_be_a_mask(certain, mask):

@@ -10,7 +10,7 @@ work token by token commute with that choice, and so does attention, for its que
 import onnx_ir as ir
 
 from onnxkiln_workers.passes.analysis import nodes
-from onnxkiln_workers.passes.analysis.facts import Facts
+from onnxkiln_workers.passes.analysis.facts import Facts, facts_of
 from onnxkiln_workers.passes.editing.builder import editing
 from onnxkiln_workers.passes.options import Outcome, PassOptions
 from onnxkiln_workers.passes.tokens import rows
@@ -18,7 +18,7 @@ from onnxkiln_workers.passes.tokens import rows
 
 def skip_unread_tokens(model: ir.Model, options: PassOptions) -> Outcome:
     outcome = Outcome()
-    facts = Facts(model).hoping()
+    facts = facts_of(model).hoping()
     with editing(facts) as builders:
         for builder in builders:
             for position in (0, -1):

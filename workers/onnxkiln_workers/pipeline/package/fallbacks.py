@@ -8,7 +8,8 @@ import onnx_ir as ir
 from onnxkiln_workers.contract.graphs import Provider
 from onnxkiln_workers.contract.report import Fallback
 from onnxkiln_workers.passes.analysis import dims, nodes
-from onnxkiln_workers.passes.analysis.facts import MAX_SIZES, Facts
+from onnxkiln_workers.passes.analysis.facts import Facts
+from onnxkiln_workers.passes.analysis.table import MAX_SIZES
 from onnxkiln_workers.pipeline.runtime.graph_files import load_graph, save_graph
 from onnxkiln_workers.pipeline.runtime.runner import graph_files
 from onnxkiln_workers.pipeline.runtime.sessions import CPU, open_session
