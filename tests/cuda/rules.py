@@ -25,7 +25,7 @@ SENTINEL = {np.dtype("float32"): -1e30, np.dtype("float16"): -65504}
 
 def broken_rules(model, but=()):
     """A sentence for each node of an `ir.Model` that CUDA would refuse, get wrong or pass on."""
-    facts = Facts(model).hoping()
+    facts = Facts(model).assuming_equal_dims()
     return [
         f"{nodes.kind(node)} {node.name}: {problem}"
         for node in model.graph.all_nodes()

@@ -27,7 +27,7 @@ MAX_FOLLOWED = 64
 
 
 @dataclass
-class Reach:
+class Downstream:
     """What happens downstream if some readers of an Expand get its input instead."""
 
     smaller: dict[ir.Value, Shape] = field(default_factory=dict)
@@ -130,11 +130,11 @@ def _follow(
     small: Shape,
     first: Sequence[ir.Node],
     alone: bool = False,
-) -> Reach:
+) -> Downstream:
     facts, result = annotations.facts, expand.outputs[0]
-    reach = Reach({result: small})
+    downstream = Downstream({result: small})
     if result.is_graph_output() and not alone:
-        reach.needed[result] = "It is an output of the graph."
+        downstream.needed[result] = "It is an output of the graph."
     # A node is visited again whenever another of its operands shrinks.
     pending = [(reader, result) for reader in first]
     verdicts: dict[ir.Node, bool] = {}
@@ -142,26 +142,26 @@ def _follow(
     while pending:
         reader, value = pending.pop(0)
         if alone and reader not in first and result in reader.inputs:
-            reach.needed[value] = "It meets the expanded value again."
+            downstream.needed[value] = "It meets the expanded value again."
             continue
         output = reader.outputs[0]
-        shape = _shape_with(facts, reader, reach.smaller)
-        if shape is None or len(reach.smaller) > MAX_FOLLOWED:
-            reach.needed.setdefault(value, f"{reader.op_type} needs its input at full size.")
+        shape = _shape_with(facts, reader, downstream.smaller)
+        if shape is None or len(downstream.smaller) > MAX_FOLLOWED:
+            downstream.needed.setdefault(value, f"{reader.op_type} needs its input at full size.")
             continue
         if full and (follows := _shape_with(facts, reader, full)) is not None:
             full[output] = follows
         known = facts.shape(output), full.get(output), annotations.shape(expand, output)
         verdicts[reader] = shape in known
-        if not verdicts[reader] and reach.smaller.get(output) != shape:
-            reach.smaller[output] = shape
+        if not verdicts[reader] and downstream.smaller.get(output) != shape:
+            downstream.smaller[output] = shape
             pending += [(later, output) for later in output.consumers()]
             if output.is_graph_output():
-                reach.needed[output] = (
+                downstream.needed[output] = (
                     f"Without it, the output of {reader.op_type} is not shown to keep its shape."
                 )
-    reach.absorbed_by = [node for node, absorbs in verdicts.items() if absorbs]
-    return reach
+    downstream.absorbed_by = [node for node, absorbs in verdicts.items() if absorbs]
+    return downstream
 
 
 def _shape_with(facts: Facts, node: ir.Node, smaller: dict[ir.Value, Shape]) -> Shape | None:
@@ -199,16 +199,16 @@ def _has_default(value: ir.Value | None) -> bool:
     return False
 
 
-def _shrink(facts: Facts, reach: Reach) -> None:
-    for value, shape in list(reach.smaller.items())[1:]:
+def _shrink(facts: Facts, downstream: Downstream) -> None:
+    for value, shape in list(downstream.smaller.items())[1:]:
         value.shape = None
         facts.record(value, Fact(facts.dtype(value), shape))
 
 
-def _move_down(facts: Facts, expand: ir.Node, reach: Reach, last: ir.Value) -> bool:
+def _move_down(facts: Facts, expand: ir.Node, downstream: Downstream, last: ir.Value) -> bool:
     """Let the Expand follow `last`, the one value that is needed at full size."""
     result, graph, producer = expand.outputs[0], expand.graph, last.producer()
-    passed = [value.producer() for value in list(reach.smaller)[1:]]
+    passed = [value.producer() for value in list(downstream.smaller)[1:]]
     if graph is None or producer is None or last is result or last.is_graph_output():
         return False
     if any(nodes.kind(node) in ("Gather", "MatMul") for node in passed):
@@ -216,7 +216,7 @@ def _move_down(facts: Facts, expand: ir.Node, reach: Reach, last: ir.Value) -> b
     if producer.graph is not graph or any(reader in passed for reader in last.consumers()):
         return False
     full = facts.of(last)
-    _shrink(facts, reach)
+    _shrink(facts, downstream)
     result.replace_all_uses_with(nodes.operands(expand)[0])
     last.replace_all_uses_with(result)
     expand.replace_input_with(0, last)

@@ -45,7 +45,7 @@ def fuse_rotary_embeddings(model: ir.Model, options: PassOptions) -> Outcome:
     outcome = Outcome()
     if not any(_products(node) for node in model.graph.all_nodes()):
         return outcome
-    facts = facts_of(model).hoping()
+    facts = facts_of(model).assuming_equal_dims()
     if opset.obstacle(facts, options.target):
         return outcome
     recogniser = _Recogniser(facts)
@@ -208,4 +208,4 @@ def _half_table(builder: Builder, rotation: Rotation, table: ir.Value, shape: Sh
     own = builder.facts.shape(table) or ()
     kept = list((1,) * (_RANK - len(own)) + own)
     del kept[rotation.heads_axis]
-    return builder.fill_out(builder.reshape(table, own, tuple(kept)), shape)
+    return builder.broadcast_to(builder.reshape(table, own, tuple(kept)), shape)

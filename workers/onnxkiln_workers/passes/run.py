@@ -20,7 +20,7 @@ from onnxkiln_workers.passes.analysis import nodes
 from onnxkiln_workers.passes.analysis.facts import sharing_facts
 from onnxkiln_workers.passes.attention.fusion import fuse_attention, list_blocks
 from onnxkiln_workers.passes.clean_up import clean_up
-from onnxkiln_workers.passes.editing.names import doubtful_names_apart
+from onnxkiln_workers.passes.editing.names import separating_dim_names
 from onnxkiln_workers.passes.expand_removal import remove_expands
 from onnxkiln_workers.passes.options import Outcome, PassOptions
 from onnxkiln_workers.passes.rms_norm import fuse_rms_norms
@@ -66,8 +66,8 @@ def run_passes(
     if names:
         _prepare(model)
     expands = _expands(model)
-    with sharing_facts(model), doubtful_names_apart(model) if names else nullcontext():
-        reports, attention, decisions = _until_settled(model, names, options, on_pass)
+    with sharing_facts(model), separating_dim_names(model) if names else nullcontext():
+        reports, attention, decisions = _to_fixed_point(model, names, options, on_pass)
     if "attention-fusion" not in names:
         attention = list_blocks(model, "The attention-fusion pass did not run.")
     if any(report.changes for report in reports):
@@ -86,7 +86,7 @@ def run_passes(
     )
 
 
-def _until_settled(
+def _to_fixed_point(
     model: ir.Model, names: Sequence[PassName], options: PassOptions, on_pass: OnPass | None
 ) -> tuple[list[PassReport], list[AttentionBlock], dict[Place, ExpandDecision]]:
     reports = {

@@ -38,9 +38,9 @@ class Facts(FactTable):
         self._computed = model.meta.get(_CACHE, _Cache()).computed
         self._visit_graph(model.graph)
 
-    def hoping(self, hint: HeadHint | None = None) -> Facts:
+    def assuming_equal_dims(self, hint: HeadHint | None = None) -> Facts:
         """The facts if symbolic sizes that meet are equal; see `Symbols`."""
-        if not self.symbols.open_questions and hint is None:
+        if not self.symbols.ambiguities and hint is None:
             return self
         # The caller may add to what a hint says, so those facts are not kept.
         return self._with_equal_dims(hint) if hint else self._without_hint
@@ -64,13 +64,13 @@ class Facts(FactTable):
 
     def _with_equal_dims(self, hint: HeadHint | None) -> Facts:
         symbols = Symbols()
-        symbols.hopeful = True
+        symbols.assumes_equal = True
         for _ in range(MAX_ROUNDS):
             before = symbols.assumptions
             facts = Facts(self.model, symbols, hint)
             if symbols.assumptions == before:
                 break
-        symbols.hopeful = False
+        symbols.assumes_equal = False
         return facts
 
     def _fold(self, node: ir.Node, found: list[Fact]) -> list[Fact]:

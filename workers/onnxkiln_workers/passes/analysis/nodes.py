@@ -64,7 +64,7 @@ def permutation(transpose: ir.Node, rank: int) -> tuple[int, ...]:
     return tuple(attribute(transpose, "perm", range(rank - 1, -1, -1)))
 
 
-def einstein(product: ir.Node, ranks: Sequence[int]) -> list[tuple[Hashable, ...]] | None:
+def einsum_labels(product: ir.Node, ranks: Sequence[int]) -> list[tuple[Hashable, ...]] | None:
     """A letter per axis of each input and of the output, for a MatMul or an explicit Einsum.
 
     The axes that `...` stands for are lettered -1, -2 and so on, from the right.

@@ -55,9 +55,9 @@ def infer(facts: FactTable, node: ir.Node) -> list[Typed]:
 def broadcast(facts: FactTable, shapes: Sequence[Shape | None]) -> Shape | None:
     known = [shape for shape in shapes if shape is not None]
     if len(known) < len(shapes):
-        # A mask whose rank nobody declared is hoped not to outgrow the scores that it meets.
-        facts.symbols.open_questions += 1
-        if not facts.symbols.hopeful or max(map(len, known), default=0) < 4:
+        # A mask whose rank nobody declared is assumed not to outgrow the scores that it meets.
+        facts.symbols.ambiguities += 1
+        if not facts.symbols.assumes_equal or max(map(len, known), default=0) < 4:
             return None
     if len(set(known) - {()}) <= 1:
         return max(known, key=len)
@@ -207,7 +207,7 @@ def _matmul(facts: FactTable, node: ir.Node) -> Shape | None:
 
 def _einsum(facts: FactTable, node: ir.Node) -> Shape | None:
     shapes = [shape for value in node.inputs if (shape := facts.shape(value)) is not None]
-    letters = nodes.einstein(node, [len(shape) for shape in shapes])
+    letters = nodes.einsum_labels(node, [len(shape) for shape in shapes])
     if letters is None:
         return None
     sizes = defaultdict(list)

@@ -10,12 +10,12 @@ class Symbols:
     """Hands out one symbol per key, so that equal derivations give equal sizes.
 
     Two different symbolic sizes that meet in a broadcast are equal, or one of them is 1. By
-    default that stays open. With `hopeful` set they are taken as equal from then on.
+    default that stays open. With `assumes_equal` set they are taken as equal from then on.
     """
 
     def __init__(self) -> None:
-        self.hopeful = False
-        self.open_questions = 0
+        self.assumes_equal = False
+        self.ambiguities = 0
         self.equal: dict[str, Dim] = {}
         self._fixed_products: dict[Dim, int] = {}
         self.of_inputs: set[str] = set()
@@ -80,8 +80,8 @@ class Symbols:
         first, second = self.resolve(first), self.resolve(second)
         if first == second:
             return True
-        self.open_questions += 1
-        if not self.hopeful or self.at_most_one & {first, second}:
+        self.ambiguities += 1
+        if not self.assumes_equal or self.at_most_one & {first, second}:
             return False
         first, second = _without_common_factor(first, second)
         for gone, kept in ((second, first), (first, second)):

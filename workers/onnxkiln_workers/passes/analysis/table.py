@@ -113,11 +113,11 @@ class FactTable:
         )
 
     def unverified(self, value: ir.Value) -> Shape | None:
-        """An inner value that only its annotation describes: its rank, and hopefully its sizes."""
+        """A value that only its annotation describes: its rank and, if assumed, its sizes."""
         if value.shape is None or not isinstance(value.type, ir.TensorType):
             return None
-        self.symbols.open_questions += 1
-        if self.symbols.hopeful:
+        self.symbols.ambiguities += 1
+        if self.symbols.assumes_equal:
             return self.declared(value)
         return tuple(self.symbols.size(value, axis) for axis in range(len(value.shape)))
 

@@ -11,7 +11,7 @@ from onnxkiln_workers.passes.analysis.table import HeadHint
 from onnxkiln_workers.passes.attention.block import Block, Refusal, UnknownHeads
 from onnxkiln_workers.passes.attention.candidates import is_attention
 from onnxkiln_workers.passes.attention.lower import Lowering
-from onnxkiln_workers.passes.attention.mask import understand
+from onnxkiln_workers.passes.attention.mask import classify_mask
 from onnxkiln_workers.passes.attention.products import UNKNOWN_SHAPES
 from onnxkiln_workers.passes.attention.recognise import recognise
 from onnxkiln_workers.passes.editing.builder import UnreadableSize, editing
@@ -45,11 +45,11 @@ def _sweep(
     model: ir.Model, options: PassOptions, hint: HeadHint | None
 ) -> dict[ir.Node, AttentionBlock]:
     certain = facts_of(model)
-    facts = certain.hoping(hint)
+    facts = certain.assuming_equal_dims(hint)
     entries = {}
     with editing(facts) as builders:
         for builder in builders:
-            lowering = Lowering(builder, options, cache(partial(understand, facts)))
+            lowering = Lowering(builder, options, cache(partial(classify_mask, facts)))
             # Decided up front: once a block is fused, its product no longer shows.
             for softmax in [node for node in builder.find("Softmax") if is_attention(facts, node)]:
                 entry = AttentionBlock(

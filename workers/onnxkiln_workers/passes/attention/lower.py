@@ -28,9 +28,9 @@ class Lowering:
     """Lowers the blocks of one graph, in order."""
 
     def __init__(
-        self, builder: Builder, options: PassOptions, understand: Callable[..., Mask | None]
+        self, builder: Builder, options: PassOptions, classify_mask: Callable[..., Mask | None]
     ) -> None:
-        self._builder, self._target, self._understand = builder, options.target, understand
+        self._builder, self._target, self._classify_mask = builder, options.target, classify_mask
         self._prefers_standard = options.is_one_stack and options.target.prefers_standard_attention
         self._position = {node: index for index, node in enumerate(builder.graph)}
 
@@ -89,7 +89,7 @@ class Lowering:
         standard = bool(block.group) or block.softcap is not None or (two_sizes and cached)
         if bias is None:
             return standard, Masking()
-        mask = self._understand(bias, layout.sizes(block.scores))
+        mask = self._classify_mask(bias, layout.sizes(block.scores))
         if self._prefers_standard and mask and mask.padding and not mask.causal:
             standard |= not opset.obstacle(builder.facts, target)
         takes_padding = not standard and target.prefers_key_mask

@@ -39,7 +39,7 @@ class Mask:
     hidden: frozenset[float]  # what it is elsewhere
 
 
-def understand(facts: Facts, bias: ir.Value, scores: Shape) -> Mask | None:
+def classify_mask(facts: Facts, bias: ir.Value, scores: Shape) -> Mask | None:
     """What the bias means, or None if it is more than a mask or cannot be read."""
     elements = Elements(facts)
     row, head, query, key = map(elements.index, "bnij", scores)

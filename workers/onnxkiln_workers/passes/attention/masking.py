@@ -108,7 +108,7 @@ def as_standard_bias(
 
 def _per_token_and_key(builder: Builder, block: Block, bias: ir.Value) -> ir.Value:
     """The kernels broadcast a bias over rows and heads only."""
-    return builder.fill_out(bias, (1, 1, layout.size(block.tokens), layout.size(block.keys)))
+    return builder.broadcast_to(bias, (1, 1, layout.size(block.tokens), layout.size(block.keys)))
 
 
 def _key_mask(builder: Builder, block: Block, padding: Padding) -> ir.Value:
@@ -125,4 +125,4 @@ def _key_mask(builder: Builder, block: Block, padding: Padding) -> ir.Value:
     else:
         visible = builder.cast(entries, ir.DataType.BOOL)
     as_ints = builder.cast(visible, ir.DataType.INT32)
-    return builder.fill_out(as_ints, (layout.size(block.batch), keys))
+    return builder.broadcast_to(as_ints, (layout.size(block.batch), keys))

@@ -52,7 +52,7 @@ def _letters(facts: Facts, node: ir.Node) -> tuple[Letters, Letters, Letters]:
     ranks = [len(facts.shape(value) or ()) for value in (*node.inputs, *node.outputs)]
     if len(ranks) != 3 or min(ranks) < 2:
         raise Refusal(UNKNOWN_SHAPES)
-    result = nodes.einstein(node, ranks[:2])
+    result = nodes.einsum_labels(node, ranks[:2])
     if result is None or any(len(set(word)) != len(word) for word in result):
         raise Refusal("Its Einsum is not a plain matrix product with an explicit output.")
     return result[0], result[1], result[2]

@@ -70,7 +70,7 @@ def recognise(facts: Facts, softmax: ir.Node) -> Block:
     if dims.static(sizes := layout.sizes((heads, channels, value_channels))) is None:
         raise UnknownHeads(sizes)
     kv_heads = tuple(run for run in heads if run in shared)
-    lying = (batch, kv_heads, keys)
+    key_axes = (batch, kv_heads, keys)
     views = (*weights, *results[:-1], *query.views[:-1], *key.views[:-1], *value.views[:-1])
     return Block(
         batch=batch,
@@ -90,8 +90,8 @@ def recognise(facts: Facts, softmax: ir.Node) -> Block:
         softcap=traced.softcap,
         edits=edits,
         nan_guard=nan_guard or zeroed is not None,
-        cache=_cache(facts, key.source, value.source, lying, (channels, value_channels), tokens),
-        heads_first=bool(kv_heads) and _exists_as(value, (*lying, value_channels)),
+        cache=_cache(facts, key.source, value.source, key_axes, (channels, value_channels), tokens),
+        heads_first=bool(kv_heads) and _exists_as(value, (*key_axes, value_channels)),
         product=product,
         replaced=(*traced.values, *softmax.outputs, *(view.value for view in views)),
     )
@@ -230,15 +230,15 @@ def _exists_as(trail: _Trail, wanted: Layout) -> bool:
 
 
 def _cache(
-    facts: Facts, key: View, value: View, lying: Layout, channels: Layout, tokens: Axis
+    facts: Facts, key: View, value: View, key_axes: Layout, channels: Layout, tokens: Axis
 ) -> Cache | None:
     """The Concats that put new keys and values behind past ones, if there are such."""
-    new_tokens, keys = (Run(layout.size(tokens)),), layout.leaves(lying[-1])
+    new_tokens, keys = (Run(layout.size(tokens)),), layout.leaves(key_axes[-1])
     past_tokens = (Run(layout.size(keys) - layout.size(tokens)),)
     parts = []
     for view, own in zip((key, value), channels, strict=True):
         concat = nodes.made_by(view.value, "Concat")
-        if concat is None or layout.order(view.layout) != layout.order((*lying, own)):
+        if concat is None or layout.order(view.layout) != layout.order((*key_axes, own)):
             return None
         axis = nodes.attribute(concat, "axis") % len(view.layout)
         if len(concat.inputs) != 2 or layout.leaves(view.layout[axis]) != keys:

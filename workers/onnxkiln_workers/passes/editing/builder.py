@@ -99,7 +99,7 @@ class Builder(NodeBuilder):
         whole = View(self.op("Expand", apart, repeats), tuple((run,) for run in want))
         return self.arrange(whole, target)
 
-    def fill_out(self, value: ir.Value, shape: Shape) -> ir.Value:
+    def broadcast_to(self, value: ir.Value, shape: Shape) -> ir.Value:
         """Broadcast the value against this shape, unless it is certain to cover it already."""
         covers = all(
             wanted in (1, own)

@@ -15,11 +15,11 @@ from onnxkiln_workers.passes.analysis.table import PLACEHOLDER
 
 
 @contextmanager
-def doubtful_names_apart(model: ir.Model) -> Iterator[None]:
+def separating_dim_names(model: ir.Model) -> Iterator[None]:
     """Rename such axes for the time being. The batch axis is always believed."""
     declared = {value: value.shape for value in model.graph.inputs if value.shape is not None}
     first: dict[str, Hashable] = {}
-    doubtful: dict[tuple[ir.Value, int], str] = {}
+    reused: dict[tuple[ir.Value, int], str] = {}
     kinds: dict[Hashable, int] = {}
     for value, shape in declared.items():
         # Inputs declared alike in every respect, such as the layers of a cache, count as one.
@@ -29,7 +29,7 @@ def doubtful_names_apart(model: ir.Model) -> Iterator[None]:
             if name is None or not name.isidentifier() or PLACEHOLDER.fullmatch(name):
                 continue
             if first.setdefault(name, kind) != kind:
-                doubtful[value, axis] = f"{name} {kind}"
+                reused[value, axis] = f"{name} {kind}"
 
     def rename(names: dict[tuple[ir.Value, int], str]) -> None:
         for value, shape in declared.items():
@@ -38,19 +38,19 @@ def doubtful_names_apart(model: ir.Model) -> Iterator[None]:
             )
 
     try:
-        if doubtful:
-            rename(doubtful)
-            apart = _never_met(model, set(doubtful.values()))
-            rename({place: name for place, name in doubtful.items() if name in apart})
+        if reused:
+            rename(reused)
+            apart = _never_combined(model, set(reused.values()))
+            rename({place: name for place, name in reused.items() if name in apart})
         yield
     finally:
         for value, shape in declared.items():
             value.shape = shape
 
 
-def _never_met(model: ir.Model, renamed: set[str]) -> set[str]:
+def _never_combined(model: ir.Model, renamed: set[str]) -> set[str]:
     """Sizes meet in a broadcast, a product or a Concat, or when one is sliced to the other."""
-    facts = facts_of(model).hoping()
+    facts = facts_of(model).assuming_equal_dims()
     sizes = {name: facts.symbols.resolve(size) for name, size in facts.input_dims.items()}
     sliced = {
         pair

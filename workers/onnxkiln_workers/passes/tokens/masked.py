@@ -14,7 +14,7 @@ from onnxkiln_workers.passes.tokens import rows
 
 
 @dataclass(frozen=True)
-class Open:
+class Unknown:
     """A value that the mask's entry does not settle."""
 
     may_hide: bool = False
@@ -22,14 +22,14 @@ class Open:
 
 
 @dataclass(frozen=True)
-class Sight:
+class KeyMasking:
     """An attention hides padded keys, and each real token sees some key."""
 
     # Whether a padded query may see no key in a row that has real ones.
-    may_be_blind: bool
+    may_mask_all_keys: bool
 
 
-class Padding:
+class PaddingMask:
     """Token j of row b is padding where `mask[b, j]` is 0."""
 
     def __init__(self, facts: Facts, mask: ir.Value) -> None:
@@ -42,7 +42,7 @@ class Padding:
     def has_tokens(self, value: ir.Value | None) -> bool:
         return (self.facts.shape(value) or ())[:2] == self.shape
 
-    def sight(self, attention: ir.Node) -> Sight | None:
+    def key_masking(self, attention: ir.Node) -> KeyMasking | None:
         key_mask, bias, _ = (
             None if index is None else nodes.operand(attention, index)
             for index in rows.ATTENTION[nodes.kind(attention)]
@@ -56,24 +56,24 @@ class Padding:
             term = self._elements.broadcast(key_mask, (self._row, self._token), self.shape)
             is_the_mask = [self._given(term, entry) for entry in (0, 1)] == [0, 1]
             hides = nodes.attribute(attention, "mask_filter_value", HIDING) <= HIDING
-            return Sight(rows.is_positional(attention)) if is_the_mask and hides else None
+            return KeyMasking(rows.is_positional(attention)) if is_the_mask and hides else None
         shape = self.facts.shape(bias)
         if bias is None or key_mask is not None or not shape or len(shape) != 4:
             return None
         scores = (self.shape[0], shape[1], query[1], self.shape[1])
         head = self._elements.index(f"head of {shape[1]}", shape[1])
 
-        def at(position: Dim, entry: int) -> float | Open:
+        def at(position: Dim, entry: int) -> float | Unknown:
             index = (self._row, head, position, self._token)
             return self._given(self._elements.broadcast(bias, index, scores), entry)
 
         anywhere = self._elements.index(f"query of {query[1]}", query[1])
-        if isinstance(hidden := at(anywhere, 0), Open) or hidden > HIDING:
+        if isinstance(hidden := at(anywhere, 0), Unknown) or hidden > HIDING:
             return None
         if not rows.is_positional(attention) and not _may_hide(at(anywhere, 1)):
-            return Sight(may_be_blind=False)
+            return KeyMasking(may_mask_all_keys=False)
         sees_itself = query[1] == self.shape[1] and not _may_hide(at(self._token, 1))
-        return Sight(may_be_blind=True) if sees_itself else None
+        return KeyMasking(may_mask_all_keys=True) if sees_itself else None
 
     def ignores(self, node: ir.Node, index: int) -> bool:
         """Whether the node drops its input `index` at padded tokens."""
@@ -87,7 +87,7 @@ class Padding:
         if kind not in ("Add", "Mul"):
             return False
         settles = [
-            found == 0 if kind == "Mul" else not isinstance(found, Open) and found <= ABSORBING
+            found == 0 if kind == "Mul" else not isinstance(found, Unknown) and found <= ABSORBING
             for found in (self._at_token(value, result, 0) for value in node.inputs)
         ]
         # Where each would make the other needless, one must still be computed.
@@ -100,7 +100,7 @@ class Padding:
             return self.ignores(node, 1) or self.ignores(node, 2)
         operands = node.inputs if kind in ("Add", "Sub", "Sum") else ()
         found = (self._at_token(value, node.outputs[0], 0) for value in operands)
-        return any(not isinstance(each, Open) and abs(each) >= -HIDING for each in found)
+        return any(not isinstance(each, Unknown) and abs(each) >= -HIDING for each in found)
 
     def _picks_real(self, gather: ir.Node) -> bool:
         """Whether it takes the token of the highest score, and padding scores lowest."""
@@ -116,20 +116,22 @@ class Padding:
         padded, real = (self._at_token(best.inputs[0], best.inputs[0], entry) for entry in (0, 1))
         return padded == 0 and _is_positive(real)
 
-    def _at_token(self, value: ir.Value | None, like: ir.Value | None, entry: int) -> float | Open:
+    def _at_token(
+        self, value: ir.Value | None, like: ir.Value | None, entry: int
+    ) -> float | Unknown:
         """Any element that `value`, broadcast to the shape of `like`, has for this token."""
         shape = self.facts.shape(like)
         if value is None or shape is None or not self.has_tokens(like):
-            return Open()
+            return Unknown()
         rest = (self._elements.index(f"{size} {i}", size) for i, size in enumerate(shape[2:]))
         index = (self._row, self._token, *rest)
         return self._given(self._elements.broadcast(value, index, shape), entry)
 
-    def _given(self, term: Term | None, entry: int) -> float | Open:
+    def _given(self, term: Term | None, entry: int) -> float | Unknown:
         """The formula's value when the mask holds `entry` for this token."""
-        known: dict[int, float | Open] = {}
+        known: dict[int, float | Unknown] = {}
 
-        def value(term: Term | None) -> float | Open:
+        def value(term: Term | None) -> float | Unknown:
             if isinstance(term, Apply):
                 if id(term) not in known:
                     known[id(term)] = _apply(term, [value(each) for each in term.args])
@@ -138,33 +140,33 @@ class Padding:
                 return term if isinstance(term, int) else term.value
             if term == self._entry:
                 return entry
-            return self._unknown(term.value) if isinstance(term, Leaf) else Open()
+            return self._unknown(term.value) if isinstance(term, Leaf) else Unknown()
 
         return value(term)
 
-    def _unknown(self, value: ir.Value) -> Open:
+    def _unknown(self, value: ir.Value) -> Unknown:
         if count := nodes.made_by(value, "CumSum"):
             summands = (self._at_token(count.inputs[0], value, entry) for entry in (0, 1))
             is_inclusive = not nodes.attribute(count, "exclusive")
-            return Open(is_positive=is_inclusive and all(map(_is_positive, summands)))
+            return Unknown(is_positive=is_inclusive and all(map(_is_positive, summands)))
         dtype = self.facts.dtype(value)
         is_fed_bias = value.is_graph_input() and dtype is not None and dtype.is_floating_point()
-        return Open(may_hide=is_fed_bias and value is not self.mask)
+        return Unknown(may_hide=is_fed_bias and value is not self.mask)
 
 
-def _may_hide(value: float | Open) -> bool:
-    return value.may_hide if isinstance(value, Open) else value <= HIDING
+def _may_hide(value: float | Unknown) -> bool:
+    return value.may_hide if isinstance(value, Unknown) else value <= HIDING
 
 
-def _is_positive(value: float | Open) -> bool:
-    return value.is_positive if isinstance(value, Open) else value > 0
+def _is_positive(value: float | Unknown) -> bool:
+    return value.is_positive if isinstance(value, Unknown) else value > 0
 
 
-def _apply(term: Apply, args: list[float | Open]) -> float | Open:
-    numbers = [arg for arg in args if not isinstance(arg, Open)]
+def _apply(term: Apply, args: list[float | Unknown]) -> float | Unknown:
+    numbers = [arg for arg in args if not isinstance(arg, Unknown)]
     if term.kind == "Where":
         condition, *choices = args
-        if not isinstance(condition, Open):
+        if not isinstance(condition, Unknown):
             return choices[0 if condition else 1]
         if len(numbers) == 2 and (numbers[0] == numbers[1] or max(numbers) <= HIDING):
             return max(numbers)
@@ -176,4 +178,4 @@ def _apply(term: Apply, args: list[float | Open]) -> float | Open:
         return 0
     elif term.kind == "Add" and numbers and numbers[0] <= ABSORBING:
         return numbers[0]
-    return Open(any(map(_may_hide, args)), term.kind == "Mul" and all(map(_is_positive, args)))
+    return Unknown(any(map(_may_hide, args)), term.kind == "Mul" and all(map(_is_positive, args)))

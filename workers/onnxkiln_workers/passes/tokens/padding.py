@@ -20,7 +20,7 @@ from onnxkiln_workers.passes.editing import opset
 from onnxkiln_workers.passes.editing.builder import Builder, editing
 from onnxkiln_workers.passes.options import Outcome, PassOptions
 from onnxkiln_workers.passes.tokens import rows
-from onnxkiln_workers.passes.tokens.masked import Padding, Sight
+from onnxkiln_workers.passes.tokens.masked import KeyMasking, PaddingMask
 
 ZEROED = "outputs zeroed at padding"
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
@@ -32,20 +32,20 @@ def skip_padding(model: ir.Model, options: PassOptions) -> Outcome:
     if not blocks or model.opset_imports.get("", 0) < opset.OLDEST:
         return outcome
     certain = facts_of(model)
-    facts = certain.hoping()
+    facts = certain.assuming_equal_dims()
     for mask in model.graph.inputs:
         if not _may_be_a_mask(certain, mask):
             continue
-        padding = Padding(facts, mask)
-        sights = {block: sight for block in blocks if (sight := padding.sight(block))}
-        if not sights:
+        padding = PaddingMask(facts, mask)
+        maskings = {block: masking for block in blocks if (masking := padding.key_masking(block))}
+        if not maskings:
             continue
-        spare = _spare_nodes(padding, sights)
-        if region := _worth_packing(padding, spare):
+        skippable = _skippable_nodes(padding, maskings)
+        if region := _worth_packing(padding, skippable):
             with editing(facts) as (builder, *_):
                 builder.anchor = model.graph[0]
-                may_be_blind = any(sight.may_be_blind for sight in sights.values())
-                zeroed = _pack(_Tokens(builder, padding, may_be_blind), region, spare)
+                may_mask_all_keys = any(masking.may_mask_all_keys for masking in maskings.values())
+                zeroed = _pack(_Tokens(builder, padding, may_mask_all_keys), region, skippable)
             outcome.changes[ZEROED] = zeroed
             outcome.changes["nodes run on real tokens only"] = len(region)
             break
@@ -61,17 +61,19 @@ def _may_be_a_mask(facts: Facts, mask: ir.Value) -> bool:
     return any((facts.shape(value) or ())[:2] == shape for value in others)
 
 
-def _spare_nodes(padding: Padding, sights: dict[ir.Node, Sight]) -> dict[ir.Node, dict[int, int]]:
+def _skippable_nodes(
+    padding: PaddingMask, maskings: dict[ir.Node, KeyMasking]
+) -> dict[ir.Node, dict[int, int]]:
     """The token-wise nodes whose padded tokens nothing reads, with their inputs' token axes."""
     facts = padding.facts
-    spare: dict[ir.Node, dict[int, int]] = {}
+    skippable: dict[ir.Node, dict[int, int]] = {}
 
     def does_without(reader: ir.Node, index: int) -> bool:
-        if reader in sights and index in (1, 2):
+        if reader in maskings and index in (1, 2):
             # A padded query that sees no key reads every value.
-            return reader in spare or not sights[reader].may_be_blind
+            return reader in skippable or not maskings[reader].may_mask_all_keys
         return (
-            (reader in spare and spare[reader].get(index) == rows.TOKENS)
+            (reader in skippable and skippable[reader].get(index) == rows.TOKENS)
             or nodes.kind(reader) == "Shape"
             or rows.picked_token(facts, reader, index) == 0
             or padding.ignores(reader, index)
@@ -84,24 +86,24 @@ def _spare_nodes(padding: Padding, sights: dict[ir.Node, Sight]) -> dict[ir.Node
         if not all(does_without(*use) for use in uses) or padding.is_marked_by(node):
             continue
         if axes := rows.token_axes(facts, node):
-            spare[node] = axes
-    return spare
+            skippable[node] = axes
+    return skippable
 
 
-def _worth_packing(padding: Padding, spare: dict[ir.Node, dict[int, int]]) -> set[ir.Node]:
-    """The spare nodes that can run on packed tokens and are joined to a matrix product."""
+def _worth_packing(padding: PaddingMask, skippable: dict[ir.Node, dict[int, int]]) -> set[ir.Node]:
+    """The skippable nodes that can run on packed tokens and are joined to a matrix product."""
     facts = padding.facts
 
     def can_pack(node: ir.Node) -> bool:
         rank = len(facts.shape(node.outputs[0]) or ())
         for index, value in enumerate(node.inputs):
             shape = facts.shape(value) or ()
-            if index not in spare[node]:
+            if index not in skippable[node]:
                 if len(shape) == rank and shape[0] != 1:  # it differs from row to row
                     return False
-            elif spare[node][index] != rows.TOKENS or not padding.has_tokens(value):
+            elif skippable[node][index] != rows.TOKENS or not padding.has_tokens(value):
                 return False
-        involved = (*node.outputs, *(node.inputs[index] for index in spare[node]))
+        involved = (*node.outputs, *(node.inputs[index] for index in skippable[node]))
         is_plain = all(
             facts.dtype(value) in _FLOATS
             and dims.static((facts.shape(value) or ())[2:]) is not None
@@ -109,7 +111,7 @@ def _worth_packing(padding: Padding, spare: dict[ir.Node, dict[int, int]]) -> se
         )
         return is_plain and nodes.kind(node) not in rows.ATTENTION
 
-    packable = set(filter(can_pack, spare))
+    packable = set(filter(can_pack, skippable))
     pending = [node for node in packable if nodes.kind(node) == "MatMul"]
     region = set(pending)
     while pending:
@@ -123,7 +125,7 @@ def _worth_packing(padding: Padding, spare: dict[ir.Node, dict[int, int]]) -> se
 class _Tokens:
     """Moves tensors between (batch, tokens, ...) and (1, computed tokens, ...)."""
 
-    def __init__(self, builder: Builder, padding: Padding, may_be_blind: bool) -> None:
+    def __init__(self, builder: Builder, padding: PaddingMask, may_mask_all_keys: bool) -> None:
         self.builder, self._padding = builder, padding
         real = builder.cast(padding.mask, ir.DataType.BOOL)
         zero, one = (builder.constant(n, ir.DataType.INT64) for n in (0, 1))
@@ -133,12 +135,12 @@ class _Tokens:
         self._delivered = builder.op("Or", real, is_first)
         # A query that sees no key averages all values, padded ones too. Where position 0 may be
         # such a query, its whole row is computed.
-        seen = builder.slice(real, 1, 0, 1) if may_be_blind else real
-        blind = builder.op("Not", self._any_in_row(seen))
+        seen = builder.slice(real, 1, 0, 1) if may_mask_all_keys else real
+        all_masked = builder.op("Not", self._any_in_row(seen))
         # So is a row with entries other than 0 and 1, of which nothing was shown.
         entries = builder.cast(padding.mask, ir.DataType.FLOAT)
         is_usual = builder.op("Equal", entries, builder.cast(real, ir.DataType.FLOAT))
-        whole = builder.op("Or", blind, self._any_in_row(builder.op("Not", is_usual)))
+        whole = builder.op("Or", all_masked, self._any_in_row(builder.op("Not", is_usual)))
         computed = builder.op("Or", self._delivered, whole)
         self._computed = builder.op("Reshape", computed, builder.ints(-1))
 
@@ -176,18 +178,18 @@ class _Tokens:
         return self.builder.op("Gather", flat, indices)
 
 
-def _pack(tokens: _Tokens, region: set[ir.Node], spare: dict[ir.Node, dict[int, int]]) -> int:
+def _pack(tokens: _Tokens, region: set[ir.Node], skippable: dict[ir.Node, dict[int, int]]) -> int:
     """Rewire the region; the number of graph outputs that are now zero at padding."""
     builder, graph = tokens.builder, tokens.builder.graph
     inexact: set[ir.Value] = set()  # at padded positions
     moved: dict[ir.Value, ir.Value] = {}
-    for node in [node for node in graph if node in spare]:
+    for node in [node for node in graph if node in skippable]:
         builder.anchor = node
         if node in region or not inexact.isdisjoint(node.inputs):
             inexact.update(node.outputs)
         if node not in region:
             continue
-        for index in spare[node]:
+        for index in skippable[node]:
             if (value := node.inputs[index]) is not None and value.producer() not in region:
                 node.replace_input_with(index, tokens.packed(value))
         for value in node.outputs:

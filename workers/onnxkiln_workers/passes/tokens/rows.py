@@ -40,7 +40,7 @@ def token_axes(facts: Facts, node: ir.Node) -> dict[int, int] | None:
         return _query_axes(facts, node) if len(source) == 3 and is_stateless(node) else None
     if kind == "RotaryEmbedding" and len(source) == 3 and len(nodes.operands(node)) == 3:
         return dict.fromkeys(range(3), TOKENS)
-    if not _spares_leading_axes(facts, node, len(source), len(result)):
+    if not _keeps_leading_axes(facts, node, len(source), len(result)):
         return None
     return dict.fromkeys(range(len(shapes)) if kind == "Concat" else [0], TOKENS)
 
@@ -85,7 +85,7 @@ def _query_axes(facts: Facts, attention: ir.Node) -> dict[int, int]:
     return axes
 
 
-def _spares_leading_axes(facts: Facts, node: ir.Node, rank: int, result_rank: int) -> bool:
+def _keeps_leading_axes(facts: Facts, node: ir.Node, rank: int, result_rank: int) -> bool:
     kind = nodes.kind(node)
     if kind == "MatMul":
         return rank >= 3 and len(facts.shape(node.inputs[1]) or ()) == 2

@@ -18,7 +18,7 @@ from onnxkiln_workers.passes.tokens import rows
 
 def skip_unread_tokens(model: ir.Model, options: PassOptions) -> Outcome:
     outcome = Outcome()
-    facts = facts_of(model).hoping()
+    facts = facts_of(model).assuming_equal_dims()
     with editing(facts) as builders:
         for builder in builders:
             for position in (0, -1):
