@@ -87,7 +87,7 @@ def _unchanged_operand(facts: Facts, node: ir.Node) -> ir.Value | None:
     if shape is None:
         return None
     if kind in ("Mul", "Div"):
-        for kept, factor in nodes.either_order(node)[: 2 if kind == "Mul" else 1]:
+        for kept, factor in nodes.either_order(node):
             if facts.scalar(factor) == 1 and facts.shape(kept) == shape:
                 return kept
     if kind == "ScatterND" and Elements(facts).overwrites_all(node):

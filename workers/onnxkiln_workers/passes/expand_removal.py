@@ -75,7 +75,7 @@ class _Annotations:
 
 def remove_expands(model: ir.Model, options: PassOptions) -> Outcome:
     outcome = Outcome()
-    if not any(nodes.kind(node) == "Expand" for node in model.graph.all_nodes()):
+    if not nodes.holds(model, "Expand"):
         return outcome
     annotations = _Annotations(facts_of(model))
     with editing(annotations.facts) as builders:

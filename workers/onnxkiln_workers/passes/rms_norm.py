@@ -29,7 +29,7 @@ class Norm:
 
 def fuse_rms_norms(model: ir.Model, options: PassOptions) -> Outcome:
     outcome = Outcome()
-    if not any(nodes.kind(node) == "ReduceMean" for node in model.graph.all_nodes()):
+    if not nodes.holds(model, "ReduceMean"):
         return outcome
     facts = facts_of(model)
     if opset.obstacle(facts, options.target):

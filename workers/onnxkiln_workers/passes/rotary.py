@@ -94,7 +94,7 @@ class _Recogniser:
         shape, table = facts.shape(result), facts.shape(cos)
         if not shape or not table or shape != facts.shape(source) or table != facts.shape(sin):
             return None
-        if facts.dtype(source) not in (ir.DataType.FLOAT, ir.DataType.FLOAT16):
+        if facts.dtype(source) not in nodes.FLOATS:
             return None
         spread = (1,) * (_RANK - len(table)) + table
         channels, columns = shape[-1], table[-1]

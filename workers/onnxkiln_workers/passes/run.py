@@ -92,7 +92,7 @@ def _to_fixed_point(
     reports = {
         name: PassReport(name=name, changes={}, seconds=0) for name in PASS_NAMES if name in names
     }
-    attention: list[AttentionBlock] = []
+    attention: dict[Place, AttentionBlock] = {}
     decisions: dict[Place, ExpandDecision] = {}
     idle = 0
     for report in [*reports.values()] * MAX_ROUNDS:
@@ -102,13 +102,12 @@ def _to_fixed_point(
         outcome = PASSES[report.name](model, options)
         report.seconds += time.perf_counter() - start
         report.changes = dict(Counter(report.changes) + outcome.changes)
-        if report.name == "attention-fusion":
-            attention = _updated(attention, outcome.attention)
+        attention |= {(each.branch, each.name): each for each in outcome.attention}
         decisions |= {(each.branch, each.name): each for each in outcome.expands}
         idle = 0 if +outcome.changes else idle + 1
         if idle == len(reports):
             break
-    return list(reports.values()), attention, decisions
+    return list(reports.values()), list(attention.values()), decisions
 
 
 def _prepare(model: ir.Model) -> None:
@@ -120,17 +119,8 @@ def _prepare(model: ir.Model) -> None:
     model.ir_version = max(model.ir_version, 4)
 
 
-def _updated(old: list[AttentionBlock], new: list[AttentionBlock]) -> list[AttentionBlock]:
-    return list({(block.branch, block.name): block for block in (*old, *new)}.values())
-
-
 def _expands(model: ir.Model) -> list[Place]:
-    return [
-        (branch, nodes.label(node))
-        for graph, branch in nodes.scopes(model.graph)
-        for node in graph
-        if nodes.kind(node) == "Expand"
-    ]
+    return [(at, nodes.label(n)) for n, at in nodes.located(model) if nodes.kind(n) == "Expand"]
 
 
 def _account_for_expands(

@@ -21,7 +21,6 @@ from onnxkiln_workers.passes.analysis.facts import Facts
 MAX_DEPTH = 80
 # A stored mask has few diagonals at which its value changes: one if causal, two with a window.
 MAX_BANDS = 4
-_INTEGERS = (ir.DataType.INT64, ir.DataType.INT32)
 # The operators of a formula that can be computed for given entries.
 FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "Abs": np.abs,
@@ -139,7 +138,7 @@ class Elements:
         if (array := facts.array(value)) is not None:
             return _stored(array, index)
         sizes, shape = facts.sizes(value), facts.shape(value)
-        if sizes is not None and len(sizes) == 1 and facts.dtype(value) in _INTEGERS:
+        if sizes is not None and len(sizes) == 1 and facts.dtype(value) in nodes.INTEGERS:
             return sizes[0] if not dims.is_data(sizes[0]) else None
         if node is None or shape is None or not node.inputs:
             return None
@@ -154,11 +153,10 @@ class Elements:
         if kind in ("Expand", "Tile"):
             return self.broadcast(inputs[0], index, shape)
         if kind == "ConstantOfShape":
-            fill = nodes.attribute(node, "value")
-            return _stored(np.zeros((), "f") if fill is None else fill.numpy().reshape(()), ())
+            return _stored(nodes.fill(node), ())
         if kind == "Range":
             match [facts.sizes(v) or shape_rules.size_behind_cast(facts, v) for v in inputs]:
-                case [(start,), _, (step,)] if facts.dtype(value) in _INTEGERS:
+                case [(start,), _, (step,)] if facts.dtype(value) in nodes.INTEGERS:
                     return start + step * index[0]
             return None
         if source is None:
@@ -274,7 +272,7 @@ def _with(index: Shape, axis: int, position: Dim) -> Shape:
 
 
 def _apply(node: ir.Node, args: tuple[Term, ...], dtype: ir.DataType | None) -> Term:
-    if dtype in _INTEGERS:
+    if dtype in nodes.INTEGERS:
         match node.op_type, args:
             case "Add", (int() | Poly() as a, int() | Poly() as b):
                 return a + b
@@ -302,11 +300,11 @@ def _stored(array: np.ndarray, index: Shape) -> Term | None:
             part, free = first.squeeze(axis), free[:axis] + free[axis + 1 :]
 
     def number(element: np.ndarray) -> Term:
-        return int(element) if dtype in _INTEGERS else Number(float(element), dtype)
+        return int(element) if dtype in nodes.INTEGERS else Number(float(element), dtype)
 
     if part.ndim == 0:
         return number(part)
-    if part.ndim == 1 and dtype in _INTEGERS and len(set(np.diff(part))) == 1:
+    if part.ndim == 1 and dtype in nodes.INTEGERS and len(set(np.diff(part))) == 1:
         return int(part[0]) + int(part[1] - part[0]) * free[0]
     if part.ndim == 2 and (part[1:, 1:] == part[:-1, :-1]).all():
         diagonals = np.concatenate([part[:0:-1, 0], part[0]])

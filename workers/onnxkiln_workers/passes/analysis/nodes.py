@@ -1,8 +1,9 @@
 """Reading nodes and walking graphs, whatever the opset."""
 
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import onnx_ir as ir
 
 UNARY = frozenset(
@@ -28,6 +29,21 @@ RANDOM = frozenset(
         "RandomUniformLike"
     ).split()
 )
+FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)  # that the fused operators take
+INTEGERS = (ir.DataType.INT64, ir.DataType.INT32)
+
+
+class AttentionInputs(NamedTuple):
+    key_mask: int | None
+    bias: int
+    past_key: int
+
+
+# The operators that attention is fused into, with the positions of their inputs.
+ATTENTION = {
+    "com.microsoft.MultiHeadAttention": AttentionInputs(4, 5, 6),
+    "Attention": AttentionInputs(None, 3, 4),
+}
 
 
 def kind(node: ir.Node | None) -> str:
@@ -46,18 +62,24 @@ def operands(node: ir.Node) -> list[ir.Value]:
     return [value for value in node.inputs if value is not None]
 
 
-def operand(node: ir.Node, index: int) -> ir.Value | None:
-    return node.inputs[index] if index < len(node.inputs) else None
+def operand(node: ir.Node, index: int | None) -> ir.Value | None:
+    return node.inputs[index] if index is not None and index < len(node.inputs) else None
 
 
 def either_order(node: ir.Node) -> tuple[tuple[ir.Value, ir.Value], ...]:
+    """Its two operands, and also the other way round unless that changes the result."""
     first, second = operands(node)
-    return (first, second), (second, first)
+    return ((first, second), (second, first))[: 1 if kind(node) in ("Sub", "Div") else 2]
 
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     found = node.attributes.get(name)
     return default if found is None else found.value
+
+
+def fill(constant_of_shape: ir.Node) -> np.ndarray:
+    tensor = attribute(constant_of_shape, "value")
+    return np.zeros((), np.float32) if tensor is None else tensor.numpy().reshape(())
 
 
 def permutation(transpose: ir.Node, rank: int) -> tuple[int, ...]:
@@ -103,6 +125,15 @@ def scopes(graph: ir.Graph, branch: str | None = None) -> Iterator[tuple[ir.Grap
     for node in graph:
         for name, inner in subgraphs(node):
             yield from scopes(inner, f"{branch}/{name}" if branch else name)
+
+
+def located(model: ir.Model) -> Iterator[tuple[ir.Node, str | None]]:
+    """Each node with the name of its branch."""
+    return ((node, branch) for graph, branch in scopes(model.graph) for node in graph)
+
+
+def holds(model: ir.Model, *kinds: str) -> bool:
+    return any(kind(node) in kinds for node in model.graph.all_nodes())
 
 
 def label(node: ir.Node) -> str:

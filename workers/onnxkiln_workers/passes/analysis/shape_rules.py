@@ -45,7 +45,7 @@ def infer(facts: FactTable, node: ir.Node) -> list[Typed]:
         return [(dtype, facts.shape(node.inputs[0]))]
     if kind in nodes.BROADCASTING:
         return [(dtype, broadcast(facts, [facts.shape(value) for value in node.inputs]))]
-    if kind in ("Attention", "com.microsoft.MultiHeadAttention"):
+    if kind in nodes.ATTENTION:
         return [(dtype, shape) for shape in _attention(facts, node)]
     if kind in _RULES and (shape := _RULES[kind](facts, node)) is not None:
         return [(dtype, shape)]
@@ -74,8 +74,7 @@ def _dtype(facts: FactTable, node: ir.Node) -> ir.DataType | None:
     if kind == "Shape":
         return ir.DataType.INT64
     if kind == "ConstantOfShape":
-        fill = nodes.attribute(node, "value")
-        return ir.DataType.FLOAT if fill is None else fill.dtype
+        return ir.DataType.from_numpy(nodes.fill(node).dtype)
     if kind in ("Where", "CastLike", "RMSNormalization"):
         return facts.dtype(node.inputs[1]) or facts.dtype(node.inputs[-1])
     if kind in ("Add", "Sub", "Mul", "Div", "MatMul", "LayerNormalization"):
@@ -252,13 +251,14 @@ def _attention(facts: FactTable, node: ir.Node) -> list[Shape | None]:
         return [None]
     if len(query) == 4:
         return [(*query[:3], value[-1])]
-    key_mask = facts.shape(nodes.operand(node, 4)) if node.domain else None
-    if key_mask and len(key_mask) == 2 and nodes.operand(node, 6) is None:
+    at = nodes.ATTENTION[nodes.kind(node)]
+    key_mask = facts.shape(nodes.operand(node, at.key_mask))
+    if key_mask and len(key_mask) == 2 and nodes.operand(node, at.past_key) is None:
         facts.symbols.same(value[-2], key_mask[1])
     kv_heads = nodes.attribute(node, "kv_num_heads", heads)
     head_size = value[-1] if len(value) == 4 else dims.exact_quotient(value[-1], kv_heads)
     shapes: list[Shape | None] = [None if head_size is None else (*query[:2], heads * head_size)]
-    for index in (6, 7) if node.domain else (4, 5):
+    for index in (at.past_key, at.past_key + 1):
         past = facts.shape(nodes.operand(node, index))
         shapes.append(past and (*past[:2], past[2] + value[1], past[3]))
     return shapes

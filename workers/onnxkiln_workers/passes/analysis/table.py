@@ -15,7 +15,7 @@ from onnxkiln_workers.passes.analysis.symbols import Symbols
 MAX_SIZES = 16
 # Names that tools write on any dynamic axis, and so say nothing about equality.
 PLACEHOLDER = re.compile(r"[^a-z]*|none|null|unk|unknown|dyn|dynamic|any", re.IGNORECASE)
-_SIZE_TYPES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
+_SIZE_TYPES = (*nodes.INTEGERS, ir.DataType.BOOL)
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,10 @@ class FactTable:
 
     def shape(self, value: ir.Value | None) -> Shape | None:
         return self._resolved(self.of(value).shape)
+
+    def rank(self, value: ir.Value | None) -> int:
+        """0 also where it is not known."""
+        return len(self.of(value).shape or ())
 
     def sizes(self, value: ir.Value | None) -> Shape | None:
         return self._resolved(self.of(value).sizes)

@@ -50,7 +50,7 @@ def _reaches_product(
 
 
 def _is_weight_matrix(facts: Facts, value: ir.Value) -> bool:
-    if len(facts.shape(value) or ()) > 2:
+    if facts.rank(value) > 2:
         return False
     while node := nodes.made_by(value, "Cast", "DequantizeLinear", "Identity", "Transpose"):
         value = nodes.operands(node)[0]

@@ -15,10 +15,9 @@ from onnxkiln_workers.contract.graphs import AttentionBlock
 from onnxkiln_workers.passes.analysis import layout, nodes
 from onnxkiln_workers.passes.analysis.layout import Layout, View
 from onnxkiln_workers.passes.attention import masking
-from onnxkiln_workers.passes.attention.bias import build_bias, lowest, place
 from onnxkiln_workers.passes.attention.block import Block, Refusal, count
 from onnxkiln_workers.passes.attention.mask import Mask
-from onnxkiln_workers.passes.attention.masking import Masking
+from onnxkiln_workers.passes.attention.masking import Masking, build_bias, lowest, place
 from onnxkiln_workers.passes.editing import opset
 from onnxkiln_workers.passes.editing.builder import Builder
 from onnxkiln_workers.passes.options import PassOptions
@@ -172,7 +171,7 @@ def _at_common_batch(builder: Builder, inputs: list[ir.Value]) -> list[ir.Value]
     rows = [builder.op("Gather", builder.op("Shape", each), builder.ints(0)) for each in inputs]
     result = []
     for value, other in zip(inputs, (rows[1], rows[0], rows[0]), strict=True):
-        ones = builder.ints(*[1] * (len(builder.facts.shape(value) or ()) - 1))
+        ones = builder.ints(*[1] * (builder.facts.rank(value) - 1))
         result.append(builder.op("Expand", value, builder.op("Concat", other, ones, axis=0)))
     return result
 

@@ -1,4 +1,4 @@
-"""A block's bias, as the inputs that make a fused operator give the same result.
+"""A block's masks and additive terms, as the inputs that make a fused operator give the same result.
 
 That includes a query that sees no key at all, such as one in left padding. A graph that hides keys
 with the lowest float averages all values there; one with -inf and a NaN guard gives zeros.
@@ -10,9 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from onnxkiln_workers.passes.analysis import layout
-from onnxkiln_workers.passes.attention.bias import lowest
-from onnxkiln_workers.passes.attention.block import Block
+from onnxkiln_workers.passes.analysis import layout, nodes
+from onnxkiln_workers.passes.analysis.layout import Layout, View
+from onnxkiln_workers.passes.analysis.table import Fact
+from onnxkiln_workers.passes.attention.block import Block, Operand
 from onnxkiln_workers.passes.attention.mask import Mask, Padding
 from onnxkiln_workers.passes.attention.scores import ABSORBING
 from onnxkiln_workers.passes.editing.builder import Builder
@@ -29,6 +30,47 @@ class Masking:
     key_mask: ir.Value | None = None  # (batch, keys), int32
     bias: ir.Value | None = None  # (batch or 1, heads or 1, tokens, keys)
     sees_a_key: ir.Value | None = None  # (batch, tokens or 1, 1); the result is multiplied by it
+
+
+def lowest(dtype: ir.DataType) -> float:
+    return float(np.finfo(dtype.numpy()).min)
+
+
+def build_bias(builder: Builder, block: Block) -> ir.Value | None:
+    """A tensor that broadcasts to (batch, heads, tokens, keys), or None without a mask or bias."""
+
+    def number(value: float) -> ir.Value:
+        in_range = value if np.isinf(value) else max(value, lowest(block.dtype))
+        return builder.constant(in_range, block.dtype)
+
+    bias = None
+    for edit in block.edits:
+        if edit.operand is None:
+            bias = builder.op("Mul" if edit.kind == "scale" else "Max", bias, number(edit.number))
+            continue
+        operand = place(builder, edit.operand, block.scores)
+        if edit.kind == "add":
+            addend = builder.cast(operand, block.dtype)
+            addend = addend if edit.number > 0 else builder.op("Neg", addend)
+            bias = addend if bias is None else builder.op("Add", bias, addend)
+        else:
+            choices = [bias or number(0), number(edit.number)]
+            bias = builder.op("Where", operand, *choices[:: 1 if edit.kind == "keep" else -1])
+    return bias
+
+
+def place(builder: Builder, operand: Operand, against: Layout) -> ir.Value:
+    """The operand in a shape that broadcasts against this layout."""
+    if operand.layout is None:
+        whole = builder.op("Expand", operand.value, builder.vector(operand.frame))
+        builder.facts.record(whole, Fact(builder.facts.dtype(operand.value), operand.frame))
+        axes = tuple((run,) for run in layout.leaves(operand.order))
+        view = View(builder.reshape(whole, operand.frame, layout.sizes(axes)), axes)
+    else:
+        view = layout.earliest(builder.facts, View(operand.value, operand.layout))
+    present = set(layout.order(view.layout))
+    target = tuple(axis if present & set(layout.leaves(axis)) else () for axis in against)
+    return builder.spread(view, target)
 
 
 def without_bias(builder: Builder, block: Block, mask: Mask, padding: bool) -> Masking | None:
@@ -116,7 +158,7 @@ def _key_mask(builder: Builder, block: Block, padding: Padding) -> ir.Value:
     entries = builder.reshape(padding.source, shape, padding.shape)
     if padding.shape[1] != keys:
         entries = builder.slice(entries, 1, 0, keys)
-    if builder.facts.dtype(entries) not in (ir.DataType.INT64, ir.DataType.INT32):
+    if builder.facts.dtype(entries) not in nodes.INTEGERS:
         entries = builder.cast(entries, ir.DataType.INT64)
     if padding.marks_visible or padding.marker != 0:
         marker = builder.constant(padding.marker, builder.facts.dtype(entries))

@@ -49,7 +49,7 @@ def weigh_values(facts: Facts, weights: View, node: ir.Node, keys: Axis) -> tupl
 
 def _letters(facts: Facts, node: ir.Node) -> tuple[Letters, Letters, Letters]:
     """The product in Einstein's notation."""
-    ranks = [len(facts.shape(value) or ()) for value in (*node.inputs, *node.outputs)]
+    ranks = [facts.rank(value) for value in (*node.inputs, *node.outputs)]
     if len(ranks) != 3 or min(ranks) < 2:
         raise Refusal(UNKNOWN_SHAPES)
     result = nodes.einsum_labels(node, ranks[:2])

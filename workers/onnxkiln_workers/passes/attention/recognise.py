@@ -106,7 +106,7 @@ def _precision(facts: Facts, operands: list[ir.Value], traced: scores.Scores) ->
     if len(types) != 1:
         raise Refusal("Its queries, keys and values are not known to have one type.")
     (dtype,) = types
-    if dtype not in (ir.DataType.FLOAT, ir.DataType.FLOAT16):
+    if dtype not in nodes.FLOATS:
         raise Refusal("The fused operators compute in float32 and float16 only.")
     if dtype == ir.DataType.FLOAT and ir.DataType.FLOAT16 in map(facts.dtype, traced.values):
         raise Refusal("It rounds its scores to float16, which the fused operators would not.")

@@ -66,7 +66,7 @@ def scalar_factor(facts: Facts, node: ir.Node) -> tuple[ir.Value, float] | None:
     """The operand and the constant that a Mul or Div scales it by."""
     kind = nodes.kind(node)
     if kind in ("Mul", "Div"):
-        for value, other in nodes.either_order(node)[: 2 if kind == "Mul" else 1]:
+        for value, other in nodes.either_order(node):
             number = facts.scalar(other)
             if number and facts.shape(value) == facts.shape(node.outputs[0]):
                 return value, number if kind == "Mul" else 1 / number
@@ -127,18 +127,12 @@ def _steps_back(facts: Facts, node: ir.Node, place: _Place) -> list[_Step]:
     if factor := scalar_factor(facts, node):
         return [_Step(to(factor[0]), Edit("scale", factor[1]))]
     if kind in ("Mul", "Div"):
-        orders, power = (
-            nodes.either_order(node)[: 2 if kind == "Mul" else 1],
-            1 - 2 * (kind == "Div"),
-        )
+        orders, power = nodes.either_order(node), 1 if kind == "Mul" else -1
         return [_Step(to(a), Edit("scale", power, operand(b))) for a, b in orders if full(a)]
     if kind == "Sub" and (peak := _row_peak(facts, node, place)):
         return [_Step(to(inputs[0]), peak=peak)]
     if kind in ("Add", "Sub"):
-        orders, sign = (
-            nodes.either_order(node)[: 2 if kind == "Add" else 1],
-            1 - 2 * (kind == "Sub"),
-        )
+        orders, sign = nodes.either_order(node), 1 if kind == "Add" else -1
         return [_Step(to(a), Edit("add", sign, operand(b))) for a, b in orders if full(a)]
     if kind == "Max" and len(inputs) == 2:
         floors = [(a, facts.scalar(b)) for a, b in nodes.either_order(node) if full(a)]
@@ -155,7 +149,7 @@ def _steps_back(facts: Facts, node: ir.Node, place: _Place) -> list[_Step]:
 def is_float_cast(facts: Facts, node: ir.Node) -> bool:
     """A cast between fp16 and fp32, as around a Softmax; fused kernels sum in fp32 anyway."""
     types = {facts.dtype(nodes.operand(node, 0)), facts.dtype(node.outputs[0])}
-    return nodes.kind(node) == "Cast" and types == {ir.DataType.FLOAT, ir.DataType.FLOAT16}
+    return nodes.kind(node) == "Cast" and types == {*nodes.FLOATS}
 
 
 def uniform(facts: Facts, value: ir.Value) -> float | None:
@@ -163,8 +157,7 @@ def uniform(facts: Facts, value: ir.Value) -> float | None:
     if node := nodes.made_by(value, "Expand"):
         return facts.scalar(node.inputs[0])
     if node := nodes.made_by(value, "ConstantOfShape"):
-        fill = nodes.attribute(node, "value")
-        return 0.0 if fill is None else float(fill.numpy().item())
+        return float(nodes.fill(node))
     array = facts.array(value)
     is_uniform = array is not None and array.size and (array == array.flat[0]).all()
     return float(array.flat[0]) if array is not None and is_uniform else None

@@ -64,7 +64,7 @@ def _changes_meaning(facts: Facts, node: ir.Node) -> bool:
     if facts.opset < _CHANGED.get(node.op_type, 0):
         return True
     if node.op_type in _FLATTENED and facts.opset < 13:
-        rank = len(facts.shape(node.inputs[0]) or ())
+        rank = facts.rank(node.inputs[0])
         return nodes.attribute(node, "axis", 1) not in (-1, rank - 1)
     if nodes.attribute(node, "coordinate_transformation_mode") == "tf_half_pixel_for_nn":
         return True

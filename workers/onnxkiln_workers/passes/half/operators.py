@@ -17,8 +17,7 @@ MOVING = nodes.RESHAPES | frozenset(
     ).split()
 )
 PRODUCTS = frozenset({"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"})
-# For each fused attention, the input that holds its bias.
-BIAS_OF = {"com.microsoft.MultiHeadAttention": 5, "Attention": 3}
+BIAS_OF = {kind: inputs.bias for kind, inputs in nodes.ATTENTION.items()}
 # An attribute fixes the output's type, or a sequence or a body would have to change type too.
 _FIXED = nodes.RANDOM | frozenset(
     (

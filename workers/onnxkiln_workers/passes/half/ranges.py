@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from onnxkiln_workers.passes.analysis import nodes
 from onnxkiln_workers.passes.analysis.facts import Facts
-from onnxkiln_workers.passes.half.operators import BIAS_OF, MOVING, PRODUCTS, floats, sources
+from onnxkiln_workers.passes.half.operators import MOVING, PRODUCTS, floats, sources
 
 # A quarter of fp16's largest number: other inputs will give larger values than the samples did.
 LARGEST = 2.0**14
@@ -85,7 +85,7 @@ class Ranges:
 
     def scores_fit(self, attention: ir.Node) -> bool:
         """A fused operator's scores cannot be watched; its largest single product stands in."""
-        past = nodes.operand(attention, BIAS_OF[nodes.kind(attention)] + 1)
+        past = nodes.operand(attention, nodes.ATTENTION[nodes.kind(attention)].past_key)
         query, key = (self.peak(value) for value in attention.inputs[:2])
         return query * max(key, self.peak(past)) * nodes.attribute(attention, "scale", 1) <= LARGEST
 
@@ -107,15 +107,13 @@ class Ranges:
             return
         if _only_moves(facts, node):
             self._peaks |= dict.fromkeys(results, max(map(self.peak, given), default=0.0))
-        fill = nodes.attribute(node, "value") if kind == "ConstantOfShape" else None
-        if (fill is not None and abs(fill.numpy().item()) > LARGEST) or (
-            kind in _CARRYING and self._masked.intersection(given)
-        ):
+        is_huge = kind == "ConstantOfShape" and abs(float(nodes.fill(node))) > LARGEST
+        if is_huge or (kind in _CARRYING and self._masked.intersection(given)):
             self._masked.update(results)
 
         # A lookup in a matrix, or a product with one, is where a model's activations begin.
         table = node.inputs[0] if kind == "Gather" else None
-        begins = table in self.fixed and len(facts.shape(table) or ()) == 2
+        begins = table in self.fixed and facts.rank(table) == 2
         begins |= kind in PRODUCTS and any(map(is_weight, given))
         varying = [value for value in given if value not in self.fixed]
         if not begins and given and not varying:

@@ -43,10 +43,8 @@ class PaddingMask:
         return (self.facts.shape(value) or ())[:2] == self.shape
 
     def key_masking(self, attention: ir.Node) -> KeyMasking | None:
-        key_mask, bias, _ = (
-            None if index is None else nodes.operand(attention, index)
-            for index in rows.ATTENTION[nodes.kind(attention)]
-        )
+        at_input = nodes.ATTENTION[nodes.kind(attention)]
+        key_mask, bias = (nodes.operand(attention, index) for index in at_input[:2])
         if not rows.is_stateless(attention):
             return None
         query, *sources = (self.facts.shape(value) or () for value in attention.inputs[:3])
@@ -78,7 +76,7 @@ class PaddingMask:
     def ignores(self, node: ir.Node, index: int) -> bool:
         """Whether the node drops its input `index` at padded tokens."""
         kind, result = nodes.kind(node), node.outputs[0]
-        if len(self.facts.shape(node.inputs[index]) or ()) != len(self.facts.shape(result) or ()):
+        if self.facts.rank(node.inputs[index]) != self.facts.rank(result):
             return False
         if kind == "GatherElements":
             return index == 0 and self.has_tokens(node.inputs[0]) and self._picks_real(node)
@@ -107,8 +105,8 @@ class PaddingMask:
         indices = gather.inputs[1]
         while expand := nodes.made_by(indices, "Expand"):
             indices = expand.inputs[0]
-        best, rank = nodes.made_by(indices, "ArgMax"), len(self.facts.shape(gather.inputs[0]) or ())
-        if best is None or len(self.facts.shape(indices) or ()) != rank:
+        best, rank = nodes.made_by(indices, "ArgMax"), self.facts.rank(gather.inputs[0])
+        if best is None or self.facts.rank(indices) != rank:
             return False
         axes = {nodes.attribute(node, "axis", 0) % rank for node in (gather, best)}
         if axes != {rows.TOKENS} or not nodes.attribute(best, "keepdims", 1):

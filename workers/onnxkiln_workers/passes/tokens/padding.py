@@ -23,12 +23,11 @@ from onnxkiln_workers.passes.tokens import rows
 from onnxkiln_workers.passes.tokens.masked import KeyMasking, PaddingMask
 
 ZEROED = "outputs zeroed at padding"
-_FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 
 
 def skip_padding(model: ir.Model, options: PassOptions) -> Outcome:
     outcome = Outcome()
-    blocks = [node for node in model.graph if nodes.kind(node) in rows.ATTENTION]
+    blocks = [node for node in model.graph if nodes.kind(node) in nodes.ATTENTION]
     if not blocks or model.opset_imports.get("", 0) < opset.OLDEST:
         return outcome
     certain = facts_of(model)
@@ -80,7 +79,7 @@ def _skippable_nodes(
         )
 
     for node in reversed(facts.model.graph):
-        if not all(padding.has_tokens(v) and facts.dtype(v) in _FLOATS for v in node.outputs):
+        if not all(padding.has_tokens(v) and facts.dtype(v) in nodes.FLOATS for v in node.outputs):
             continue
         uses = (use for value in node.outputs for use in value.uses())
         if not all(does_without(*use) for use in uses) or padding.is_marked_by(node):
@@ -95,7 +94,7 @@ def _worth_packing(padding: PaddingMask, skippable: dict[ir.Node, dict[int, int]
     facts = padding.facts
 
     def can_pack(node: ir.Node) -> bool:
-        rank = len(facts.shape(node.outputs[0]) or ())
+        rank = facts.rank(node.outputs[0])
         for index, value in enumerate(node.inputs):
             shape = facts.shape(value) or ()
             if index not in skippable[node]:
@@ -105,11 +104,11 @@ def _worth_packing(padding: PaddingMask, skippable: dict[ir.Node, dict[int, int]
                 return False
         involved = (*node.outputs, *(node.inputs[index] for index in skippable[node]))
         is_plain = all(
-            facts.dtype(value) in _FLOATS
+            facts.dtype(value) in nodes.FLOATS
             and dims.static((facts.shape(value) or ())[2:]) is not None
             for value in involved
         )
-        return is_plain and nodes.kind(node) not in rows.ATTENTION
+        return is_plain and nodes.kind(node) not in nodes.ATTENTION
 
     packable = set(filter(can_pack, skippable))
     pending = [node for node in packable if nodes.kind(node) == "MatMul"]
@@ -153,7 +152,7 @@ class _Tokens:
 
     def zeroed(self, value: ir.Value) -> ir.Value:
         builder, facts = self.builder, self.builder.facts
-        ones = [1] * (len(facts.shape(value) or ()) - 2)
+        ones = [1] * (facts.rank(value) - 2)
         delivered = builder.op("Reshape", self._delivered, builder.ints(0, 0, *ones))
         # A product would turn the copy of an infinite logit into NaN.
         return builder.op("Where", delivered, value, builder.constant(0, facts.dtype(value)))

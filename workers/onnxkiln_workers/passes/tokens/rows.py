@@ -6,8 +6,6 @@ from onnxkiln_workers.passes.analysis import dims, nodes, slicing
 from onnxkiln_workers.passes.analysis.facts import Facts
 
 TOKENS = 1  # the axis
-# For each fused attention: the inputs that hold its key mask, its bias and its past keys.
-ATTENTION = {"com.microsoft.MultiHeadAttention": (4, 5, 6), "Attention": (None, 3, 4)}
 _ALONG_AN_AXIS = {"Concat": 0, "Gather": 0, "LogSoftmax": -1, "Softmax": -1, "Split": 0}
 _NORMS = ("LayerNormalization", "RMSNormalization")
 _REDUCTIONS = ("ReduceL2", "ReduceMax", "ReduceMean", "ReduceSum", "Squeeze", "Unsqueeze")
@@ -36,7 +34,7 @@ def token_axes(facts: Facts, node: ir.Node) -> dict[int, int] | None:
     source = shapes[0] or ()
     if source[:2] != result[:2]:
         return None
-    if kind in ATTENTION:
+    if kind in nodes.ATTENTION:
         return _query_axes(facts, node) if len(source) == 3 and is_stateless(node) else None
     if kind == "RotaryEmbedding" and len(source) == 3 and len(nodes.operands(node)) == 3:
         return dict.fromkeys(range(3), TOKENS)
@@ -47,7 +45,7 @@ def token_axes(facts: Facts, node: ir.Node) -> dict[int, int] | None:
 
 def is_stateless(attention: ir.Node) -> bool:
     """Whether it takes no cache, and nothing reads its keys, values or scores."""
-    rest = attention.inputs[ATTENTION[nodes.kind(attention)][2] :]
+    rest = attention.inputs[nodes.ATTENTION[nodes.kind(attention)].past_key :]
     is_read = any(value.uses() or value.is_graph_output() for value in attention.outputs[1:])
     return not is_read and all(value is None for value in rest)
 
@@ -61,7 +59,7 @@ def is_positional(attention: ir.Node) -> bool:
 
 def picked_token(facts: Facts, node: ir.Node, index: int) -> int | None:
     """0 or -1, if the node takes only the first or the last token of its input `index`."""
-    rank = len(facts.shape(node.inputs[index]) or ())
+    rank = facts.rank(node.inputs[index])
     if index != 0 or rank < 2:
         return None
     if nodes.kind(node) == "Gather" and nodes.attribute(node, "axis", 0) % rank == TOKENS:
@@ -76,19 +74,18 @@ def picked_token(facts: Facts, node: ir.Node, index: int) -> int | None:
 
 def _query_axes(facts: Facts, attention: ir.Node) -> dict[int, int]:
     """A bias has a row for each query, and so has a key mask of three axes."""
-    key_mask, bias, _ = ATTENTION[nodes.kind(attention)]
+    key_mask, bias, _ = nodes.ATTENTION[nodes.kind(attention)]
     axes = {0: TOKENS}
     for index, least in ((key_mask, 3), (bias, 2)):
-        if index is not None:
-            rank = len(facts.shape(nodes.operand(attention, index)) or ())
-            axes |= {index: rank - 2} if rank >= least else {}
+        if index is not None and (rank := facts.rank(nodes.operand(attention, index))) >= least:
+            axes[index] = rank - 2
     return axes
 
 
 def _keeps_leading_axes(facts: Facts, node: ir.Node, rank: int, result_rank: int) -> bool:
     kind = nodes.kind(node)
     if kind == "MatMul":
-        return rank >= 3 and len(facts.shape(node.inputs[1]) or ()) == 2
+        return rank >= 3 and facts.rank(node.inputs[1]) == 2
     if kind == "Reshape":
         target = dims.static(facts.sizes(node.inputs[1])) or ()
         return target[:2] == (0, 0) and not nodes.attribute(node, "allowzero")
