@@ -1,9 +1,12 @@
+import re
+
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
 
-from tests.workers.passes.graphs import apply, ints, normal, parse, rewrite
+from onnxkiln_workers.contract.graphs import PASS_NAMES
+from tests.workers.passes.graphs import apply, ints, normal, parse, rewrite, run, session
 
 ALONE = ["clean-up"]
 XS = [{"x": normal(1, 4)}, {"x": normal(3, 4)}]
@@ -86,6 +89,34 @@ def test_equal_weights_are_stored_once_and_unequal_ones_are_not():
 def test_a_default_that_a_caller_may_replace_is_no_constant():
     model = parse("(float[n,4] x, float k) => (float[n,4] y) <float k = {1}> { y = Mul(x, k) }")
     rewrite(model, [XS[0] | {"k": np.array(3, np.float32)}], ALONE)
+
+
+@pytest.mark.parametrize("source", ["x", "half"])
+@pytest.mark.parametrize(
+    "draw",
+    [
+        "Bernoulli(@)",
+        "Dropout(@, rate, training)",
+        "RandomNormalLike(@)",
+        "RandomUniformLike<seed = 1.0>(@)",
+        "RandomUniform<shape = [1, 2]>()",
+        "Multinomial<sample_size = 2>(@)",
+    ],
+)
+def test_every_pass_keeps_each_draw_and_leaves_it_runnable(draw, source):
+    """The norm invites a pass to raise the opset, where most of these have no kernel."""
+    call = draw.replace("@", source)
+    model = parse(
+        f"""(float[1, 2] x) => (float[1, 2] y) <float[1, 2] half = {{0.5, 0.5}},
+            float rate = {{0.5}}, bool training = {{1}}> {{
+            a = {call}  b = {call}  d = Sub(a, b)  noise = Cast<to = 1>(d)
+            square = Mul(x, x)  mean = ReduceMean<axes = [-1]>(square)  sum = Add(mean, rate)
+            root = Sqrt(sum)  normed = Div(x, root)  y = Add(normed, noise) }}""",
+        opset=17,
+    )
+    result, report = apply(model, PASS_NAMES)
+    assert report.operators_after[re.match(r"\w+", draw)[0]] == 2
+    assert run(session(result), {"x": np.full((1, 2), 0.5, np.float32)})[0].shape == (1, 2)
 
 
 def test_random_nodes_are_neither_folded_nor_merged():

@@ -7,7 +7,7 @@ CPU = Target(
     name="onnxruntime",
     max_opset=23,
     old_opsets_only=frozenset(
-        "GlobalLpPool MaxRoiPool Multinomial RandomNormal RandomNormalLike RandomUniform "
+        "Bernoulli GlobalLpPool MaxRoiPool Multinomial RandomNormal RandomNormalLike RandomUniform "
         "RandomUniformLike RoiAlign".split()
     ),
     has_slow_skip_norm=True,  # seven times slower than the pair
