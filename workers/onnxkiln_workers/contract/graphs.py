@@ -21,11 +21,11 @@ EXACT_PASSES: tuple[PassName, ...] = tuple(name for name in PASS_NAMES if name !
 
 
 class AttentionBlock(BaseModel):
-    name: str = Field(description="The name of the block's Softmax in the input graph.")
+    name: str = Field(description="The name of its Softmax, or fused operator, in the input graph.")
     branch: str | None = Field(None, description="The `If` branch or loop body that holds it.")
     fused: bool
     operator: str | None = Field(None, description="What it was fused into.")
-    reason: str | None = Field(None, description="Why it was left as it is.")
+    reason: str | None = Field(None, description="Why it was left as it is, fused or not.")
     num_heads: int | None = None
     kv_heads: int | None = None
     head_size: int | None = None

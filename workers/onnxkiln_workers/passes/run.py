@@ -18,6 +18,7 @@ from onnxkiln_workers.contract.graphs import (
 )
 from onnxkiln_workers.passes.analysis import nodes
 from onnxkiln_workers.passes.analysis.facts import sharing_facts
+from onnxkiln_workers.passes.attention.candidates import already_fused
 from onnxkiln_workers.passes.attention.fusion import fuse_attention, list_blocks
 from onnxkiln_workers.passes.clean_up import clean_up
 from onnxkiln_workers.passes.editing.names import separating_dim_names
@@ -65,7 +66,7 @@ def run_passes(
     before = count_operators(model)
     if names:
         _prepare(model)
-    expands = _expands(model)
+    expands, fused = _expands(model), already_fused(model)
     with sharing_facts(model), separating_dim_names(model) if names else nullcontext():
         reports, attention, decisions = _to_fixed_point(model, names, options, on_pass)
     if "attention-fusion" not in names:
@@ -81,7 +82,7 @@ def run_passes(
         operators_after=after,
         opsets=opsets_of(model),
         passes=reports,
-        attention=attention,
+        attention=[*fused, *attention],
         expands=_account_for_expands(expands, _expands(model), decisions),
     )
 

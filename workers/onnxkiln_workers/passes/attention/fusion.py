@@ -9,7 +9,7 @@ from onnxkiln_workers.passes.analysis import dims, layout, nodes
 from onnxkiln_workers.passes.analysis.facts import Facts, facts_of
 from onnxkiln_workers.passes.analysis.table import HeadHint
 from onnxkiln_workers.passes.attention.block import Block, Refusal, UnknownHeads
-from onnxkiln_workers.passes.attention.candidates import is_attention
+from onnxkiln_workers.passes.attention.candidates import SOFTMAXES, is_attention, is_quantized
 from onnxkiln_workers.passes.attention.lower import Lowering
 from onnxkiln_workers.passes.attention.mask import classify_mask
 from onnxkiln_workers.passes.attention.products import UNKNOWN_SHAPES
@@ -17,9 +17,14 @@ from onnxkiln_workers.passes.attention.recognise import recognise
 from onnxkiln_workers.passes.editing.builder import UnreadableSize, editing
 from onnxkiln_workers.passes.options import Outcome, PassOptions
 
+_QUANTIZED = (
+    "It is quantized: it computes in integers or rounds to them, which the fused operators "
+    "would not do. Optimize the float model, and let --precision quantize it."
+)
+
 
 def fuse_attention(model: ir.Model, options: PassOptions) -> Outcome:
-    if not any(nodes.kind(node) == "Softmax" for node in model.graph.all_nodes()):
+    if not nodes.holds(model, *SOFTMAXES):
         return Outcome()
     entries = _sweep(model, options, None)
     open_heads = {UnknownHeads.REASON, UNKNOWN_SHAPES} & {e.reason for e in entries.values()}
@@ -35,9 +40,8 @@ def list_blocks(model: ir.Model, reason: str) -> list[AttentionBlock]:
     facts = facts_of(model)
     return [
         AttentionBlock(name=nodes.label(node), branch=branch, fused=False, reason=reason)
-        for graph, branch in nodes.scopes(model.graph)
-        for node in graph
-        if nodes.kind(node) == "Softmax" and is_attention(facts, node)
+        for node, branch in nodes.located(model)
+        if nodes.kind(node) in SOFTMAXES and is_attention(facts, node)
     ]
 
 
@@ -51,7 +55,7 @@ def _sweep(
         for builder in builders:
             lowering = Lowering(builder, options, cache(partial(classify_mask, facts)))
             # Decided up front: once a block is fused, its product no longer shows.
-            for softmax in [node for node in builder.find("Softmax") if is_attention(facts, node)]:
+            for softmax in [n for n in builder.find(*SOFTMAXES) if is_attention(facts, n)]:
                 entry = AttentionBlock(
                     name=nodes.label(softmax), branch=builder.branch, fused=False
                 )
@@ -59,7 +63,7 @@ def _sweep(
                     block = _recognise_with_hint(facts, softmax)
                     entry = lowering.lower(block, entry, _has_two_batch_sizes(certain, block))
                 except Refusal as refusal:
-                    entry.reason = str(refusal)
+                    entry.reason = _QUANTIZED if is_quantized(facts, softmax) else str(refusal)
                 except UnreadableSize:
                     entry.reason = UNKNOWN_SHAPES
                 entries[softmax] = entry

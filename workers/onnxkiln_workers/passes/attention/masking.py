@@ -1,4 +1,4 @@
-"""A block's masks and additive terms, as the inputs that make a fused operator give the same result.
+"""A block's masks and biases, as the inputs that make a fused operator give the same result.
 
 That includes a query that sees no key at all, such as one in left padding. A graph that hides keys
 with the lowest float averages all values there; one with -inf and a NaN guard gives zeros.

@@ -37,6 +37,8 @@ class _Trail:
 
 def recognise(facts: Facts, softmax: ir.Node) -> Block:
     """The block, or a `Refusal`. The graph is not touched."""
+    if nodes.kind(softmax) != "Softmax":
+        raise Refusal(f"No fused operator can do what its {softmax.op_type} does.")
     shape = facts.shape(softmax.inputs[0])
     if not shape or len(shape) < 2:
         raise Refusal(products.UNKNOWN_SHAPES)
