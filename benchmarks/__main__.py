@@ -15,8 +15,11 @@ from benchmarks.measure import measure
 from benchmarks.table import CPU, CUDA, JOB_MODELS, Row, matching, rows_for
 from benchmarks.workshop import Failure, Workshop
 from onnxkiln_workers.contract.errors import KilnError
-from onnxkiln_workers.pipeline.package.provenance import EXPORT_LIBRARIES, library_versions
-from onnxkiln_workers.pipeline.runtime.machine import describe_machine
+from onnxkiln_workers.pipeline.runtime.machine import (
+    EXPORT_LIBRARIES,
+    describe_machine,
+    library_versions,
+)
 from onnxkiln_workers.pipeline.runtime.sessions import require_provider
 
 STEPS = ("build", "time", "cost")

@@ -68,28 +68,29 @@ def _ours_unchecked(order: Order) -> None:
     """The job's stages but for verify and benchmark, whose cost is not the export's to compare."""
     from onnxkiln_workers.contract.graphs import PASS_NAMES
     from onnxkiln_workers.contract.request import OptimizeRequest
-    from onnxkiln_workers.exporters.optimum.export import export_model
+    from onnxkiln_workers.exporters.bundle.folder import Bundle
+    from onnxkiln_workers.exporters.bundle.manifest import Manifest
+    from onnxkiln_workers.exporters.optimum import producer
     from onnxkiln_workers.exporters.optimum.resolve import resolve
     from onnxkiln_workers.exporters.resolve import open_repository
-    from onnxkiln_workers.pipeline.optimize.graphs import optimize_graphs
-    from onnxkiln_workers.pipeline.package import folder as package
-    from onnxkiln_workers.pipeline.package import provenance
+    from onnxkiln_workers.pipeline.optimize.graphs import optimize
+    from onnxkiln_workers.pipeline.package.folder import list_files
+    from onnxkiln_workers.targets import TARGETS
 
-    model, output = order.model, order.output
+    model, output, bundle = order.model, order.output, Bundle(order.scratch / "bundle")
     request = OptimizeRequest(model_id=model.hub_id, task=model.task)
     repository = open_repository(request, lambda event: None)
     checkpoint = resolve(request, repository, order.scratch / "checkpoint")
-    subject = checkpoint.load()
-    graphs = export_model(
-        subject.model, model.task, order.scratch / "plain", sentence_head=checkpoint.sentence_head
-    )
+    source = checkpoint.load()
+    producer.export(checkpoint, source, bundle)
+    graphs, last = producer.exported_graphs(source, bundle), model.logits == "last"
+    manifest = Manifest("optimum", checkpoint.source, graphs, (), {}, "", last_logits=last)
+    bundle.write("manifest", manifest, Manifest)
     output.rmdir()
-    package.add_model_files(checkpoint, subject.model, output)
-    last = model.logits == "last"
-    optimize_graphs(graphs, output, PASS_NAMES, subject.config, order.provider, last)
-    for path in output.glob("*.onnx*"):
-        provenance.file_entry(path, output)
-    weights = sum(parameter.nbytes for parameter in subject.model.parameters())
+    if error := optimize(bundle, PASS_NAMES, TARGETS[order.provider], output).error:
+        raise error
+    list_files(output)
+    weights = sum(parameter.nbytes for parameter in source.model.parameters())
     (output / "parameter_bytes").write_text(str(weights))
 
 

@@ -3,7 +3,6 @@
 import json
 import tempfile
 from pathlib import Path
-from unittest import mock
 
 import pytest
 
@@ -12,7 +11,6 @@ from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.exporters.optimum.resolve import resolve
 from onnxkiln_workers.exporters.resolve import open_repository
 from onnxkiln_workers.pipeline import run
-from onnxkiln_workers.pipeline.benchmark.slowdown import Timed
 
 
 def edit_json(path, drop=(), **changes):
@@ -35,14 +33,6 @@ def refusal(model, tmp_path, **request):
 def optimized(model, tmp_path, **request):
     """The artifact and its report, from every stage but the benchmark, which takes seconds."""
     output = tmp_path / "artifact"
-    with (
-        mock.patch.object(run, "keep_fast_passes", lambda sound, *_, **__: Timed(sound, None)),
-        mock.patch.object(run, "time_builds"),
-    ):
-        report = run.run_pipeline(
-            OptimizeRequest(model_id=str(model), **request),
-            output,
-            tmp_path / "scratch",
-            lambda event: None,
-        )
+    asked = OptimizeRequest(model_id=str(model), benchmark=False, **request)
+    report = run.run_pipeline(asked, output, tmp_path / "scratch", lambda event: None)
     return output, report

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -9,6 +10,10 @@ from tests.service.processes import HOME_NAME
 
 # Read when torch is imported. Its idle threads otherwise spin, and starve the other test process.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The stages collect garbage, which takes long among all that PyTorch imports.
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -25,6 +30,19 @@ def empty_hub():
     with serve_hub() as hub, pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_ENDPOINT", hub.url)
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def producer_process():
+    """A pipeline that runs in a test's process has its producer there too, which saves importing
+    PyTorch for every order. The fixture's value is the function that starts the real process."""
+    from onnxkiln_workers.exporters.__main__ import carry_out
+    from onnxkiln_workers.pipeline import producer
+
+    real = producer.carry_out
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(producer, "carry_out", carry_out)
+        yield real
 
 
 @pytest.fixture(scope="session")
@@ -55,12 +73,12 @@ def backend(request, tmp_path):
 
 @pytest.fixture(scope="session")
 def plain_export(tmp_path_factory):
-    """`plain_export("bert")` gives a zoo model's Subject and export. Edit only copies."""
+    """`plain_export("bert")` gives a zoo model's TorchModel and export. Edit only copies."""
     made = {}
 
     def export(name, task=None, *, preprocessor=True, **overrides):
-        from onnxkiln_workers.exporters.inputs.source_model import Subject
         from onnxkiln_workers.exporters.optimum.export import export_model
+        from onnxkiln_workers.exporters.optimum.torch_model import TorchModel
         from tests.zoo import ZOO, build_model, build_preprocessor
 
         key = repr((name, task, preprocessor, overrides))
@@ -75,7 +93,7 @@ def plain_export(tmp_path_factory):
                 tokenizer.save_pretrained(folder)
                 if ZOO[name].family in ("vision", "speech"):
                     tokenizer, processor = getattr(tokenizer, "tokenizer", None), tokenizer
-            made[key] = Subject(model, task, tokenizer, processor), folder
+            made[key] = TorchModel(model, task, tokenizer, processor), folder
         return made[key]
 
     return export

@@ -8,6 +8,7 @@ import pytest
 
 from onnxkiln_workers.contract.graphs import PASS_NAMES
 from onnxkiln_workers.exporters.inputs.cases import Sampler, parity_cases
+from onnxkiln_workers.exporters.inputs.layout import input_names
 from onnxkiln_workers.passes.half import to_half
 from onnxkiln_workers.passes.options import PassOptions
 from onnxkiln_workers.passes.quantize.encoding import Format, encode
@@ -15,10 +16,9 @@ from onnxkiln_workers.passes.quantize.rewrite import quantize
 from onnxkiln_workers.passes.quantize.rounding import Activations
 from onnxkiln_workers.passes.quantize.weights import find_weights
 from onnxkiln_workers.passes.run import count_operators, run_passes
-from onnxkiln_workers.pipeline.optimize.graphs import optimize_graphs
-from onnxkiln_workers.pipeline.runtime.runner import ExportedModel, graph_files
-from onnxkiln_workers.pipeline.verify.parity import Verifier
-from onnxkiln_workers.targets import CUDA
+from onnxkiln_workers.pipeline.runtime.runner import GraphRunner
+from onnxkiln_workers.targets import CPU, CUDA
+from tests.bundles import Bundled
 from tests.cuda.rules import broken_rules
 
 QUICK = ["bert", "llama", "flan-t5"]
@@ -37,9 +37,9 @@ WIDE = [
 HALF_BOUND = 2e-2
 
 
-def assert_close_at_real_tokens(subject, full, half):
-    models = [ExportedModel(folder, "cpu") for folder in (full, half)]
-    for case in parity_cases(Sampler(subject, models[0].input_names))[:3]:
+def assert_close_at_real_tokens(source, graphs, full, half):
+    models = [GraphRunner(folder, graphs, CPU) for folder in (full, half)]
+    for case in parity_cases(Sampler(source, input_names(graphs)))[:3]:
         for expected, found in zip(*(model.run(case) for model in models), strict=True):
             name = next(iter(expected.outputs))
             want, got = expected.outputs[name], found.outputs[name]
@@ -52,14 +52,14 @@ def assert_close_at_real_tokens(subject, full, half):
 
 @pytest.mark.parametrize("name", [*QUICK, *(pytest.param(n, marks=pytest.mark.wide) for n in WIDE)])
 def test_every_node_keeps_to_the_rules_in_fp32_and_in_fp16(plain_export, tmp_path, name):
-    subject, plain = plain_export(name)
-    full, half = (shutil.copytree(plain, tmp_path / each) for each in ("full", "half"))
-    graphs = optimize_graphs(graph_files(plain), full, PASS_NAMES, subject.config, "cuda")
+    source, plain = plain_export(name)
+    full, half = tmp_path / "full", shutil.copytree(plain, tmp_path / "half")
+    verifier = Bundled(source, plain)
+    graphs = verifier.optimize(full, target=CUDA)
     assert all(block.fused for graph in graphs for block in graph.attention)
-    verifier = Verifier(subject)
     assert (parity := verifier.verify(full)).passed, parity.failure
 
-    for path in graph_files(full):
+    for path in full.glob("*.onnx"):
         model = ir.load(path)
         assert broken_rules(model) == []
         ends = [*model.graph.inputs, *model.graph.outputs]
@@ -79,7 +79,7 @@ def test_every_node_keeps_to_the_rules_in_fp32_and_in_fp16(plain_export, tmp_pat
         }
 
     assert (parity := verifier.verify_runs(half)).passed, parity.failure
-    assert_close_at_real_tokens(subject, full, half)
+    assert_close_at_real_tokens(source, verifier.graphs, full, half)
 
 
 @pytest.mark.parametrize("bits", [4, 8])

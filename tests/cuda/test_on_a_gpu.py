@@ -6,7 +6,7 @@ import pytest
 
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.exporters.inputs.bounds import bounds_for
-from onnxkiln_workers.exporters.inputs.source_model import Subject
+from onnxkiln_workers.exporters.optimum.torch_model import TorchModel
 from onnxkiln_workers.pipeline.package.fallbacks import cpu_fallbacks
 from onnxkiln_workers.pipeline.run import run_pipeline
 from onnxkiln_workers.pipeline.runtime.binding import run_once
@@ -23,7 +23,7 @@ pytestmark = pytest.mark.cuda
 
 
 def sound_bounds(name, precision):
-    metrics = bounds_for(Subject(build_model(name), ZOO[name].task), precision, None)
+    metrics = bounds_for(TorchModel(build_model(name), ZOO[name].task), precision, None)
     return {metric: SOUND[precision].get(metric, 0) for metric in metrics}
 
 

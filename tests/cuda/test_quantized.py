@@ -1,17 +1,14 @@
 """What the job itself builds for CUDA in int8 and int4, calibrated on the CPU."""
 
-import shutil
-
 import onnx_ir as ir
 import pytest
 
-from onnxkiln_workers.contract.graphs import PASS_NAMES
 from onnxkiln_workers.passes.run import count_operators
-from onnxkiln_workers.pipeline.optimize.graphs import optimize_graphs
 from onnxkiln_workers.pipeline.runtime import runner as exported_model
-from onnxkiln_workers.pipeline.runtime.runner import graph_files
 from onnxkiln_workers.pipeline.runtime.sessions import open_session
 from onnxkiln_workers.samples import from_request
+from onnxkiln_workers.targets import CUDA
+from tests.bundles import Bundled
 from tests.cuda.rules import broken_rules
 from tests.quantizers import quantizer_of
 
@@ -21,16 +18,15 @@ def test_calibrated_graphs_keep_to_the_rules(plain_export, tmp_path, monkeypatch
     monkeypatch.setattr(
         exported_model, "open_session", lambda path, _, **how: open_session(path, "cpu", **how)
     )
-    subject, plain = plain_export(name)
-    full = shutil.copytree(plain, tmp_path / "fp32")
-    optimize_graphs(graph_files(plain), full, PASS_NAMES, subject.config, "cuda")
+    source, plain = plain_export(name)
+    Bundled(source, plain).optimize(full := tmp_path / "fp32", target=CUDA)
     samples = from_request(["The kiln is hot.", "A blue jug."])
-    converter = quantizer_of(subject, full, samples, tmp_path, "cuda").converter
+    converter = quantizer_of(source, full, samples, tmp_path, "cuda").converter
 
     for precision in ("int8", "int4"):
         (folder := tmp_path / precision).mkdir()
         converter.build(precision, dict.fromkeys(converter.sizes, precision), folder)
-        for path in graph_files(folder):
+        for path in folder.glob("*.onnx"):
             model = ir.load(path)
             assert "MatMulNBits" in count_operators(model)
             for node in model.graph.all_nodes():

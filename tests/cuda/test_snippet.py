@@ -1,13 +1,12 @@
 """Optimum binds outputs by default on CUDA. It can on the CPU too, which shows when that fails."""
 
-import shutil
 from dataclasses import replace
 
 import pytest
 
 from onnxkiln_workers.exporters.optimum.snippet import usage_snippet
-from onnxkiln_workers.pipeline.optimize.graphs import optimize_graphs
-from onnxkiln_workers.pipeline.runtime.runner import graph_files
+from onnxkiln_workers.targets import CUDA
+from tests.bundles import Bundled
 
 
 def run_on_the_cpu(snippet):
@@ -27,13 +26,13 @@ def run_on_the_cpu(snippet):
     ],
 )
 def test_the_snippet_turns_binding_off_only_where_it_fails(
-    plain_export, tmp_path, name, last_logits, binds
+    plain_export, tmp_path, monkeypatch, name, last_logits, binds
 ):
-    subject, plain = plain_export(name)
-    subject = replace(subject, last_logits=last_logits)
-    shutil.copytree(plain, tmp_path, dirs_exist_ok=True)
-    optimize_graphs(graph_files(plain), tmp_path, [], subject.config, "cuda", last_logits)
-    snippet = usage_snippet(subject, "cuda", str(tmp_path))
+    source, plain = plain_export(name)
+    source = replace(source, last_logits=last_logits)
+    Bundled(source, plain).optimize(tmp_path / "artifact", [], CUDA)
+    monkeypatch.chdir(tmp_path / "artifact")
+    snippet = usage_snippet(source, "cuda")
     assert ("use_io_binding=False" not in snippet) == binds
 
     bound = snippet.replace(", use_io_binding=False", "").replace(

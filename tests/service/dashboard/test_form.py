@@ -1,6 +1,6 @@
 import pytest
+from onnxkiln.dashboard.signature import BLANK, fill_form, read_form
 
-from onnxkiln.dashboard.form import BLANK, fill_form, read_form
 from onnxkiln_workers.contract.request import OptimizeRequest
 
 MODEL = {**BLANK, "model_id": "test/model"}

@@ -192,7 +192,7 @@ def test_an_annotated_tag_stands_for_its_commit(service):
 
 def test_github_may_send_a_form_of_megabytes(service):
     commit = new_commit()
-    post = github(commit, form=True, commits=[{"message": "a+b & c=ü " + "x" * 2_000_000}])
+    post = github(commit, signature=True, commits=[{"message": "a+b & c=ü " + "x" * 2_000_000}])
     assert revisions(send(service, post)) == [commit]
 
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from scripted_figures import attention, benchmark
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
+from onnxkiln_workers.contract.graphs import EXACT_PASSES
 from onnxkiln_workers.contract.measurements import Parity, ParityCase
 from onnxkiln_workers.contract.progress import STAGES, Log, StageFinished, StageStarted
 from onnxkiln_workers.contract.report import (
@@ -40,6 +41,7 @@ def require_provider(provider):
 
 def run_pipeline(request, output, scratch, emit, samples=None):
     name = request.model_id.rpartition("/")[2]
+    require_provider(request.provider)
     print("a library's noise, on standard output")
     if samples:
         emit(Log(message=f"samples {hashlib.sha256(samples.read_bytes()).hexdigest()}"))
@@ -82,7 +84,14 @@ def run_pipeline(request, output, scratch, emit, samples=None):
     return report
 
 
-def rewrite_file(source, target, *, emit, **options):
+def require_gpu():
+    """PyTorch's part of the above."""
+
+
+def rewrite_file(order, emit):
+    source, target = order.source, order.target
+    options = order.model_dump(include={"provider", "num_heads", "hidden_size"})
+    options["passes"] = order.passes.names(default=EXACT_PASSES)
     target.write_bytes(source.read_bytes().replace(b"one.onnx_data", b"out.onnx_data"))
     misbehave(source.stem, emit)
     target.with_name(f"{target.name}_data").write_text("new weights")

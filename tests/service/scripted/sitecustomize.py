@@ -2,8 +2,8 @@
 
 import sys
 
-if {"onnxkiln_workers.pipeline", "onnxkiln_workers.pipeline.abilities"} & set(sys.orig_argv):
+if {"onnxkiln_workers.pipeline", "onnxkiln_workers.exporters.abilities"} & set(sys.orig_argv):
     import scripted_pipeline
 
-    for name in ("run", "rewrite", "runtime.sessions"):
-        sys.modules[f"onnxkiln_workers.pipeline.{name}"] = scripted_pipeline
+    for name in ("pipeline.run", "pipeline.runtime.sessions", "exporters.optimum.torch_model"):
+        sys.modules[f"onnxkiln_workers.{name}"] = scripted_pipeline

@@ -7,11 +7,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from onnxkiln_workers.contract.graphs import PASS_NAMES
-from onnxkiln_workers.exporters.inputs.source_model import Subject
 from onnxkiln_workers.exporters.optimum.export import export_model
-from onnxkiln_workers.pipeline.optimize.graphs import optimize_graphs
-from onnxkiln_workers.pipeline.verify.parity import Verifier
+from onnxkiln_workers.exporters.optimum.torch_model import TorchModel
+from tests.bundles import Bundled
 from tests.zoo import ZOO, build_model, build_preprocessor
 
 HEADER = """\
@@ -26,10 +24,9 @@ def optimize(name, attention, folder):
     tokenizer, processor = build_preprocessor(name), None
     if entry.family in ("vision", "speech"):
         tokenizer, processor = getattr(tokenizer, "tokenizer", None), tokenizer
-    exported = export_model(model, entry.task, folder / "plain")
-    (result := folder / "optimized").mkdir()
-    graphs = optimize_graphs(exported, result, PASS_NAMES, model.config, "cpu")
-    return graphs, Verifier(Subject(model, entry.task, tokenizer, processor)).verify(result)
+    export_model(model, entry.task, folder / "plain")
+    bundled = Bundled(TorchModel(model, entry.task, tokenizer, processor), folder / "plain")
+    return bundled.optimize(folder / "optimized"), bundled.verify(folder / "optimized")
 
 
 def row(name, graphs):

@@ -6,9 +6,9 @@ import onnxruntime as ort
 import pytest
 
 from onnxkiln_workers.contract.request import Workload
-from onnxkiln_workers.exporters.inputs.workloads import plan_workloads
 from onnxkiln_workers.pipeline.benchmark import measure as stage
 from onnxkiln_workers.pipeline.runtime.machine import cpu_limit
+from tests.bundles import Bundled
 from tests.workers.pipeline.faults import edited, wrong_scale
 
 
@@ -17,9 +17,8 @@ def brief(monkeypatch):
     monkeypatch.setattr(stage, "MAX_SECONDS", 0.05)
 
 
-def measure(subject, baseline, optimized=None, requested=None):
-    workloads = plan_workloads(subject, requested)
-    return stage.benchmark(subject, baseline, optimized or baseline, workloads, "cpu", print)
+def measure(source, baseline, optimized=None, requested=None):
+    return Bundled(source, baseline).benchmark(optimized or baseline, requested)
 
 
 @pytest.fixture
@@ -59,8 +58,8 @@ def test_every_default_workload_is_measured_on_both_sides(plain_export, name, ta
 
 
 def test_each_side_has_its_own_size_and_node_count(plain_export, tmp_path):
-    subject, folder = plain_export("bert")
-    result = measure(subject, folder, edited(folder, tmp_path, wrong_scale(1.0)))
+    source, folder = plain_export("bert")
+    result = measure(source, folder, edited(folder, tmp_path, wrong_scale(1.0)))
     assert result.baseline.size_bytes == (folder / "model.onnx").stat().st_size
     assert result.optimized.size_bytes == (tmp_path / "model.onnx").stat().st_size
     assert result.optimized.nodes == result.baseline.nodes + 2

@@ -1,16 +1,18 @@
 """The code that runs a GPU's sessions, with the CPU as the device."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
 
-from onnxkiln_workers.exporters.inputs.workloads import plan_workloads
 from onnxkiln_workers.pipeline.benchmark import measure as benchmark
+from onnxkiln_workers.pipeline.build import Build
 from onnxkiln_workers.pipeline.package.fallbacks import computed_on_the_cpu, cpu_fallbacks
 from onnxkiln_workers.pipeline.runtime import binding
 from onnxkiln_workers.pipeline.runtime.sessions import CPU
-from onnxkiln_workers.pipeline.verify.parity import Verifier
+from tests.bundles import Bundled
 from tests.workers.passes.graphs import normal, parse, session
 
 
@@ -33,11 +35,11 @@ def calls(monkeypatch):
 
 @pytest.mark.parametrize("name", ["gpt2", "bart"])
 def test_parity_and_the_benchmark_work_through_a_binding(plain_export, calls, monkeypatch, name):
-    subject, folder = plain_export(name)
+    source, folder = plain_export(name)
     monkeypatch.setattr(benchmark, "MAX_SECONDS", 0.05)
     calls.clear()
-    parity = Verifier(subject).verify(folder)
-    result = benchmark.benchmark(subject, folder, folder, plan_workloads(subject, None), "cpu", id)
+    parity = Bundled(source, folder).verify(folder)
+    result = Bundled(source, folder).benchmark(folder)
     assert parity.passed, parity.failure
     assert all(workload.optimized.runs for workload in result.workloads)
     assert "run" not in calls
@@ -79,5 +81,5 @@ def test_nodes_on_the_cpu_are_listed_by_branch_without_arithmetic_on_sizes(tmp_p
         ("then_branch:same", "Add"),
         ("y", "If"),
     ]
-    assert cpu_fallbacks(tmp_path, "cpu") == []
+    assert cpu_fallbacks(Build(tmp_path, (), [SimpleNamespace(file="model.onnx")]), "cpu") == []
     assert [path.name for path in tmp_path.iterdir()] == ["model.onnx"]

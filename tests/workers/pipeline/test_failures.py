@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
-from onnxkiln_workers.pipeline.failures import explain
+from onnxkiln_workers.pipeline.runtime.process import explain
 
 # More than a process can address, so asking takes nothing.
 TOO_MANY = 2**56

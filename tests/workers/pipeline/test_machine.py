@@ -57,10 +57,9 @@ def test_a_container_limited_to_2_of_64_cores_gets_2_threads(monkeypatch):
 def test_torch_and_onnxruntime_follow_the_affinity(plain_export):
     script = f"""
 import os, pathlib, torch
-from onnxkiln_workers.pipeline.runtime import machine
 from onnxkiln_workers.pipeline.runtime import sessions
 os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-machine.limit_torch_threads()
+import onnxkiln_workers.exporters.optimum.producer
 session = sessions.open_session(pathlib.Path({str(plain_export("bert")[1])!r}, "model.onnx"))
 print(torch.get_num_threads(), session.get_session_options().intra_op_num_threads)
 """

@@ -7,7 +7,8 @@ from onnx import helper, numpy_helper
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.exporters.onnx_source.onnx_file import read_model
-from onnxkiln_workers.pipeline.rewrite import rewrite_file
+from tests.bundles import rewrite
+from tests.service.processes import onnxkiln
 from tests.workers.pipeline.foreign import run, save_graph, tensor
 
 WEIGHT = np.arange(1600, dtype=np.float32).reshape(40, 40)
@@ -33,7 +34,7 @@ def save_with_data(path, location="weights.bin"):
 
 def refusal(source, target):
     with pytest.raises(KilnError) as caught:
-        rewrite_file(source, target, emit=print)
+        rewrite(source, target)
     return caught.value
 
 
@@ -68,7 +69,7 @@ def test_the_output_keeps_working_without_the_input_and_in_another_folder(tmp_pa
     source = save_with_data(tmp_path / "in" / "model.onnx")
     feed = {"x": np.ones((2, 40), np.float32)}
     expected = run(source, feed)
-    rewrite_file(source, tmp_path / "out" / "model.onnx", emit=print)
+    rewrite(source, tmp_path / "out" / "model.onnx")
     shutil.rmtree(source.parent)
     moved = (tmp_path / "out").rename(tmp_path / "moved") / "model.onnx"
     np.testing.assert_allclose(run(moved, feed), expected, rtol=1e-5)
@@ -81,7 +82,7 @@ def test_a_model_and_its_data_may_be_links_as_in_the_hubs_cache(tmp_path):
     blobs.mkdir()
     for index, path in enumerate(list(snapshot.iterdir())):
         path.symlink_to(path.rename(blobs / str(index)))
-    assert rewrite_file(snapshot / "model.onnx", tmp_path / "out.onnx", emit=print).parity.passed
+    assert rewrite(snapshot / "model.onnx", tmp_path / "out.onnx").parity.passed
 
 
 @pytest.mark.parametrize(
@@ -167,7 +168,10 @@ def test_the_input_and_its_data_are_never_replaced(tmp_path, name):
     source = save_with_data(tmp_path / "model.onnx")
     (tmp_path / "link.onnx").symlink_to(source)
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    assert "Name another output file" in refusal(source, tmp_path / name).message
+    assert (
+        "Give -o the name of a new file"
+        in onnxkiln("rewrite", source, "-o", tmp_path / name).stderr
+    )
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
@@ -187,7 +191,7 @@ def test_a_model_past_2_gb_gets_a_data_file_that_moves_with_it(tmp_path):
     table.external_data.add(key="location", value="table.bin")
     source.write_bytes(model.SerializeToString())
     try:
-        report = rewrite_file(source, tmp_path / "out" / "big.onnx", emit=print)
+        report = rewrite(source, tmp_path / "out" / "big.onnx")
         assert [entry.path for entry in report.files] == ["big.onnx", "big.onnx_data"]
         (tmp_path / "table.bin").unlink()
         moved = (tmp_path / "out").rename(tmp_path / "moved") / "big.onnx"

@@ -9,7 +9,7 @@ from onnx.helper import make_node
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.passes.options import Outcome
 from onnxkiln_workers.passes.run import PASSES
-from onnxkiln_workers.pipeline.rewrite import rewrite_file
+from tests.bundles import rewrite
 from tests.workers.pipeline import faults
 from tests.workers.pipeline.foreign import save_graph, tensor
 
@@ -25,10 +25,6 @@ EXPORTS = [
         for row in [("vit", "model.onnx"), ("llama", "model.onnx"), ("t5", DECODER)]
     ),
 ]
-
-
-def rewrite(source, target, **options):
-    return rewrite_file(source, target, emit=print, **options)
 
 
 def case_names(report):
@@ -87,7 +83,7 @@ def test_a_pass_that_breaks_parity_is_dropped_and_named(
     monkeypatch.setitem(PASSES, "rotary-fusion", as_pass(fault))
     events = []
     source, passes = plain_export(name)[1] / file, ["rotary-fusion", "expand-removal"]
-    report = rewrite_file(source, tmp_path / "out.onnx", passes=passes, emit=events.append)
+    report = rewrite(source, tmp_path / "out.onnx", passes=passes, emit=events.append)
     (dropped,) = report.dropped_passes
     assert dropped.name == "rotary-fusion"
     assert case in dropped.reason
@@ -194,9 +190,13 @@ def test_sequences_strings_and_scalars_pass_through(tmp_path):
 def test_rewriting_loads_no_model_library(plain_export, tmp_path):
     script = """
 import sys
-from pathlib import Path
-from onnxkiln_workers.pipeline.rewrite import rewrite_file
-rewrite_file(Path(sys.argv[1]), Path(sys.argv[2]), emit=lambda event: None)
+from onnxkiln_workers.contract.orders import RewriteOrder
+from onnxkiln_workers.exporters.__main__ import carry_out
+from onnxkiln_workers.pipeline import producer, run
+producer.carry_out = carry_out  # so that its imports show too
+hints = {"num_heads": None, "hidden_size": None}
+order = RewriteOrder(source=sys.argv[1], target=sys.argv[2], passes={}, provider="cpu", **hints)
+run.rewrite_file(order, lambda event: None)
 print({"torch", "transformers", "optimum"} & set(sys.modules))
 """
     files = [plain_export("bert")[1] / "model.onnx", tmp_path / "out.onnx"]

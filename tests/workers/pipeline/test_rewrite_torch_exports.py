@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from onnxkiln_workers.pipeline.rewrite import rewrite_file
+from tests.bundles import rewrite
 from tests.workers.pipeline.foreign import run
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -83,7 +83,7 @@ def export(path, *, dynamo, opset, dynamic=True, sdpa=True, **options):
 )
 def test_it_is_fused_agrees_with_pytorch_and_is_then_left_alone(tmp_path, options):
     model = export(tmp_path / "in.onnx", **options)
-    report = rewrite_file(tmp_path / "in.onnx", tmp_path / "once.onnx", emit=print)
+    report = rewrite(tmp_path / "in.onnx", tmp_path / "once.onnx")
     assert report.dropped_passes == []
     assert "Softmax" not in report.graphs[0].operators_after
     names = " ".join(case.name for case in report.parity.cases)
@@ -95,7 +95,7 @@ def test_it_is_fused_agrees_with_pytorch_and_is_then_left_alone(tmp_path, option
     (actual,) = run(tmp_path / "once.onnx", {"a": ids.numpy(), "b": mask.numpy()})
     np.testing.assert_allclose(actual, model(ids, mask).detach().numpy(), atol=1e-4)
 
-    rewrite_file(tmp_path / "once.onnx", tmp_path / "twice.onnx", emit=print)
+    rewrite(tmp_path / "once.onnx", tmp_path / "twice.onnx")
     assert (tmp_path / "twice.onnx").read_bytes() == (tmp_path / "once.onnx").read_bytes()
 
 
@@ -103,7 +103,7 @@ def test_a_half_precision_graph_gets_a_bound_to_match(tmp_path):
     ids = torch.randint(23, (2, 16))
     model = Encoder(sdpa=False).eval().half()
     torch.onnx.export(model, (ids, torch.ones_like(ids)), tmp_path / "in.onnx", dynamo=False)
-    report = rewrite_file(tmp_path / "in.onnx", tmp_path / "out.onnx", emit=print)
+    report = rewrite(tmp_path / "in.onnx", tmp_path / "out.onnx")
     assert report.dropped_passes == []
     assert "16 bits" in report.notes[-1]
 
@@ -120,7 +120,7 @@ def test_a_sequence_first_layer_whose_mask_marks_the_padding_is_checked(tmp_path
     arguments = (torch.randn(12, 3, 32), torch.zeros(3, 12, dtype=torch.bool))
     names = ["x", "key_padding_mask"]
     torch.onnx.export(Model().eval(), arguments, tmp_path / "in", input_names=names, dynamo=False)
-    report = rewrite_file(tmp_path / "in", tmp_path / "out.onnx", emit=print)
+    report = rewrite(tmp_path / "in", tmp_path / "out.onnx")
     assert report.dropped_passes == []
     assert [block.fused for block in report.graphs[0].attention] == [True]
     assert "12 x 3 x 32, left padding" in {case.name for case in report.parity.cases}

@@ -21,6 +21,7 @@ from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.progress import STAGES, StageFinished, StageStarted
 from onnxkiln_workers.contract.report import CheckFailed, Report
 from onnxkiln_workers.contract.request import OptimizeRequest
+from onnxkiln_workers.exporters.optimum import producer
 from onnxkiln_workers.passes.options import Outcome
 from onnxkiln_workers.passes.run import PASSES
 from onnxkiln_workers.pipeline import run
@@ -126,7 +127,7 @@ def test_a_skipped_pass_does_not_run(bert, tmp_path, monkeypatch):
 
 
 def test_an_export_that_disagrees_fails_with_a_report_and_no_output(bert, tmp_path, monkeypatch):
-    export = run.export_model
+    export = producer.export_model
 
     def export_wrongly(*args, **kwargs):
         (path,) = export(*args, **kwargs)
@@ -135,7 +136,7 @@ def test_an_export_that_disagrees_fails_with_a_report_and_no_output(bert, tmp_pa
         ir.save(model, path)
         return [path]
 
-    monkeypatch.setattr(run, "export_model", export_wrongly)
+    monkeypatch.setattr(producer, "export_model", export_wrongly)
     with pytest.raises(CheckFailed) as caught:
         optimized(bert, tmp_path)
 
@@ -147,7 +148,7 @@ def test_an_export_that_disagrees_fails_with_a_report_and_no_output(bert, tmp_pa
 
 
 def test_a_workload_that_the_model_cannot_take_fails_before_the_export(bert, tmp_path, monkeypatch):
-    monkeypatch.setattr(run, "export_model", None)
+    monkeypatch.setattr(producer, "export_model", None)
     with pytest.raises(KilnError) as caught:
         optimized(bert, tmp_path, workloads=[{"name": "long", "lengths": [5000]}])
     assert caught.value.code == ErrorCode.INVALID_WORKLOAD

@@ -2,6 +2,7 @@ import onnxruntime as ort
 import pytest
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
+from onnxkiln_workers.exporters.optimum.torch_model import require_gpu
 from onnxkiln_workers.pipeline.runtime import sessions
 
 without_cuda = pytest.mark.skipif(
@@ -49,8 +50,9 @@ def test_a_provider_that_loads_and_cannot_work_is_an_error(monkeypatch, failure,
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     with pytest.raises(KilnError, match=words):
         sessions.require_provider("cuda")
-    if failure is None:
-        sessions.require_provider("cuda", for_optimum=False)
+        require_gpu()
+    if failure is None:  # A source that is ONNX already needs no more.
+        sessions.require_provider("cuda")
 
 
 @pytest.mark.parametrize(("timed", "options"), [(False, {"use_tf32": "0"}), (True, {})])

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from transformers import VisionEncoderDecoderModel
 
-from onnxkiln_workers.exporters.inputs.source_model import Subject
 from onnxkiln_workers.exporters.optimum.export import export_model
-from onnxkiln_workers.pipeline.verify.parity import Verifier
+from onnxkiln_workers.exporters.optimum.torch_model import TorchModel
+from tests.bundles import Bundled
 from tests.workers.pipeline import faults
 from tests.workers.pipeline.faults import edited, on_output, wrong_scale, wrong_when
 from tests.zoo import build_model
@@ -51,8 +51,8 @@ def failed(parity):
     ],
 )
 def test_a_right_export_passes_every_case_and_its_snippet_runs(plain_export, name, task):
-    subject, folder = plain_export(name, task)
-    verifier = Verifier(subject)
+    source, folder = plain_export(name, task)
+    verifier = Bundled(source, folder)
     assert verifier.verify(folder).failure is None
     assert verifier.verify_usage(folder).failure is None
     assert not [note for note in verifier.notes if "left out" in note or "dummy" in note]
@@ -70,8 +70,8 @@ def test_a_right_export_passes_every_case_and_its_snippet_runs(plain_export, nam
     ],
 )
 def test_a_model_with_no_preprocessor_is_checked_on_generated_inputs(plain_export, name, note):
-    subject, folder = plain_export(name)
-    verifier = Verifier(replace(subject, tokenizer=None, processor=None))
+    source, folder = plain_export(name)
+    verifier = Bundled(replace(source, tokenizer=None, processor=None), folder)
     assert verifier.verify(folder).failure is None
     assert verifier.verify_usage(folder).failure is None
     assert note in verifier.notes[0]
@@ -85,8 +85,8 @@ def test_a_model_with_no_preprocessor_is_checked_on_generated_inputs(plain_expor
     ],
 )
 def test_any_other_task_is_checked_on_dummy_inputs(plain_export, tmp_path, name, task):
-    subject, folder = plain_export(name, task)
-    verifier = Verifier(subject)
+    source, folder = plain_export(name, task)
+    verifier = Bundled(source, folder)
     assert verifier.verify(folder).failure is None
     assert verifier.verify_usage(folder).failure is None
     assert "Optimum's dummy inputs" in verifier.notes[0]
@@ -107,15 +107,15 @@ def test_any_other_task_is_checked_on_dummy_inputs(plain_export, tmp_path, name,
 def test_a_scale_that_is_one_percent_off_in_one_block_is_caught(
     plain_export, tmp_path, name, file, branch
 ):
-    subject, folder = plain_export(name)
+    source, folder = plain_export(name)
     wrong = edited(folder, tmp_path, wrong_scale(1.01, branch), file)
-    assert "of its scale" in Verifier(subject).verify(wrong).failure
+    assert "of its scale" in Bundled(source, folder).verify(wrong).failure
 
 
 def test_a_fault_in_the_cached_branch_alone_is_caught_there(plain_export, tmp_path):
-    subject, folder = plain_export("bart")
+    source, folder = plain_export("bart")
     wrong = edited(folder, tmp_path, wrong_scale(1.01, "then_branch"), DECODER)
-    kinds = {name.rpartition(": ")[2] for name in failed(Verifier(subject).verify(wrong))}
+    kinds = {name.rpartition(": ")[2] for name in failed(Bundled(source, folder).verify(wrong))}
     assert kinds == {"cached steps", "3 new tokens on the cache"}
 
 
@@ -134,14 +134,14 @@ def length_is(op_type, length):
     ],
 )
 def test_a_fault_on_one_kind_of_input_fails_that_case(plain_export, tmp_path, fault, cases):
-    subject, folder = plain_export("bert")
-    assert failed(Verifier(subject).verify(edited(folder, tmp_path, fault))) == cases
+    source, folder = plain_export("bert")
+    assert failed(Bundled(source, folder).verify(edited(folder, tmp_path, fault))) == cases
 
 
 @pytest.mark.parametrize("fault", [faults.ignores_left_padding, faults.ignores_holes])
 def test_a_decoder_that_misreads_its_mask_is_caught(plain_export, tmp_path, fault):
-    subject, folder = plain_export("gpt2")
-    assert not Verifier(subject).verify(edited(folder, tmp_path, fault)).passed
+    source, folder = plain_export("gpt2")
+    assert not Bundled(source, folder).verify(edited(folder, tmp_path, fault)).passed
 
 
 def test_a_fault_on_several_new_tokens_in_a_batch_is_caught(plain_export, tmp_path):
@@ -149,17 +149,17 @@ def test_a_fault_on_several_new_tokens_in_a_batch_is_caught(plain_export, tmp_pa
         sizes = [op.size(inputs["input_ids"], axis) for axis in (0, 1)]
         return op("Greater", op("Min", *sizes, op.size(inputs["past_key_values.0.key"], 2)), 1)
 
-    subject, folder = plain_export("gpt2")
+    source, folder = plain_export("gpt2")
     wrong = edited(folder, tmp_path, wrong_when("logits", several_on_a_cache))
-    names = failed(Verifier(subject).verify(wrong))
+    names = failed(Bundled(source, folder).verify(wrong))
     assert len(names) == 4
     assert all(name.startswith("3 x 77") and "3 new tokens" in name for name in names)
 
 
 def test_a_wrong_cache_is_caught_where_no_later_step_reads_it(plain_export, tmp_path):
-    subject, folder = plain_export("gpt2")
+    source, folder = plain_export("gpt2")
     wrong = edited(folder, tmp_path, wrong_when("present.1.value", length_is("Equal", 3)))
-    parity = Verifier(subject).verify(wrong)
+    parity = Bundled(source, folder).verify(wrong)
     assert {case.output for case in parity.cases if not case.passed} == {"present"}
 
 
@@ -170,7 +170,7 @@ def test_a_decoder_borrowed_from_a_decoder_only_model_has_its_cache_checked(tmp_
     )
     model.config.decoder_start_token_id = 0
     export_model(model.eval(), "image-to-text", tmp_path)
-    parity = Verifier(Subject(model, "image-to-text")).verify(tmp_path)
+    parity = Bundled(TorchModel(model, "image-to-text"), tmp_path).verify(tmp_path)
     assert parity.failure is None
     assert "present" in {case.output for case in parity.cases}
 
@@ -184,8 +184,8 @@ def at_padding(number):
 
 
 def test_other_values_at_padded_positions_pass(plain_export, tmp_path):
-    subject, folder = plain_export("bert")
-    assert Verifier(subject).verify(edited(folder, tmp_path, at_padding(0.0))).passed
+    source, folder = plain_export("bert")
+    assert Bundled(source, folder).verify(edited(folder, tmp_path, at_padding(0.0))).passed
 
 
 def bakes_in_the_batch(model):
@@ -205,25 +205,25 @@ def bakes_in_the_batch(model):
 def test_a_broken_graph_fails_with_its_cause_and_raises_nothing(
     plain_export, tmp_path, fault, cause
 ):
-    subject, folder = plain_export("bert")
-    failure = Verifier(subject).verify(edited(folder, tmp_path, fault)).failure
+    source, folder = plain_export("bert")
+    failure = Bundled(source, folder).verify(edited(folder, tmp_path, fault)).failure
     assert cause in failure
     assert str(tmp_path) not in failure
 
 
 def test_a_folder_that_lacks_a_graph_fails(plain_export, tmp_path):
-    subject, folder = plain_export("bart")
-    assert not Verifier(subject).verify(tmp_path).passed
+    source, folder = plain_export("bart")
+    assert not Bundled(source, folder).verify(tmp_path).passed
     shutil.copy(folder / "encoder_model.onnx", tmp_path)
-    assert DECODER in Verifier(subject).verify(tmp_path).failure
+    assert DECODER in Bundled(source, folder).verify(tmp_path).failure
 
 
 def test_pytorch_runs_each_case_once_however_many_candidates_are_checked(plain_export):
-    subject, folder = plain_export("gpt2")
-    verifier, calls = Verifier(subject), []
-    with subject.model.register_forward_hook(lambda *_: calls.append(1)):
+    source, folder = plain_export("gpt2")
+    calls = []
+    with source.model.register_forward_hook(lambda *_: calls.append(1)):
+        verifier, count = Bundled(source, folder), len(calls)
         first = verifier.verify(folder), verifier.verify_usage(folder)
-        count = len(calls)
         assert (verifier.verify(folder), verifier.verify_usage(folder)) == first
     assert len(calls) == count > 0
 
@@ -232,17 +232,17 @@ def test_nothing_passes_when_pytorch_takes_no_case(plain_export):
     def refuse(*_):
         raise ValueError("not today")
 
-    subject, folder = plain_export("bert")
-    verifier = Verifier(subject)
-    with subject.model.register_forward_hook(refuse):
-        assert not verifier.verify(folder).passed
+    source, folder = plain_export("bert")
+    with source.model.register_forward_hook(refuse):
+        verifier = Bundled(source, folder)
+    assert not verifier.verify(folder).passed
     assert "not today" in verifier.notes[0]
 
 
 def test_a_near_miss_fails_where_rounding_cannot_explain_it(plain_export, tmp_path):
-    subject, folder = plain_export("bert")
+    source, folder = plain_export("bert")
     slightly_off = on_output("last_hidden_state", lambda op, value, _: op("Mul", value, 1.0002))
-    parity = Verifier(subject).verify(edited(folder, tmp_path, slightly_off))
+    parity = Bundled(source, folder).verify(edited(folder, tmp_path, slightly_off))
     assert {(case.passed, case.bound) for case in parity.cases} == {(False, 1e-4)}
 
 
@@ -251,7 +251,7 @@ def test_a_model_that_amplifies_rounding_is_held_to_its_own_noise(tmp_path):
     # The norm takes this offset out again, but adding it has cost three digits.
     model.encoder.layer[0].output.dense.bias.data += 5000
     export_model(model, "feature-extraction", tmp_path / "plain")
-    verifier = Verifier(Subject(model, "feature-extraction"))
+    verifier = Bundled(TorchModel(model, "feature-extraction"), tmp_path / "plain")
 
     parity = verifier.verify(tmp_path / "plain")
     assert parity.passed
@@ -267,6 +267,6 @@ def test_one_token_alone_is_not_parity(plain_export):
         if output.last_hidden_state.shape[1] > 1:
             raise ValueError("too long")
 
-    subject, folder = plain_export("bert")
-    with subject.model.register_forward_hook(refuse_more):
-        assert not Verifier(subject).verify(folder).passed
+    source, folder = plain_export("bert")
+    with source.model.register_forward_hook(refuse_more):
+        assert not Bundled(source, folder).verify(folder).passed

@@ -13,7 +13,7 @@ from onnxkiln_workers.exporters.inputs.media import (
     prepared_audio,
     prepared_images,
 )
-from onnxkiln_workers.exporters.inputs.source_model import Subject
+from onnxkiln_workers.exporters.optimum.torch_model import TorchModel
 from tests.workers.samples.files import audio_file, grain, image_file, refusal, tone
 from tests.zoo import ZOO, build_model, build_preprocessor
 
@@ -27,7 +27,7 @@ CLIPS = [
 
 def subject_of(name, **overrides):
     model = build_model(name, **overrides)
-    return Subject(model, ZOO[name].task, processor=build_preprocessor(name))
+    return TorchModel(model, ZOO[name].task, processor=build_preprocessor(name))
 
 
 def tensors(inputs):
@@ -36,11 +36,11 @@ def tensors(inputs):
 
 @pytest.mark.parametrize("name", ["vit", "resnet"])
 def test_images_are_what_the_models_own_processor_makes_of_them(name):
-    subject = subject_of(name)
-    pixels = prepared_images(subject, IMAGES)["pixel_values"]
+    source = subject_of(name)
+    pixels = prepared_images(source, IMAGES)["pixel_values"]
     for row, picture in zip(pixels, PICTURES, strict=True):
         if picture.shape[0] > 3:  # Of a lower one, the processor alone misjudges the layout.
-            own = subject.processor(Image.fromarray(picture).convert("RGB"), return_tensors="np")
+            own = source.processor(Image.fromarray(picture).convert("RGB"), return_tensors="np")
             np.testing.assert_array_equal(row, own["pixel_values"][0])
 
 
@@ -57,8 +57,8 @@ def test_images_are_what_the_models_own_processor_makes_of_them(name):
     ids=["none", "for colour", "for its channels"],
 )
 def test_images_of_any_size_fit_a_model_whose_processor_does_not_resize(processor, channels):
-    subject = replace(subject_of("vit", num_channels=channels), processor=processor(channels))
-    logits = subject.model(**tensors(prepared_images(subject, IMAGES))).logits
+    source = replace(subject_of("vit", num_channels=channels), processor=processor(channels))
+    logits = source.model(**tensors(prepared_images(source, IMAGES))).logits
     assert logits.isfinite().all() and len(logits.unique(dim=0)) == len(IMAGES)
 
 
@@ -70,12 +70,12 @@ def test_a_model_of_other_channels_is_told_so():
 @pytest.mark.parametrize("has_processor", [True, False])
 @pytest.mark.parametrize("name", ["wav2vec2", "whisper"])
 def test_clips_of_any_rate_and_length_reach_the_model(name, has_processor):
-    subject = subject_of(name)
-    subject = subject if has_processor else replace(subject, processor=None)
-    encoder = subject.model.get_encoder() if name == "whisper" else subject.model
-    outputs = encoder(**tensors(prepared_audio(subject, CLIPS, ())))[0]
+    source = subject_of(name)
+    source = source if has_processor else replace(source, processor=None)
+    encoder = source.model.get_encoder() if name == "whisper" else source.model
+    outputs = encoder(**tensors(prepared_audio(source, CLIPS, ())))[0]
     assert outputs.isfinite().all() and len(outputs.unique(dim=0)) == 2
-    swapped = encoder(**tensors(prepared_audio(subject, CLIPS[::-1], ())))[0]
+    swapped = encoder(**tensors(prepared_audio(source, CLIPS[::-1], ())))[0]
     torch.testing.assert_close(swapped.flip(0), outputs)
 
 
@@ -89,5 +89,5 @@ def test_a_processor_that_keeps_proportions_still_gives_one_batch():
     processor = transformers.DPTImageProcessor(
         size={"height": 32, "width": 32}, keep_aspect_ratio=True
     )
-    subject = Subject(build_model("vit"), "depth-estimation", processor=processor)
-    assert prepared_images(subject, IMAGES)["pixel_values"].shape == (len(IMAGES), 3, 32, 32)
+    source = TorchModel(build_model("vit"), "depth-estimation", processor=processor)
+    assert prepared_images(source, IMAGES)["pixel_values"].shape == (len(IMAGES), 3, 32, 32)

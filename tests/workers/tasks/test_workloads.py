@@ -2,15 +2,15 @@ import pytest
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.request import Workload
-from onnxkiln_workers.exporters.inputs.source_model import Subject
 from onnxkiln_workers.exporters.inputs.workloads import plan_workloads
+from onnxkiln_workers.exporters.optimum.torch_model import TorchModel
 from tests.zoo import ZOO, build_model
 
 PADDED = [128, 20, 35, 50, 64, 12, 90, 40]
 
 
 def plan(name, requested=None, **overrides):
-    return plan_workloads(Subject(build_model(name, **overrides), ZOO[name].task), requested)
+    return plan_workloads(TorchModel(build_model(name, **overrides), ZOO[name].task), requested)
 
 
 @pytest.mark.parametrize(
@@ -61,10 +61,10 @@ def test_a_workload_that_the_model_cannot_take_is_refused_by_name(name, fields, 
 
 
 def test_a_workload_must_fit_the_containers_memory_not_the_hosts():
-    subject, requested = (
-        Subject(build_model("bert"), "feature-extraction"),
+    source, requested = (
+        TorchModel(build_model("bert"), "feature-extraction"),
         [Workload(name="wide", lengths=[256] * 64)],
     )
-    assert plan_workloads(subject, requested, memory=10**9) == requested
+    assert plan_workloads(source, requested, memory=10**9) == requested
     with pytest.raises(KilnError, match="fewer or shorter rows"):
-        plan_workloads(subject, requested, memory=10**8)
+        plan_workloads(source, requested, memory=10**8)

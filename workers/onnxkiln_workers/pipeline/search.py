@@ -1,63 +1,147 @@
-"""Find the passes that break parity, and build the result without them."""
+"""The one search over builds: which passes stay, and which precision is delivered."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
-from onnxkiln_workers.contract.errors import KilnError, one_line
 from onnxkiln_workers.contract.graphs import PassName
-from onnxkiln_workers.contract.measurements import Parity
+from onnxkiln_workers.contract.measurements import Benchmark
 from onnxkiln_workers.contract.report import DroppedPass
+from onnxkiln_workers.pipeline.benchmark.slowdown import Part, is_cured, slow_parts, slowdown
+from onnxkiln_workers.pipeline.build import Build, Passes
 
-T = TypeVar("T")
-Attempt = Callable[[Sequence[PassName]], tuple[T, Parity]]
+# A build as the check left it, and what is wrong with it.
+Check = Callable[[Build], tuple[Build, str | None]]
 
 
 @dataclass(frozen=True)
-class Sound(Generic[T]):
-    result: T
-    # Failed only if the graph disagrees with no pass at all.
-    parity: Parity
-    passes: tuple[PassName, ...]
-    dropped: list[DroppedPass]
+class Search:
+    optimize: Callable[[Passes], Build]
+    verify: Callable[[Build], Build]
+    # From a verified build, a candidate in each precision that the request asks for.
+    quantize: Callable[[Build], list[Build]]
+    benchmark: Callable[[Build], Benchmark]
+    # Whether the request named its passes, which then stay even if they cost time.
+    passes_are_named: bool = False
 
+    def verified(self, first: Build) -> Build:
+        """The build without the passes that break parity; a failed one if it takes none to."""
+        build, fault = self._check_parity(first)
+        if fault is None or not build.passes:
+            return build
+        build.discard()
+        bare, bare_fault = self._check_parity(self.optimize(()))
+        if bare_fault:
+            return bare
+        bare.discard()
+        return self._leave_out(build, fault, build.passes, self._check_parity) or build
 
-def keep_sound_passes(names: Sequence[PassName], attempt: Attempt[T]) -> Sound[T]:
-    """Try all passes; if that fails, start from none and keep each that holds parity.
+    def timed(self, base: Build, candidates: Sequence[Build]) -> list[Build]:
+        """The candidates made from `base`, with their timings; made anew if a pass costs time."""
+        if all(build.precision != "fp32" for build in candidates):
+            candidates = [self._time_lowered(build) for build in candidates]
+            if not any(build.benchmark and slowdown(build.benchmark) for build in candidates):
+                return candidates
+        # Passes are judged in fp32, so that a slow precision is not blamed on a pass.
+        fast = self._never_slower(base)
+        if fast.passes != base.passes:
+            for build in candidates:
+                build.discard()
+            candidates = self.quantize(fast)
+        return [
+            replace(build, benchmark=fast.benchmark, notes=(*build.notes, *fast.notes))
+            if build.precision == "fp32"
+            else self._time_lowered(build)
+            for build in candidates
+        ]
 
-    `attempt` builds from the untouched input with the given passes and checks the result. Its
-    last call is the one returned, so every call may write to the same place.
-    """
-    everything = tuple(names)
-    first = try_passes(attempt, everything) if everything else "no pass was asked for"
-    if not isinstance(first, str):
-        return Sound(*first, everything, [])
-    result, parity = attempt(())
-    if not parity.passed:
-        return Sound(result, parity, (), [])
+    def _check_parity(self, build: Build) -> tuple[Build, str | None]:
+        if build.error:
+            return build, build.error.message
+        build = self.verify(build)
+        return build, None if build.parity.passed else f"It broke parity. {build.parity.failure}"
 
-    kept: tuple[PassName, ...] = ()
-    dropped = []
-    stale = False
-    for name in everything:
-        trial = (*kept, name)
-        outcome = first if trial == everything else try_passes(attempt, trial)
-        if isinstance(outcome, str):
-            dropped.append(DroppedPass(name=name, reason=outcome))
-            stale = stale or trial != everything
+    def _measure(self, build: Build) -> tuple[Build, set[Part]]:
+        """A part is slow if it is so in two measurements."""
+        if slow := slow_parts(benchmark := self.benchmark(build)):
+            slow &= slow_parts(benchmark := self.benchmark(build))
+        return replace(build, benchmark=benchmark), slow
+
+    def _time_lowered(self, build: Build) -> Build:
+        if build.benchmark is None and not build.error:
+            return self._measure(build)[0]
+        if build.benchmark is None and build.accuracy and not build.accuracy.passed:
+            # It has not run the parity cases. Its point on the plot is not worth the job.
+            with suppress(Exception):
+                return replace(build, benchmark=self.benchmark(build))
+        return build
+
+    def _never_slower(self, base: Build) -> Build:
+        build, slow = self._measure(base)
+        assert build.benchmark is not None
+        if not (cause := slowdown(build.benchmark, slow)):
+            return build
+        reason = f"It cost time: with it, {cause}, in two measurements."
+
+        def check_speed(other: Build) -> tuple[Build, str | None]:
+            other, fault = self._check_parity(other)
+            if fault is None and is_cured(faster := self.benchmark(other), slow):
+                return replace(other, benchmark=faster), None
+            return other, fault or reason
+
+        active = {each.name for graph in build.graphs for each in graph.passes if each.changes}
+        suspects = [name for name in build.passes if name in active and not self.passes_are_named]
+        if found := self._leave_out(build, reason, suspects, check_speed):
+            return found
+        named = "The request named these passes, so they stay"
+        why = named if self.passes_are_named else "No pass causes this"
+        return replace(build, notes=(*build.notes, f"The artifact is slower: {cause}. {why}."))
+
+    def _leave_out(
+        self, build: Build, fault: str, suspects: Sequence[PassName], check: Check
+    ) -> Build | None:
+        """`build` without as few of the suspects as cure it. Each alone, then more at once.
+
+        Later passes go first: they build on the earlier ones.
+        """
+        faults = {frozenset[PassName](): fault}
+
+        def without(dropped: Sequence[PassName]) -> Build | None:
+            if frozenset(dropped) in faults:
+                return None
+            other, fault = check(self.optimize(tuple(n for n in build.passes if n not in dropped)))
+            if fault is None:
+                return other
+            other.discard()
+            faults[frozenset(dropped)] = fault
+            return None
+
+        ends = [suspects[start:] for start in reversed(range(len(suspects) - 1))]
+        for dropped in (*([name] for name in reversed(suspects)), *ends):
+            if found := without(dropped):
+                break
         else:
-            kept, (result, parity), stale = trial, outcome, False
-    if stale:
-        result, parity = attempt(kept)
-    return Sound(result, parity, kept, dropped)
+            return None
+        for name in dropped[1:]:  # Some may only have stood in between.
+            if better := without(fewer := [other for other in dropped if other != name]):
+                found.discard()
+                found, dropped = better, fewer
+
+        def reason(name: PassName) -> str:
+            """Of the failed build that had this pass, and the fewest of the other culprits."""
+            with_it = (tried for tried in faults if name not in tried)
+            return faults[max(with_it, key=lambda tried: len(tried & {*dropped}))]
+
+        blamed = (DroppedPass(name=name, reason=reason(name)) for name in dropped)
+        return replace(found, dropped=(*build.dropped, *blamed))
 
 
-def try_passes(attempt: Attempt[T], names: tuple[PassName, ...]) -> tuple[T, Parity] | str:
-    """The result, or why there is none."""
-    try:
-        result, parity = attempt(names)
-    except (KilnError, OSError, MemoryError):
-        raise  # the machine's fault, or the request's; not a pass's
-    except Exception as error:
-        return f"It raised {type(error).__name__}: {one_line(error)}"
-    return (result, parity) if parity.passed else f"It broke parity. {parity.failure}"
+def choose(builds: Sequence[Build]) -> Build:
+    """The fastest that passes, or else the first. A lower precision has to win beyond the noise."""
+    best, *others = [build for build in builds if not build.error] or builds[:1]
+    for other in others:
+        if best.benchmark is None or other.benchmark is None or slowdown(other.benchmark):
+            continue
+        if other.benchmark.speedup.low > best.benchmark.speedup.value:
+            best = other
+    return best

@@ -80,9 +80,9 @@ def test_the_early_layout_with_flags_and_an_encoder_folder_is_read(tmp_path):
         for index, kind in enumerate(["Transformer", "Pooling"])
     ]
     (tmp_path / "old/modules.json").write_text(json.dumps(listed))
-    subject = resolved(tmp_path / "old", tmp_path).load()
-    assert subject.sentence_head.poolings == ("cls", "mean")
-    assert subject.tokenizer is not None
+    source = resolved(tmp_path / "old", tmp_path).load()
+    assert source.sentence_head.poolings == ("cls", "mean")
+    assert source.tokenizer is not None
 
 
 @pytest.mark.parametrize(

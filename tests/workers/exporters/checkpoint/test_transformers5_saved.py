@@ -33,8 +33,8 @@ def saved(tmp_path_factory, pytestconfig):
 def test_outputs_and_token_ids_are_those_of_version_5(saved, variant, tmp_path):
     checkpoint = resolved(saved / variant, tmp_path)
     assert "transformers 5" in " ".join(checkpoint.notes)
-    subject = checkpoint.load()
-    ours = observe(VARIANTS[variant][0], subject.model, subject.tokenizer)
+    source = checkpoint.load()
+    ours = observe(VARIANTS[variant][0], source.model, source.tokenizer)
     torch.testing.assert_close(ours, torch.load(saved / f"{variant}.pt"), atol=1e-4, rtol=1e-4)
 
 

@@ -6,14 +6,14 @@ import math
 import onnx_ir as ir
 import pytest
 
-from onnxkiln_workers.pipeline.verify.parity import Verifier
+from tests.bundles import Bundled
 from tests.workers.pipeline.faults import edited, on_output, wrong_scale
 
 
 @pytest.fixture(scope="module")
 def gpt2(plain_export):
-    subject, folder = plain_export("gpt2")
-    return Verifier(subject), folder
+    source, folder = plain_export("gpt2")
+    return Bundled(source, folder), folder
 
 
 def test_other_numbers_pass_and_the_report_says_what_was_checked(gpt2, tmp_path):

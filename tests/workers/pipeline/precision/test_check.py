@@ -7,9 +7,9 @@ import transformers
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.exporters.inputs.examples import split_samples
-from onnxkiln_workers.exporters.inputs.source_model import Subject
 from onnxkiln_workers.exporters.inputs.trials import plan_accuracy
 from onnxkiln_workers.exporters.optimum.export import export_model
+from onnxkiln_workers.exporters.optimum.torch_model import TorchModel
 from onnxkiln_workers.samples import Samples, built_in, from_request
 from tests.quantizers import quantizer_of
 from tests.zoo import build_model, build_preprocessor
@@ -28,11 +28,11 @@ def test_calibration_sees_none_of_an_encoders_padding(plain_export, tmp_path):
 
 
 def test_the_frames_that_pad_a_clip_are_not_counted(plain_export, tmp_path):
-    subject, plain = plain_export("wav2vec2")
+    source, plain = plain_export("wav2vec2")
     clips = sorted(built_in("audio").files, key=lambda file: len(file[1]))
 
     def frames(*files):
-        check = quantizer_of(subject, plain, Samples("audio", files=files), tmp_path)
+        check = quantizer_of(source, plain, Samples("audio", files=files), tmp_path)
         return check.judge(plain).metrics[0].count
 
     short, long = frames(clips[0]), frames(clips[-1])
@@ -51,7 +51,7 @@ def test_a_scores_shift_is_a_share_of_the_range_over_all_samples(tmp_path):
         model.classifier.bias.data += 0.5
 
     check = quantizer_of(
-        Subject(model, task, tokenizer), folders[0], from_request(TEXTS), tmp_path / "scratch"
+        TorchModel(model, task, tokenizer), folders[0], from_request(TEXTS), tmp_path / "scratch"
     )
 
     assert np.ptp(scores) > 10
@@ -74,13 +74,15 @@ def layoutlm():
 def test_a_model_that_no_sample_fits_is_refused_before_the_export(model, task, cause):
     request = OptimizeRequest(model_id="some/model", precision="int8")
     with pytest.raises(KilnError, match=cause) as caught:
-        plan_accuracy(request, Subject(model(), task), None)
+        plan_accuracy(request, TorchModel(model(), task), None)
     assert caught.value.code in (ErrorCode.UNSUPPORTED_TASK, ErrorCode.INVALID_SAMPLES)
 
 
 def clip():
     config = transformers.CLIPConfig(TOKENS | TEXT, VIT, projection_dim=32)
-    return Subject(transformers.CLIPModel(config), "feature-extraction", build_preprocessor("bert"))
+    return TorchModel(
+        transformers.CLIPModel(config), "feature-extraction", build_preprocessor("bert")
+    )
 
 
 @pytest.mark.parametrize("own", [None, "texts", "images"])

@@ -7,7 +7,7 @@ from onnxkiln_workers.contract.errors import ErrorCode
 from onnxkiln_workers.contract.report import CheckFailed, Report
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.exporters.inputs.bounds import bounds_for
-from onnxkiln_workers.exporters.inputs.source_model import Subject
+from onnxkiln_workers.exporters.optimum.torch_model import TorchModel
 from onnxkiln_workers.pipeline.run import run_pipeline
 from onnxkiln_workers.reporting.captions import against_bound
 from onnxkiln_workers.samples import from_request, save
@@ -33,7 +33,7 @@ QUICK = [
 
 def lowered(name, tmp_path, precision, task=None, folder=None, **request):
     task = task or ZOO[name].task
-    metrics = bounds_for(Subject(build_model(name, task=task), task), precision, None)
+    metrics = bounds_for(TorchModel(build_model(name, task=task), task), precision, None)
     bounds = {metric: SOUND[precision].get(metric, 0) for metric in metrics}
     folder = folder or save_model(name, tmp_path / "model", task=task)
     request = {"task": task, "precision": precision, "accuracy": bounds} | request

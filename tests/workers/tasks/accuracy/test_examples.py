@@ -4,14 +4,14 @@ import pytest
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.exporters.inputs.examples import split_samples
-from onnxkiln_workers.exporters.inputs.source_model import Subject
+from onnxkiln_workers.exporters.optimum.torch_model import TorchModel
 from onnxkiln_workers.samples import Samples, built_in, from_request
 from tests.zoo import ZOO, build_model, build_preprocessor
 
 
 @pytest.fixture(scope="module")
 def bert():
-    return Subject(build_model("bert"), ZOO["bert"].task, build_preprocessor("bert"))
+    return TorchModel(build_model("bert"), ZOO["bert"].task, build_preprocessor("bert"))
 
 
 @pytest.mark.parametrize(
@@ -36,20 +36,20 @@ def test_calibration_never_sees_a_judged_sample(bert, texts, judged):
 def test_a_reranker_gets_pairs():
     model = build_model("bert", task="text-classification", num_labels=1)
     examples = split_samples(
-        Subject(model, "text-classification", build_preprocessor("bert")), None
+        TorchModel(model, "text-classification", build_preprocessor("bert")), None
     )
     assert all(example.types[0] == 0 for example in examples.judged)
     assert all(example.types[-1] == 1 for example in examples.judged)
 
 
 def test_samples_that_the_model_cannot_read_are_refused(bert):
-    for subject, samples, cause in [
+    for source, samples, cause in [
         (bert, built_in("audio"), "audio clips, and this model reads texts"),
         (bert, Samples("tensors", files=(("a.npz", b""),)), "only an ONNX file takes, .* texts"),
         (replace(bert, tokenizer=None), from_request(["hello"]), "no tokenizer"),
     ]:
         with pytest.raises(KilnError, match=cause) as caught:
-            split_samples(subject, samples)
+            split_samples(source, samples)
         assert caught.value.code == ErrorCode.INVALID_SAMPLES
 
 
@@ -68,7 +68,7 @@ def test_the_notes_account_for_every_sample(bert):
 
 
 def test_a_copy_of_the_built_in_clips_leaves_some_to_calibrate():
-    speech = Subject(build_model("wav2vec2"), ZOO["wav2vec2"].task)
+    speech = TorchModel(build_model("wav2vec2"), ZOO["wav2vec2"].task)
     examples = split_samples(speech, built_in("audio"))
     assert examples.calibration
     assert not set(examples.calibration) & set(examples.judged)

@@ -5,13 +5,13 @@ from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.exporters.bundle.accuracy import Trial
 from onnxkiln_workers.exporters.bundle.cases import Case
 from onnxkiln_workers.exporters.inputs.bounds import bounds_for, reading_of
-from onnxkiln_workers.exporters.inputs.source_model import Subject
+from onnxkiln_workers.exporters.optimum.torch_model import TorchModel
 from onnxkiln_workers.pipeline.quantize.metrics import Judge, answers
 from tests.zoo import build_model
 
 
-def subject(name, task, **overrides):
-    return Subject(build_model(name, task=task, **overrides), task)
+def source(name, task, **overrides):
+    return TorchModel(build_model(name, task=task, **overrides), task)
 
 
 def scores(of, found, expected, generated=False):
@@ -22,30 +22,30 @@ def scores(of, found, expected, generated=False):
 
 
 def test_a_samples_cosine_is_the_mean_over_its_vectors():
-    found = scores(subject("bert", "feature-extraction"), [[[2, 0], [1, 1]]], [[[1, 0], [1, -1]]])
+    found = scores(source("bert", "feature-extraction"), [[[2, 0], [1, 1]]], [[[1, 0], [1, -1]]])
     assert found == {"mean_cosine": [0.5], "min_cosine": [0.5]}
 
 
 def test_labels_agree_and_probabilities_shift():
-    classifier = subject("bert", "text-classification")
+    classifier = source("bert", "text-classification")
     found = scores(classifier, np.log([[[0.4, 0.6]], [[0.8, 0.2]]]), np.log([[[0.7, 0.3]]] * 2))
     assert found == {"label_agreement": [0, 1], "probability_shift": pytest.approx([0.3, 0.1])}
 
 
 def test_a_lone_score_counts_also_where_its_sigmoid_is_flat():
-    reranker = subject("bert", "text-classification", num_labels=1)
+    reranker = source("bert", "text-classification", num_labels=1)
     found = scores(reranker, [[[15]], [[1]]], [[[20]], [[-20]]])
     assert found["label_agreement"] == [1, 0]
     assert found["probability_shift"][0] == pytest.approx(5 / 40)
 
 
 def test_a_lone_score_for_each_token_can_disagree():
-    tagger = subject("bert", "token-classification", num_labels=1)
+    tagger = source("bert", "token-classification", num_labels=1)
     assert scores(tagger, [[[1], [2]]], [[[-1], [2]]])["label_agreement"] == [0, 1]
 
 
 def test_an_offset_does_not_hide_wrong_scores_and_every_output_counts():
-    detector = Subject(build_model("vit"), "object-detection")
+    detector = TorchModel(build_model("vit"), "object-detection")
 
     def read(logits):
         outputs = {"logits": np.float32([logits]) - 100, "image_embeds": np.float32([[1, 2, 4]])}
@@ -58,7 +58,7 @@ def test_an_offset_does_not_hide_wrong_scores_and_every_output_counts():
 def test_generated_text_agrees_up_to_its_first_other_token():
     same, other = np.log([0.75, 0.25]), np.log([0.25, 0.75])
     found = scores(
-        subject("gpt2", "text-generation"), [[same, other, same, same + 3]], [[same] * 4], True
+        source("gpt2", "text-generation"), [[same, other, same, same + 3]], [[same] * 4], True
     )
     assert found == {
         "top_token_agreement": [1, 0, 1, 1],
@@ -70,12 +70,12 @@ def test_generated_text_agrees_up_to_its_first_other_token():
 @pytest.mark.parametrize("task", ["feature-extraction", "text-classification", "fill-mask"])
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_an_answer_that_is_not_finite_gives_no_figure(task, bad):
-    found = scores(subject("bert", task), [[[bad, 0]]], [[[1, 0]]])
+    found = scores(source("bert", task), [[[bad, 0]]], [[[1, 0]]])
     assert not np.isfinite(list(found.values())).any()
 
 
 def test_a_request_changes_only_the_bounds_that_it_names():
-    embedder = subject("bert", "feature-extraction")
+    embedder = source("bert", "feature-extraction")
     bounds = bounds_for(embedder, "int8", {"min_cosine": 0.5})
     assert bounds == {"mean_cosine": 0.995, "min_cosine": 0.5}
 

@@ -13,7 +13,7 @@ the reference itself moves when its layers are rounded differently.
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -24,10 +24,12 @@ Tensors = dict[str, Array]
 
 # fp32 rounding leaves about 1e-6 after a deep model; a wrong mask or scale leaves 1e-2 or more.
 BOUND = 1e-4
+# A user's CUDA session multiplies in TF32, with 10 bits of mantissa. Parity cases turn that off.
+TF32_BOUND = 2e-2
 # Rounding is imitated by noise of four units in fp32's last place on each layer's output. A graph
 # may be this many times further off than the worst of those runs, and never further than the cap.
 JITTER, JITTER_RUNS, NOISE_MARGIN, MAX_BOUND = 2.0**-21, 2, 4, 5e-3
-# References stay in memory for the whole job. Past this many values, evenly spaced rows are kept.
+# Past this many values, evenly spaced rows are kept.
 MAX_KEPT_VALUES = 8_000_000
 # Narrower rows have no meaningful median; wider ones are sampled, as medians are slow.
 MIN_ROW, MAX_ROW = 16, 2048
@@ -51,6 +53,8 @@ class Expected:
     clean: bool
     # Whether a row is one position's vector, rather than a run of positions.
     by_row: bool
+    # Whether a NaN is the source's answer, to be matched, rather than its failure.
+    nan_is_a_value: bool = False
 
     @property
     def peak(self) -> float:
@@ -66,6 +70,9 @@ class Finding:
 
     error: float | None
     detail: str | None = None
+
+
+UNJUDGED = Finding(0.0, "Shapes, types and finite values only; the accuracy check judges the rest.")
 
 
 def expect(
@@ -87,17 +94,19 @@ def expect(
 
 def compare(actual: np.ndarray, expected: Expected, usual_peak: float = 0.0) -> Finding:
     """`usual_peak` is the output's magnitude in other cases, for outputs of only a few values."""
-    if actual.shape != expected.shape:
-        return Finding(None, f"its shape is {actual.shape}, not {expected.shape}")
+    if mismatch := _mismatch(actual, expected):
+        return mismatch
     want = expected.values
-    if actual.dtype != want.dtype:
-        return Finding(None, f"its type is {actual.dtype}, not {want.dtype}")
     got = _table(actual, expected.by_row)[expected.rows]
     if want.dtype.kind != "f":
         wrong = int((got != want).sum())
         return Finding(None, f"{wrong} of {want.size} values differ") if wrong else Finding(0.0)
     if _has_nan(want):
-        return Finding(None, "the reference itself holds NaN")
+        if not expected.nan_is_a_value:
+            return Finding(None, "the reference itself holds NaN")
+        if not np.isnan(got[undefined := np.isnan(want)]).all():
+            return Finding(None, "it holds a number where the reference holds NaN")
+        got, want = np.where(undefined, 0, got), np.where(undefined, 0, want)
     # NaN at a padded position counts too: it survives the multiplication that masks it.
     if _has_nan(actual if expected.clean else got):
         return Finding(None, "it holds NaN")
@@ -118,6 +127,30 @@ def compare(actual: np.ndarray, expected: Expected, usual_peak: float = 0.0) -> 
     if peak == 0:
         return Finding(largest)  # all zeros have no scale
     return Finding(max(largest / peak, _row_error(difference, want, peak)))
+
+
+def soundness(actual: np.ndarray, expected: Expected, may_be_half: bool = False) -> Finding:
+    """What an output of lower precision must share with the source's, whatever its numbers."""
+    if mismatch := _mismatch(actual, expected, may_be_half):
+        return mismatch
+    want = expected.values
+    if want.dtype.kind != "f" or not expected.clean or np.isfinite(actual).all():
+        return UNJUDGED
+    # At a padded position too: NaN survives the multiplication that masks it.
+    if np.isnan(actual).any():
+        return Finding(None, "it holds NaN")
+    is_masked = np.abs(want).max(initial=0) >= HUGE
+    return UNJUDGED if is_masked else Finding(None, "it overflows")
+
+
+def _mismatch(actual: np.ndarray, expected: Expected, may_be_half: bool = False) -> Finding | None:
+    wanted = expected.values.dtype
+    if actual.shape != expected.shape:
+        return Finding(None, f"its shape is {actual.shape}, not {expected.shape}")
+    is_text = actual.dtype.kind == wanted.kind == "U"  # whose type holds its length
+    if actual.dtype != wanted and not is_text and not (may_be_half and actual.dtype == np.float16):
+        return Finding(None, f"its type is {actual.dtype}, not {wanted}")
+    return None
 
 
 def judge(case: str, output: str, findings: Iterable[Finding], bound: float = BOUND) -> ParityCase:
@@ -151,7 +184,8 @@ def widening_note(cases: Iterable[ParityCase], least: float = BOUND) -> list[str
 
 def distance(other: Expected, expected: Expected, usual_peak: float = 0.0) -> Finding:
     """Compare two references of one output, at the rows that were kept of both."""
-    return compare(other.values, expect(expected.values), usual_peak)
+    kept = replace(expect(expected.values), nan_is_a_value=expected.nan_is_a_value)
+    return compare(other.values, kept, usual_peak)
 
 
 def _row_error(difference: np.ndarray, want: np.ndarray, peak: float) -> float:

@@ -1,15 +1,21 @@
-"""One input to a model, in a form that both PyTorch and the exported graphs can run."""
+"""Inputs in a form that both a source and its graphs can run, and what the source gave."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import Annotated, Any
 
 import numpy as np
+from pydantic import GetPydanticSchema
 
 from onnxkiln_workers.contract.request import Workload
-from onnxkiln_workers.exporters.bundle.agreement import Expected, Tensors
+from onnxkiln_workers.exporters.bundle.agreement import Expected
+from onnxkiln_workers.exporters.bundle.manifest import Meaning
 from onnxkiln_workers.exporters.bundle.masks import positions_of
 from onnxkiln_workers.exporters.bundle.stored import Array
+
+# By a graph's input: a tensor, a sequence of them, or None for an optional that is left empty.
+Feed = dict[str, Annotated[Any, GetPydanticSchema(lambda _, of: of(Array | list[Array] | None))]]
 
 
 @dataclass(frozen=True)
@@ -24,12 +30,12 @@ class Decoding:
     def spans(self) -> Iterator[tuple[int, int]]:
         return pairwise((0, *self.ends))
 
-    def inputs(self, start: int, end: int) -> Tensors:
+    def inputs(self, start: int, end: int) -> dict[Meaning, np.ndarray]:
         return {
-            "input_ids": self.ids[:, start:end].copy(),
-            "attention_mask": self.mask[:, :end].copy(),
-            "position_ids": positions_of(self.mask)[:, start:end].copy(),
-            "cache_position": np.arange(start, end),
+            "ids": self.ids[:, start:end].copy(),
+            "mask": self.mask[:, :end].copy(),
+            "positions": positions_of(self.mask)[:, start:end].copy(),
+            "cache positions": np.arange(start, end),
         }
 
 
@@ -37,12 +43,12 @@ class Decoding:
 class Case:
     name: str
     # For the whole model or, before a decoding, for its encoder. Empty for a decoder-only model.
-    inputs: Tensors = field(default_factory=dict)
+    inputs: Feed = field(default_factory=dict)
     decoding: Decoding | None = None
-    # The graph that takes `inputs`.
-    file: str = "model.onnx"
-    # The graph's names for the inputs that PyTorch names otherwise.
-    renamed: dict[str, str] = field(default_factory=dict)
+    # The graph that takes `inputs`, if not the first.
+    file: str | None = None
+    # The source's names for the inputs that the graph names otherwise.
+    source_names: dict[str, str] = field(default_factory=dict)
 
 
 # A line of the report: a case with its kind of call, and an output.

@@ -8,7 +8,7 @@ loads           the workloads, as inputs
 accuracy        the samples, as inputs, if the request needs them
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -19,6 +19,7 @@ from onnxkiln_workers.exporters.bundle.cases import Load, Reference
 from onnxkiln_workers.exporters.bundle.manifest import Manifest
 
 T = TypeVar("T")
+SNIPPET_CASE = "cases/snippet"
 
 
 @dataclass(frozen=True)
@@ -37,9 +38,13 @@ class Bundle:
     def manifest(self) -> Manifest:
         return self.read("manifest", Manifest)
 
-    def reference(self, index: int) -> Reference:
+    def reference(self, key: str) -> Reference:
         """One at a time: together they can outweigh the model."""
-        return self.read(f"cases/{index}", Reference)
+        return self.read(key, Reference)
+
+    def usual_peak(self, key: str, output: str) -> float:
+        """The snippet's one short input may give a lone score near zero; their scale is 1."""
+        return 1.0 if key == SNIPPET_CASE else self.manifest.peaks.get(output, 0.0)
 
     def loads(self) -> list[Load]:
         return self.read("loads", list[Load])
@@ -53,12 +58,16 @@ class Bundle:
     def write(self, name: str, value: T, kind: type[T]) -> None:
         stored.write(self.folder / name, value, kind)
 
-    def write_references(self, references: Iterator[Reference]) -> tuple[int, dict[str, float]]:
+    def write_references(
+        self, references: Iterable[Reference]
+    ) -> tuple[tuple[str, ...], dict[str, float]]:
         """The manifest's `cases` and `peaks`."""
-        count, peaks = 0, dict[str, float]()
-        for count, reference in enumerate(references, 1):
-            self.write(f"cases/{count - 1}", reference, Reference)
+        keys: list[str] = []
+        peaks: dict[str, float] = {}
+        for reference in references:
+            keys.append(f"cases/{len(keys)}")
+            self.write(keys[-1], reference, Reference)
             for name, output in (item for _, call in reference.calls for item in call.items()):
                 if output.expected is not None:
                     peaks[name] = max(peaks.get(name, 0.0), output.expected.peak)
-        return count, peaks
+        return tuple(keys), peaks

@@ -35,12 +35,17 @@ class Input:
     # For a cache, the output that feeds it; for a decoder's view of the encoder, that tensor.
     fed_by: str | None = None
 
+    @property
+    def is_cache(self) -> bool:
+        return self.meaning in ("cache", "cross cache")
+
 
 @dataclass(frozen=True)
 class Graph:
     file: str
     role: Role
     inputs: tuple[Input, ...]
+    outputs: tuple[str, ...] = ()
     logits: str | None = None  # of a decoder: the output with the next tokens' scores
     # For the passes, where the shapes do not tell.
     num_heads: int | None = None
@@ -55,13 +60,15 @@ class Graph:
 class Manifest:
     producer: Producer
     source: Source
-    graphs: tuple[Graph, ...]
-    # The number of parity cases, and each output's largest magnitude in any of them.
-    cases: int
+    graphs: tuple[Graph, ...]  # an encoder comes before its decoder
+    # The parity cases' keys in the bundle, and each output's largest magnitude in any of them.
+    cases: tuple[str, ...]
     peaks: dict[str, float]
-    # The model card's Python snippet.
+    # The model card's Python snippet; empty where no card is written.
     snippet: str
     bound: float = BOUND
+    # Whether the cases expect the logits of each call's last token alone.
+    last_logits: bool = False
     passes: tuple[PassName, ...] = PASS_NAMES  # that run unless the request names others
     versions: dict[str, str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()

@@ -14,7 +14,9 @@ T = TypeVar("T")
 def _key(array: np.ndarray, info: Any) -> str:
     if not isinstance(array, np.ndarray):  # Another member of a union.
         raise PydanticSerializationUnexpectedValue("not a tensor")
-    info.context[key := str(len(info.context))] = array
+    info.context[key := str(len(info.context))] = (
+        array.astype(str) if array.dtype == object else array
+    )
     return key
 
 

@@ -3,8 +3,8 @@
 from onnxkiln_workers.contract.accuracy import Bounds, Metric, RequestedPrecision
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.exporters.bundle.accuracy import AnswerKind, Layout, Reading
-from onnxkiln_workers.exporters.inputs.signature import form_of
-from onnxkiln_workers.exporters.inputs.source_model import Subject
+from onnxkiln_workers.exporters.inputs.signature import signature_of
+from onnxkiln_workers.exporters.inputs.source_model import SourceModel
 
 # The first of each is the main one.
 _METRICS: dict[AnswerKind, tuple[Metric, ...]] = {
@@ -37,23 +37,25 @@ DEFAULTS: dict[Metric, tuple[float, float, float]] = {
 _COLUMN: dict[RequestedPrecision, int] = {"fp32": 0, "fp16": 0, "int8": 1, "auto": 1, "int4": 2}
 
 
-def reading_of(subject: Subject) -> Reading:
-    if form_of(subject).decoder:
-        return Reading("text", "last position" if subject.last_logits else "positions", ("logits",))
-    if subject.task == "fill-mask":
+def reading_of(source: SourceModel) -> Reading:
+    if signature_of(source).decoder:
+        return Reading("text", "last position" if source.last_logits else "positions", ("logits",))
+    if source.task == "fill-mask":
         return Reading("tokens", "positions", ("logits",))
-    if (layout := _LABELLING_TASKS.get(subject.task)) is None:
-        embeds = subject.task in ("feature-extraction", "zero-shot-image-classification")
+    if (layout := _LABELLING_TASKS.get(source.task)) is None:
+        embeds = source.task in ("feature-extraction", "zero-shot-image-classification")
         return Reading("vectors", "embeddings" if embeds else "rows")
     outputs = ("start_logits", "end_logits") if layout == "spans" else ("logits",)
-    problem = subject.config.problem_type if layout == "pooled" else None
+    problem = source.config.problem_type if layout == "pooled" else None
     if problem in ("regression", "multi_label_classification"):
         return Reading("labels", layout, outputs, "scores" if problem == "regression" else "any")
     return Reading("labels", layout, outputs)
 
 
-def bounds_for(subject: Subject, precision: RequestedPrecision, requested: Bounds | None) -> Bounds:
-    return bounds_of(reading_of(subject).kind, f"a {subject.task} model", precision, requested)
+def bounds_for(
+    source: SourceModel, precision: RequestedPrecision, requested: Bounds | None
+) -> Bounds:
+    return bounds_of(reading_of(source).kind, f"a {source.task} model", precision, requested)
 
 
 def bounds_of(

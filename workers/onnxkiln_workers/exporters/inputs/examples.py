@@ -12,8 +12,8 @@ from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.samples import SampleKind
 from onnxkiln_workers.exporters.bundle.masks import mask_of
 from onnxkiln_workers.exporters.inputs.bounds import reading_of
-from onnxkiln_workers.exporters.inputs.signature import Form, accepts, form_of, part_config
-from onnxkiln_workers.exporters.inputs.source_model import Subject
+from onnxkiln_workers.exporters.inputs.signature import Signature, part_config, signature_of
+from onnxkiln_workers.exporters.inputs.source_model import SourceModel
 from onnxkiln_workers.exporters.inputs.text import Part, token_ids, vocabulary_of
 from onnxkiln_workers.samples import Samples, built_in
 
@@ -56,8 +56,8 @@ class Examples:
     notes: list[str]
 
 
-def split_samples(subject: Subject, samples: Samples | None) -> Examples:
-    form, (text, medium) = form_of(subject), _kinds_read(subject)
+def split_samples(source: SourceModel, samples: Samples | None) -> Examples:
+    signature, (text, medium) = signature_of(source), _kinds_read(source)
     if samples is not None and ("text" if samples.texts else samples.kind) not in (
         text and "text",
         medium,
@@ -68,8 +68,8 @@ def split_samples(subject: Subject, samples: Samples | None) -> Examples:
             f"The samples are {_WORDS[samples.kind]}, and this model reads {wanted}. "
             "Give those, or leave the samples out.",
         )
-    reader: Part = "decoder" if form.decoder == "causal" else "encoder"
-    has_tokenizer = bool(text and token_ids(subject, reader))
+    reader: Part = "decoder" if signature.decoder == "causal" else "encoder"
+    has_tokenizer = bool(text and token_ids(source, reader))
     if samples is not None and samples.texts and not has_tokenizer:
         raise KilnError(
             ErrorCode.INVALID_SAMPLES,
@@ -77,7 +77,7 @@ def split_samples(subject: Subject, samples: Samples | None) -> Examples:
             "cannot read the samples. Save one with the model, or leave the samples out.",
         )
 
-    if samples is not None and samples.texts and reading_of(subject).kind == "vectors":
+    if samples is not None and samples.texts and reading_of(source).kind == "vectors":
         # An embedder reads each text of a pair by itself.
         samples = Samples("text", tuple((each,) for sample in samples.texts for each in sample))
 
@@ -85,7 +85,9 @@ def split_samples(subject: Subject, samples: Samples | None) -> Examples:
         if given.files:
             examples = [Example(data=data, name=name) for name, data in given.files]
         else:
-            examples = (_tokenized if has_tokenizer else _generated)(subject, form, reader, given)
+            examples = (_tokenized if has_tokenizer else _generated)(
+                source, signature, reader, given
+            )
         examples = list(dict.fromkeys(examples))
         random.Random(0).shuffle(examples)
         return examples
@@ -101,12 +103,17 @@ def split_samples(subject: Subject, samples: Samples | None) -> Examples:
         )
     taken = set(own)
     spare = [example for example in shipped if example not in taken]
-    calibration, rest = _split(own, form) if len(own) >= MIN_TO_SPLIT or not spare else ([], own)
+    calibration, rest = (
+        _split(own, signature) if len(own) >= MIN_TO_SPLIT or not spare else ([], own)
+    )
     calibration += spare
     if text and medium:
-        others = _split(distinct(built_in(text if kind == medium else medium)), form)
+        others = _split(distinct(built_in(text if kind == medium else medium)), signature)
         calibration, rest = map(_joined, (calibration, rest), others)
-    calibration, judged = _for_calibration(calibration, form), _for_judging(rest, subject, form)
+    calibration, judged = (
+        _for_calibration(calibration, signature),
+        _for_judging(rest, source, signature),
+    )
 
     notes = []
     if samples is None:
@@ -120,8 +127,8 @@ def split_samples(subject: Subject, samples: Samples | None) -> Examples:
     return Examples(calibration, judged, medium, samples is not None, notes)
 
 
-def _split(examples: list[Example], form: Form) -> tuple[list[Example], list[Example]]:
-    calibration = _for_calibration(examples[: int(len(examples) * CALIBRATION_SHARE)], form)
+def _split(examples: list[Example], signature: Signature) -> tuple[list[Example], list[Example]]:
+    calibration = _for_calibration(examples[: int(len(examples) * CALIBRATION_SHARE)], signature)
     return calibration, examples[len(calibration) :]
 
 
@@ -144,69 +151,75 @@ def _notes(given: int, usable: int, held_out: int, judged: int) -> Iterator[str]
         yield f"Accuracy was judged on only {samples}. More would judge better."
 
 
-def _kinds_read(subject: Subject) -> tuple[SampleKind | None, SampleKind | None]:
+def _kinds_read(source: SourceModel) -> tuple[SampleKind | None, SampleKind | None]:
     """The built-in kind of text, and of file, that the model reads."""
-    model, config = subject.model, subject.config
-    source = form_of(subject).source
-    if source != "text" and any(accepts(model, n) for n in ("input_values", "input_features")):
+    config = source.config
+    reads = signature_of(source).reads
+    if reads != "text" and any(source.accepts(n) for n in ("input_values", "input_features")):
         return None, "audio"
     labels = {str(label).lower() for label in config.id2label.values()}
-    compares = subject.task == "text-classification" and (
-        len(labels) == 1 or "entailment" in labels
-    )
-    text: SampleKind = "pairs" if compares or subject.task == "question-answering" else "text"
-    if source != "text" and accepts(model, "pixel_values"):
-        return text if accepts(model, "input_ids") else None, "images"
+    compares = source.task == "text-classification" and (len(labels) == 1 or "entailment" in labels)
+    text: SampleKind = "pairs" if compares or source.task == "question-answering" else "text"
+    if reads != "text" and source.accepts("pixel_values"):
+        return text if source.accepts("input_ids") else None, "images"
     return text, None
 
 
-def _longest(form: Form, subject: Subject) -> int:
-    limit = form.max_length or getattr(part_config(subject.config, "encoder"), "n_positions", None)
+def _longest(signature: Signature, source: SourceModel) -> int:
+    limit = signature.max_length or getattr(
+        part_config(source.config, "encoder"), "n_positions", None
+    )
     return min(MAX_TOKENS, limit or MAX_TOKENS)
 
 
-def _tokenized(subject: Subject, form: Form, reader: Part, samples: Samples) -> list[Example]:
-    assert subject.tokenizer is not None
+def _tokenized(
+    source: SourceModel, signature: Signature, reader: Part, samples: Samples
+) -> list[Example]:
+    assert source.tokenizer is not None
     # A call changes a fast tokenizer's truncation, which the usage check compares.
-    tokenizer = deepcopy(subject.tokenizer)
+    tokenizer = deepcopy(source.tokenizer)
     columns = [list(column) for column in zip(*samples.texts, strict=True)]
-    encoded = tokenizer(*columns, truncation=True, max_length=_longest(form, subject))
+    encoded = tokenizer(*columns, truncation=True, max_length=_longest(signature, source))
     types = encoded.get("token_type_ids") or [()] * len(samples)
-    if (getattr(subject.config, "type_vocab_size", None) or 0) < 2:
+    if (getattr(source.config, "type_vocab_size", None) or 0) < 2:
         types = [()] * len(samples)
-    size = part_config(subject.config, reader).vocab_size
+    size = part_config(source.config, reader).vocab_size
     rows = zip(encoded["input_ids"], types, strict=True)
     # A tokenizer may hold added tokens for which the model has no embedding.
     return [Example(tuple(ids), tuple(kinds)) for ids, kinds in rows if ids and max(ids) < size]
 
 
-def _generated(subject: Subject, form: Form, reader: Part, samples: Samples) -> list[Example]:
+def _generated(
+    source: SourceModel, signature: Signature, reader: Part, samples: Samples
+) -> list[Example]:
     """Ids in rows about as long as the texts."""
     words = [sum(len(text.split()) for text in sample) for sample in samples.texts]
-    mask = mask_of(np.clip(words, 4, _longest(form, subject)).tolist())
-    ids = vocabulary_of(subject, reader).fill(mask)
+    mask = mask_of(np.clip(words, 4, _longest(signature, source)).tolist())
+    ids = vocabulary_of(source, reader).fill(mask)
     return [Example(tuple(row[real == 1].tolist())) for row, real in zip(ids, mask, strict=True)]
 
 
-def _for_calibration(examples: list[Example], form: Form) -> list[Example]:
+def _for_calibration(examples: list[Example], signature: Signature) -> list[Example]:
     if any(example.data for example in examples):
         return examples[:CALIBRATION_FILES]
     chosen = _within(examples, CALIBRATION_TOKENS)
-    return chosen[:JUDGED_GENERATIONS] if form.decoder == "cross" else chosen
+    return chosen[:JUDGED_GENERATIONS] if signature.decoder == "cross" else chosen
 
 
-def _for_judging(examples: list[Example], subject: Subject, form: Form) -> list[Example]:
+def _for_judging(
+    examples: list[Example], source: SourceModel, signature: Signature
+) -> list[Example]:
     examples = examples[: JUDGED_FILES if examples[0].data else JUDGED_TEXTS]
-    answer, config = reading_of(subject).kind, part_config(subject.config, "decoder")
+    answer, config = reading_of(source).kind, part_config(source.config, "decoder")
     # A model that does not generate answers twice: alone, and in a batch.
-    if answer == "vectors" and subject.sentence_head is None:
+    if answer == "vectors" and not source.embeds_sentences:
         return _within(examples, int(MAX_VALUES / 2 / getattr(config, "hidden_size", 1)))
     if answer in ("vectors", "labels"):
         return examples
     positions = int(MAX_VALUES / config.vocab_size)
-    if form.decoder == "cross":
+    if signature.decoder == "cross":
         return examples[: min(JUDGED_GENERATIONS, positions // NEW_TOKENS)]
-    return _within(examples, positions if form.decoder else positions * MASK_EVERY // 2)
+    return _within(examples, positions if signature.decoder else positions * MASK_EVERY // 2)
 
 
 def _within(examples: Iterable[Example], tokens: int) -> list[Example]:

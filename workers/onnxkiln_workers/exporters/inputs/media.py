@@ -10,7 +10,7 @@ from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.exporters.bundle.agreement import Tensors
 from onnxkiln_workers.exporters.bundle.masks import mask_of
 from onnxkiln_workers.exporters.inputs.signature import part_config
-from onnxkiln_workers.exporters.inputs.source_model import Subject
+from onnxkiln_workers.exporters.inputs.source_model import SourceModel
 from onnxkiln_workers.samples.media import decode_clip, decode_image
 from onnxkiln_workers.samples.value import NamedFile
 
@@ -22,19 +22,19 @@ MAX_CLIP_SECONDS = 30
 MIN_CLIP_SECONDS = 0.25
 
 
-def image_inputs(subject: Subject, batch: int, size: tuple[int, int] | None = None) -> Tensors:
+def image_inputs(source: SourceModel, batch: int, size: tuple[int, int] | None = None) -> Tensors:
     """At `size`, or else at the size that the processor or the config gives."""
-    channels, height, width = _image_shape(subject)
+    channels, height, width = _image_shape(source)
     pictures = [_picture(row, *size or (height, width), channels) for row in range(batch)]
-    processor = _unwrapped(subject.processor, "image_processor")
+    processor = _unwrapped(source.processor, "image_processor")
     if processor is not None and size is None and channels == 3:
         return _processed(processor, [(255 * picture).astype(np.uint8) for picture in pictures])
     return _normalised(pictures)
 
 
-def prepared_images(subject: Subject, files: Sequence[NamedFile]) -> Tensors:
+def prepared_images(source: SourceModel, files: Sequence[NamedFile]) -> Tensors:
     """A batch of sample files."""
-    channels, height, width = _image_shape(subject)
+    channels, height, width = _image_shape(source)
     if channels not in (1, 3):
         raise KilnError(
             ErrorCode.INVALID_SAMPLES,
@@ -42,7 +42,7 @@ def prepared_images(subject: Subject, files: Sequence[NamedFile]) -> Tensors:
             "accuracy cannot be checked. Use fp32, without samples or accuracy bounds.",
         )
     images = [decode_image(file).convert("L" if channels == 1 else "RGB") for file in files]
-    processor = _unwrapped(subject.processor, "image_processor")
+    processor = _unwrapped(source.processor, "image_processor")
     if processor is None or not _gives_one_size(processor):
         images = [ImageOps.fit(image, (width, height)) for image in images]
     pictures = [np.atleast_3d(np.array(image)) for image in images]
@@ -51,8 +51,8 @@ def prepared_images(subject: Subject, files: Sequence[NamedFile]) -> Tensors:
     return _processed(processor, pictures)
 
 
-def _image_shape(subject: Subject) -> tuple[int, int, int]:
-    whole = subject.config
+def _image_shape(source: SourceModel) -> tuple[int, int, int]:
+    whole = source.config
     config = getattr(whole, "vision_config", None) or part_config(whole, "encoder")
     side = getattr(config, "image_size", None) or DEFAULT_IMAGE_SIZE
     height, width = side[-2:] if isinstance(side, list | tuple) else (side, side)
@@ -79,39 +79,41 @@ def _normalised(pictures: Sequence[np.ndarray]) -> Tensors:
     return {"pixel_values": np.ascontiguousarray(pixels, np.float32)}
 
 
-def audio_inputs(subject: Subject, seconds: Sequence[float], names: Collection[str]) -> Tensors:
+def audio_inputs(source: SourceModel, seconds: Sequence[float], names: Collection[str]) -> Tensors:
     """A clip of each duration, padded on the right; `names` are the graph's inputs."""
-    extractor = _unwrapped(subject.processor, "feature_extractor")
+    extractor = _unwrapped(source.processor, "feature_extractor")
     rate = _rate_of(extractor)
     clips = [_sound(row, int(duration * rate), rate) for row, duration in enumerate(seconds)]
-    return _batch_of(subject, clips, extractor, names)
+    return _batch_of(source, clips, extractor, names)
 
 
-def prepared_audio(subject: Subject, files: Sequence[NamedFile], names: Collection[str]) -> Tensors:
+def prepared_audio(
+    source: SourceModel, files: Sequence[NamedFile], names: Collection[str]
+) -> Tensors:
     """A batch of sample files, padded on the right; `names` are the graph's inputs."""
-    extractor = _unwrapped(subject.processor, "feature_extractor") or _usual_extractor(subject)
+    extractor = _unwrapped(source.processor, "feature_extractor") or _usual_extractor(source)
     rate = _rate_of(extractor)
     clips = [decode_clip(file, rate, MAX_CLIP_SECONDS) for file in files]
     shortest = int(MIN_CLIP_SECONDS * rate)
     clips = [np.pad(clip, (0, max(0, shortest - len(clip)))) for clip in clips]
-    return _batch_of(subject, clips, extractor, names)
+    return _batch_of(source, clips, extractor, names)
 
 
-def _usual_extractor(subject: Subject) -> Any:
+def _usual_extractor(source: SourceModel) -> Any:
     """For a model that was saved without one: its inputs must still depend on the clips."""
     from transformers import Wav2Vec2FeatureExtractor, WhisperFeatureExtractor
 
-    if subject.model.main_input_name == "input_values":
+    if source.main_input == "input_values":
         return Wav2Vec2FeatureExtractor()
-    extractor = WhisperFeatureExtractor(feature_size=subject.config.num_mel_bins)
-    extractor.n_samples = 2 * subject.config.max_source_positions * extractor.hop_length
+    extractor = WhisperFeatureExtractor(feature_size=source.config.num_mel_bins)
+    extractor.n_samples = 2 * source.config.max_source_positions * extractor.hop_length
     return extractor
 
 
 def _batch_of(
-    subject: Subject, clips: Sequence[np.ndarray], extractor: Any, names: Collection[str]
+    source: SourceModel, clips: Sequence[np.ndarray], extractor: Any, names: Collection[str]
 ) -> Tensors:
-    main, config = subject.model.main_input_name, subject.config
+    main, config = source.main_input, source.config
     mask = mask_of([len(clip) for clip in clips])
     if extractor is not None:
         prepared = extractor(

@@ -1,15 +1,14 @@
 """What a model reads, how it decodes and how long its input may be, from its task and config."""
 
-import inspect
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from onnxkiln_workers.exporters.inputs.source_model import Subject
+from onnxkiln_workers.exporters.inputs.source_model import SourceModel
 
-Source = Literal["text", "image", "audio", "dummy"]
+Modality = Literal["text", "image", "audio", "dummy"]
 
 # What each task with samples of its own reads, and the outputs that its graph must have.
-TASKS: dict[str, tuple[set[Source], tuple[str, ...]]] = {
+TASKS: dict[str, tuple[set[Modality], tuple[str, ...]]] = {
     "feature-extraction": ({"text", "image", "audio"}, ("last_hidden_state",)),
     "fill-mask": ({"text"}, ("logits",)),
     "text-classification": ({"text"}, ("logits",)),
@@ -20,7 +19,7 @@ TASKS: dict[str, tuple[set[Source], tuple[str, ...]]] = {
     "image-classification": ({"image"}, ("logits",)),
     "automatic-speech-recognition": ({"audio"}, ("logits",)),
 }
-SOURCES: dict[str, Source] = {
+MODALITIES: dict[str, Modality] = {
     "input_ids": "text",
     "pixel_values": "image",
     "input_values": "audio",
@@ -45,9 +44,9 @@ WINDOW_SETTINGS = (
 
 
 @dataclass(frozen=True)
-class Form:
+class Signature:
     # `dummy`: the task has no samples of its own, and runs on Optimum's.
-    source: Source
+    reads: Modality
     # `causal`: one graph that continues its input; `cross`: a decoder that reads an encoder.
     decoder: Literal["causal", "cross"] | None
     outputs: tuple[str, ...]
@@ -57,16 +56,16 @@ class Form:
     window: int | None
 
 
-def form_of(subject: Subject) -> Form:
-    config = subject.config
+def signature_of(source: SourceModel) -> Signature:
+    config = source.config
     decoder: Literal["causal", "cross"] | None = None
-    if subject.task == "text-generation":
+    if source.task == "text-generation":
         decoder = "causal"
-    elif config.is_encoder_decoder and subject.task in SPLIT_TASKS:
+    elif config.is_encoder_decoder and source.task in SPLIT_TASKS:
         decoder = "cross"
-    source = _source(subject, decoder)
-    outputs = () if source == "dummy" else TASKS[subject.task][1]
-    if subject.sentence_head is not None:
+    reads = _modality(source, decoder)
+    outputs = () if reads == "dummy" else TASKS[source.task][1]
+    if source.embeds_sentences:
         outputs += ("sentence_embedding",)
     reader, writer = part_config(config, "encoder"), part_config(config, "decoder")
     if decoder == "causal":
@@ -75,15 +74,15 @@ def form_of(subject: Subject) -> Form:
     decoder_limit = _setting(
         writer, "max_target_positions", "max_decoder_position_embeddings", *LENGTH_SETTINGS
     )
-    offset = _position_offset(subject.model)
+    offset = source.position_offset
     limit, decoder_limit = limit and limit - offset, decoder_limit and decoder_limit - offset
-    return Form(
-        source=source,
+    return Signature(
+        reads=reads,
         decoder=decoder,
         outputs=outputs,
         max_length=decoder_limit if decoder == "causal" else limit,
         max_decoder_length=decoder_limit,
-        window=_setting(reader, *WINDOW_SETTINGS) if source == "text" else None,
+        window=_setting(reader, *WINDOW_SETTINGS) if reads == "text" else None,
     )
 
 
@@ -95,28 +94,23 @@ def part_config(config: Any, part: Literal["encoder", "decoder"]) -> Any:
     return config
 
 
-def accepts(model: Any, argument: str) -> bool:
-    return argument in inspect.signature(model.forward).parameters
-
-
-def _source(subject: Subject, decoder: str | None) -> Source:
-    model = subject.model
-    main = "input_ids" if decoder == "causal" else model.main_input_name
-    source = SOURCES.get(main, "dummy")
-    if subject.task not in TASKS or source not in TASKS[subject.task][0]:
+def _modality(source: SourceModel, decoder: str | None) -> Modality:
+    main = "input_ids" if decoder == "causal" else source.main_input
+    reads = MODALITIES.get(main, "dummy")
+    if source.task not in TASKS or reads not in TASKS[source.task][0]:
         return "dummy"
-    if subject.task == "feature-extraction":
+    if source.task == "feature-extraction":
         # A model that reads two things at once: text and images, or an image and points on it.
-        others = {*SOURCES, "bbox", "input_points", "visual_embeds"} - {main}
-        if any(accepts(model, name) for name in others):
+        others = {*MODALITIES, "bbox", "input_points", "visual_embeds"} - {main}
+        if any(source.accepts(name) for name in others):
             return "dummy"
-        if source != "text" and subject.config.is_encoder_decoder:
+        if reads != "text" and source.config.is_encoder_decoder:
             return "dummy"
-    if accepts(model, "bbox"):
+    if source.accepts("bbox"):
         return "dummy"
-    if main == "input_features" and subject.processor is None:
-        return source if hasattr(subject.config, "num_mel_bins") else "dummy"
-    return source
+    if main == "input_features" and source.processor is None:
+        return reads if hasattr(source.config, "num_mel_bins") else "dummy"
+    return reads
 
 
 def _setting(config: Any, *names: str) -> int | None:
@@ -126,11 +120,3 @@ def _setting(config: Any, *names: str) -> int | None:
         if isinstance(value, int) and not isinstance(value, bool) and value > 0:
             return value
     return None
-
-
-def _position_offset(model: Any) -> int:
-    """Some models number their positions from just past the padding id, and so have fewer."""
-    for name, module in model.named_modules():
-        if name.endswith("position_embeddings") and getattr(module, "padding_idx", None):
-            return int(module.padding_idx) + 1
-    return 0

@@ -1,33 +1,44 @@
-"""The PyTorch side of a job: what an artifact is checked against."""
+"""What the inputs of a model are made from, whether it is a PyTorch model or ONNX graphs."""
 
-from __future__ import annotations
+from collections.abc import Sequence
+from typing import Any, Protocol
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+import numpy as np
 
-if TYPE_CHECKING:
-    from optimum.exporters.onnx import OnnxConfig
-    from torch import Tensor
-    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from onnxkiln_workers.exporters.bundle.agreement import Tensors
+from onnxkiln_workers.exporters.bundle.cases import Case
 
 
-@dataclass(frozen=True)
-class Subject:
-    # In fp32 and eval mode, on the CPU, with the config that it was loaded with.
-    model: PreTrainedModel
-    # Optimum's name for it, without `-with-past`.
-    task: str
-    tokenizer: PreTrainedTokenizerBase | None = None
+class SourceModel(Protocol):
+    task: str  # Optimum's name for it, without `-with-past`
+    tokenizer: Any
     # The image processor or feature extractor, or a processor that wraps one.
-    processor: Any = None
-    # (last_hidden_state, attention_mask) -> sentence_embedding, for a sentence-transformers model.
-    sentence_head: Callable[[Tensor, Tensor], Tensor] | None = None
-    # Optimum's description of the export. It is built on demand when missing.
-    onnx_config: OnnxConfig | None = None
+    processor: Any
     # Whether the artifact returns the logits of each call's last token alone.
-    last_logits: bool = False
+    last_logits: bool
+
+    config: Any  # as transformers reads it
+    main_input: str  # of the whole model, or of its encoder
+    parameters: int
+    # Some models number their positions from just past the padding id, and so have fewer.
+    position_offset: int
+    embeds_sentences: bool
 
     @property
-    def config(self) -> Any:
-        return self.model.config
+    def end_tokens(self) -> Sequence[int]: ...
+
+    def accepts(self, name: str) -> bool:
+        """Whether it takes an input of this name."""
+
+    def greedy_tokens(self, inputs: Tensors, count: int, pad: int) -> np.ndarray:
+        """Generate up to `count` tokens, and return all that the decoder read on the way."""
+
+    # For a task without samples of its own.
+
+    def dummy_cases(self, name: str, batch: int) -> list[Case]:
+        """One for each graph."""
+
+    def dummy_encoder_inputs(self, batch: int) -> Tensors: ...
+
+    def dummy_axes(self) -> dict[str, Any]:
+        """For each input that the graph, or its encoder, will have: its free axes."""

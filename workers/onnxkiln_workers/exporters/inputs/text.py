@@ -9,8 +9,8 @@ import numpy as np
 
 from onnxkiln_workers.exporters.bundle.agreement import Tensors
 from onnxkiln_workers.exporters.bundle.masks import positions_of
-from onnxkiln_workers.exporters.inputs.signature import accepts, part_config
-from onnxkiln_workers.exporters.inputs.source_model import Subject
+from onnxkiln_workers.exporters.inputs.signature import part_config
+from onnxkiln_workers.exporters.inputs.source_model import SourceModel
 
 PROSE = (
     "The kiln was lit before dawn, and by noon the shelves inside glowed orange. "
@@ -50,37 +50,37 @@ class Vocabulary:
         return ids
 
 
-def vocabulary_of(subject: Subject, part: Part) -> Vocabulary:
-    config = part_config(subject.config, part)
-    size = _vocabulary_size(subject, part)
+def vocabulary_of(source: SourceModel, part: Part) -> Vocabulary:
+    config = part_config(source.config, part)
+    size = _vocabulary_size(source, part)
     bos, pad, eos = (_token(config, f"{n}_token_id", size) for n in ("bos", "pad", "eos"))
-    stream, prefix, suffix = _tokenized(subject.tokenizer, token_ids(subject, part))
+    stream, prefix, suffix = _tokenized(source.tokenizer, token_ids(source, part))
     if len(set(stream)) < MIN_DISTINCT_TOKENS:
         ordinary = np.setdiff1d(np.arange(size), [*bos, *pad, *eos])
         stream = np.random.default_rng(0).choice(ordinary, 1021).tolist()
         prefix, suffix = [], eos
     if part == "decoder":
         suffix = []
-        if subject.config.is_encoder_decoder:
-            prefix = _token(subject.config, "decoder_start_token_id", size) or bos or pad
+        if source.config.is_encoder_decoder:
+            prefix = _token(source.config, "decoder_start_token_id", size) or bos or pad
     return Vocabulary(np.array(stream), prefix, suffix, (pad or eos or [0])[0])
 
 
 def text_inputs(
-    subject: Subject, vocabulary: Vocabulary, mask: np.ndarray, names: Collection[str]
+    source: SourceModel, vocabulary: Vocabulary, mask: np.ndarray, names: Collection[str]
 ) -> Tensors:
     """The inputs of a model that reads text in one call; `names` are its graph's."""
-    return inputs_around(subject, vocabulary.fill(mask), mask, names)
+    return inputs_around(source, vocabulary.fill(mask), mask, names)
 
 
 def inputs_around(
-    subject: Subject, ids: np.ndarray, mask: np.ndarray, names: Collection[str]
+    source: SourceModel, ids: np.ndarray, mask: np.ndarray, names: Collection[str]
 ) -> Tensors:
     inputs = {"input_ids": ids}
-    if "attention_mask" in names or accepts(subject.model, "attention_mask"):
+    if "attention_mask" in names or source.accepts("attention_mask"):
         inputs["attention_mask"] = mask
     second_half = positions_of(mask) * 2 >= mask.sum(-1, keepdims=True)
-    has_types = (getattr(subject.config, "type_vocab_size", None) or 0) > 1
+    has_types = (getattr(source.config, "type_vocab_size", None) or 0) > 1
     optional = {
         "token_type_ids": mask * second_half * has_types,
         "position_ids": positions_of(mask),
@@ -91,21 +91,21 @@ def inputs_around(
     return inputs | {name: value for name, value in optional.items() if name in names}
 
 
-def token_ids(subject: Subject, part: Part, text: str = PROSE) -> list[int]:
+def token_ids(source: SourceModel, part: Part, text: str = PROSE) -> list[int]:
     """Empty unless the model has a tokenizer that turns plain text into ids in its vocabulary."""
-    if subject.tokenizer is None:
+    if source.tokenizer is None:
         return []
     # A call changes a fast tokenizer's truncation and padding, which are saved with the artifact.
-    tokenizer = deepcopy(subject.tokenizer)
+    tokenizer = deepcopy(source.tokenizer)
     try:
         ids = tokenizer(text, verbose=False)["input_ids"]
     except Exception:  # some want words and boxes, or a language, and not plain text
         return []
-    return ids if max(ids, default=0) < _vocabulary_size(subject, part) else []
+    return ids if max(ids, default=0) < _vocabulary_size(source, part) else []
 
 
-def _vocabulary_size(subject: Subject, part: Part) -> int:
-    config = part_config(subject.config, part)
+def _vocabulary_size(source: SourceModel, part: Part) -> int:
+    config = part_config(source.config, part)
     return (part == "decoder" and getattr(config, "decoder_vocab_size", None)) or config.vocab_size
 
 

@@ -3,14 +3,11 @@
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import torch
-from transformers import LogitsProcessorList
 
 from onnxkiln_workers import samples as sample_files
 from onnxkiln_workers.contract.accuracy import Bounds
@@ -22,7 +19,7 @@ from onnxkiln_workers.exporters.bundle.agreement import Tensors
 from onnxkiln_workers.exporters.bundle.cases import Case, Decoding
 from onnxkiln_workers.exporters.bundle.masks import Padding, mask_of
 from onnxkiln_workers.exporters.inputs.bounds import bounds_for, reading_of
-from onnxkiln_workers.exporters.inputs.cases import ENCODER_FILE, Sampler
+from onnxkiln_workers.exporters.inputs.cases import Sampler
 from onnxkiln_workers.exporters.inputs.examples import (
     MASK_EVERY,
     MAX_TOKENS,
@@ -32,12 +29,9 @@ from onnxkiln_workers.exporters.inputs.examples import (
     split_samples,
 )
 from onnxkiln_workers.exporters.inputs.media import prepared_audio, prepared_images
-from onnxkiln_workers.exporters.inputs.signature import form_of
-from onnxkiln_workers.exporters.inputs.source_model import Subject
+from onnxkiln_workers.exporters.inputs.signature import signature_of
+from onnxkiln_workers.exporters.inputs.source_model import SourceModel
 from onnxkiln_workers.exporters.inputs.text import inputs_around
-from onnxkiln_workers.exporters.optimum.dummy_inputs import onnx_config_of
-from onnxkiln_workers.exporters.optimum.reference import as_torch
-from onnxkiln_workers.exporters.optimum.snippet import PLAIN_SEARCH
 
 PROMPT_TOKENS = 24
 BATCH, GENERATION_BATCH = 8, 32
@@ -68,7 +62,7 @@ class AccuracyPlan:
 
 
 def plan_accuracy(
-    request: OptimizeRequest, subject: Subject, upload: Path | None
+    request: OptimizeRequest, source: SourceModel, upload: Path | None
 ) -> AccuracyPlan | None:
     """None if there is nothing to judge. Unsuitable samples or bounds are refused here."""
     if request.precision == "fp32" and not (upload or request.samples or request.accuracy):
@@ -80,10 +74,10 @@ def plan_accuracy(
         raise KilnError(ErrorCode.SAMPLES_NOT_FOUND, "The upload is missing. Send it again.")
     elif request.samples is not None:
         samples = sample_files.from_request(request.samples, _NO_LIMITS)
-    bounds = bounds_for(subject, request.precision, request.accuracy)
+    bounds = bounds_for(source, request.precision, request.accuracy)
     with _reading_samples():
-        examples = split_samples(subject, samples)
-        _require_inputs(subject, examples)
+        examples = split_samples(source, samples)
+        _require_inputs(source, examples)
     return AccuracyPlan(examples, bounds, request.precision != "fp32")
 
 
@@ -91,7 +85,7 @@ def prepare_accuracy(plan: AccuracyPlan, sampler: Sampler) -> AccuracySet:
     examples, batcher = plan.examples, Batcher(sampler, plan.examples.medium)
     with _reading_samples():
         return AccuracySet(
-            reading_of(sampler.subject),
+            reading_of(sampler.source),
             plan.bounds,
             _ways_to_run(batcher, examples.judged),
             _calibration(batcher, examples.calibration) if plan.calibrates else [],
@@ -99,7 +93,7 @@ def prepare_accuracy(plan: AccuracyPlan, sampler: Sampler) -> AccuracySet:
             len(examples.judged),
             len(examples.calibration),
             "request" if examples.from_request else "built-in",
-            sampler.form.decoder,
+            sampler.signature.decoder,
             tuple(examples.notes),
         )
 
@@ -114,34 +108,30 @@ def _reading_samples() -> Iterator[None]:
         raise cannot_judge(f"cannot give its samples to this model ({one_line(error)})") from error
 
 
-def _require_inputs(subject: Subject, examples: Examples) -> None:
+def _require_inputs(source: SourceModel, examples: Examples) -> None:
     """Refuse now, and not after the export, a model with an input that no sample fills."""
-    form, names = form_of(subject), {}
-    if form.source == "dummy":
-        with suppress(Exception):  # The export will fail too, and says why.
-            config = onnx_config_of(subject)
-            names = (config.with_behavior("encoder") if form.decoder else config).inputs
+    names = source.dummy_axes() if signature_of(source).reads == "dummy" else {}
     if len(names.get("input_ids", ())) > 2:
         raise cannot_judge("has no samples with several texts to choose from")
-    Batcher(Sampler(subject, names), examples.medium).inputs(examples.judged[:1])
+    Batcher(Sampler(source, names), examples.medium).inputs(examples.judged[:1])
 
 
 def _ways_to_run(batcher: "Batcher", judged: list[Example]) -> list[list[Trial]]:
-    decoder = batcher.sampler.form.decoder
+    decoder = batcher.sampler.signature.decoder
     if decoder == "cross":
         return [[batcher.generating(batch) for batch in _batches(judged, GENERATION_BATCH)]]
     if decoder is None:
         return [[batcher.reading(batch) for batch in _batches(judged, size)] for size in (BATCH, 1)]
     by_length = sorted(judged, key=lambda example: len(example.ids))
     trials = [batcher.reading(batch) for batch in _batches(by_length, BATCH)]
-    if batcher.sampler.subject.last_logits:
+    if batcher.sampler.source.last_logits:
         trials = [trial.in_calls(range(1, MAX_TOKENS)) for trial in trials]
     return [[*trials, batcher.generating(judged[:GENERATION_BATCH])]]
 
 
 def _calibration(batcher: "Batcher", examples: list[Example]) -> list[Case]:
     """With a last step on the cache, so that both branches of a merged decoder run."""
-    if batcher.sampler.form.decoder == "cross":
+    if batcher.sampler.signature.decoder == "cross":
         trials = [batcher.reading(batch) for batch in _batches(examples, GENERATION_BATCH)]
         return [case for trial in trials for case in _rows(trial)]
     # Texts of one length need no padding.
@@ -155,7 +145,7 @@ def _calibration(batcher: "Batcher", examples: list[Example]) -> list[Case]:
 def _probe(batcher: "Batcher", examples: list[Example]) -> Trial:
     examples = sorted(examples, key=lambda example: abs(len(example.ids) - PROBE_TOKENS))
     trial = batcher.reading(examples[: PROBE_FILES if examples[0].data else PROBE_TEXTS])
-    return trial.in_calls(range(4, MAX_TOKENS, 4)) if batcher.sampler.subject.last_logits else trial
+    return trial.in_calls(range(4, MAX_TOKENS, 4)) if batcher.sampler.source.last_logits else trial
 
 
 def _batches(examples: Sequence[Example], size: int) -> Iterator[Sequence[Example]]:
@@ -186,22 +176,22 @@ class Batcher:
 
     def reading(self, examples: Sequence[Example]) -> Trial:
         """The examples in one call. An encoder-decoder has to generate something to be read."""
-        form = self.sampler.form
-        if form.decoder == "cross":
+        signature = self.sampler.signature
+        if signature.decoder == "cross":
             return self.generating(examples).in_calls(())
-        if form.decoder == "causal":
+        if signature.decoder == "causal":
             ids, mask = self._padded(examples, "left")
             return Trial(Case("samples", decoding=Decoding(ids, mask, (ids.shape[1],))), mask == 1)
         inputs, scored = self.inputs(examples)
-        if self.sampler.subject.task == "fill-mask":
+        if self.sampler.source.task == "fill-mask":
             scored = self._hide_tokens(inputs, examples)
         return Trial(Case("samples", inputs), None if scored is None else scored == 1)
 
     def generating(self, examples: Sequence[Example]) -> Trial:
         """What the fp32 model generates greedily, fed to the decoder a token at a time."""
-        form = self.sampler.form
-        room = form.max_decoder_length or PROMPT_TOKENS + NEW_TOKENS
-        if form.decoder == "causal":
+        signature = self.sampler.signature
+        room = signature.max_decoder_length or PROMPT_TOKENS + NEW_TOKENS
+        if signature.decoder == "causal":
             longest = min(PROMPT_TOKENS, room // 2)
             # Half a text: after a whole one, a model would often just stop.
             prompts = [Example(e.ids[: min(longest, len(e.ids) // 2 + 1)]) for e in examples]
@@ -211,55 +201,39 @@ class Batcher:
             inputs = given = self.inputs(examples)[0]
             mask = np.ones((len(examples), 1), np.int64)
         first = mask.shape[1]
-        ids, ended = self._generate(given, min(NEW_TOKENS, room // 2), first)
+        source, pad = self.sampler.source, self.sampler.decoder_vocabulary.pad
+        ids = source.greedy_tokens(given, min(NEW_TOKENS, room // 2), pad)
+        is_end = np.isin(ids, source.end_tokens)
+        is_end[:, :first] = False
+        ended = is_end.cumsum(1) > 0
         mask = np.pad(mask, [(0, 0), (0, ids.shape[1] - first)], constant_values=1)
         scored = (np.arange(ids.shape[1]) >= first - 1) & ~ended
         decoding = Decoding(ids, mask, tuple(range(first, ids.shape[1] + 1)))
-        return Trial(Case("generated", inputs, decoding, ENCODER_FILE), scored, is_generated=True)
-
-    def _generate(self, inputs: Tensors, count: int, first: int) -> tuple[np.ndarray, np.ndarray]:
-        """The decoder's input at the last step, and where each row had already ended."""
-        model, steps = self.sampler.subject.model, []
-
-        def record(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-            steps.append(ids.numpy().copy())  # Some models cut their prompt from what they return.
-            return scores
-
-        settings: dict[str, Any] = PLAIN_SEARCH | {"num_beams": 1, "max_new_tokens": count}
-        if model.generation_config.pad_token_id is None:
-            settings["pad_token_id"] = self.sampler.decoder_vocabulary.pad
-        with torch.no_grad():
-            model.generate(
-                **as_torch(inputs), **settings, logits_processor=LogitsProcessorList([record])
-            )
-        ids = max(steps, key=np.shape)
-        is_end = np.isin(ids, np.ravel(model.generation_config.eos_token_id))
-        is_end[:, :first] = False
-        return ids, is_end.cumsum(1) > 0
+        return Trial(Case("generated", inputs, decoding), scored, is_generated=True)
 
     def inputs(self, examples: Sequence[Example]) -> tuple[Tensors, np.ndarray | None]:
         """For the whole model or its encoder; and their mask, even if the graph takes none."""
-        subject, names = self.sampler.subject, self.sampler.names
+        source, names = self.sampler.source, self.sampler.names
         files = [(example.name, example.data) for example in examples]
         inputs: Tensors = {}
         real = None
         if self.medium == "images":
-            inputs = prepared_images(subject, files)
+            inputs = prepared_images(source, files)
             if "pixel_mask" in names:
                 inputs["pixel_mask"] = np.ones_like(inputs["pixel_values"][:, 0], np.int64)
         elif self.medium == "audio":
-            inputs = prepared_audio(subject, files, {"attention_mask"})
+            inputs = prepared_audio(source, files, {"attention_mask"})
             real = (inputs.get if "attention_mask" in names else inputs.pop)("attention_mask")
         if examples[0].ids:
             ids, mask = self._padded(examples, "right")
             real = None if self.medium else mask
-            inputs |= inputs_around(subject, ids, mask, names)
+            inputs |= inputs_around(source, ids, mask, names)
             if "token_type_ids" in inputs:
                 inputs["token_type_ids"] = np.zeros_like(ids)
                 for row, example in zip(inputs["token_type_ids"], examples, strict=True):
                     row[: len(example.types)] = example.types
         wanted = {name for name in names if not name.startswith("past_key_values.")}
-        if self.sampler.form.decoder:
+        if self.sampler.signature.decoder:
             wanted -= _DECODER_INPUTS
             inputs.pop("position_ids", None)
         if missing := sorted(wanted - set(inputs)):
@@ -280,7 +254,7 @@ class Batcher:
         # The first and the last token are usually special, and nobody asks for those.
         inner = places < np.maximum(lengths - 1, 2)
         hidden = (places % MASK_EVERY == np.minimum(lengths - 1, 1)) & inner
-        token = getattr(self.sampler.subject.tokenizer, "mask_token_id", None)
-        if token is not None and token < self.sampler.subject.config.vocab_size:
+        token = getattr(self.sampler.source.tokenizer, "mask_token_id", None)
+        if token is not None and token < self.sampler.source.config.vocab_size:
             inputs["input_ids"][hidden] = token
         return hidden

@@ -17,9 +17,9 @@ from onnxkiln_workers.contract.errors import ErrorCode, KilnError, first_line
 from onnxkiln_workers.exporters.checkpoint.architectures import encoder_alone_config, exported_task
 from onnxkiln_workers.exporters.checkpoint.model_files import save_configs
 from onnxkiln_workers.exporters.checkpoint.quiet import quiet
-from onnxkiln_workers.exporters.inputs.signature import form_of
-from onnxkiln_workers.exporters.inputs.source_model import Subject
+from onnxkiln_workers.exporters.inputs.signature import signature_of
 from onnxkiln_workers.exporters.optimum.merging import merge_decoders, share_tied_weights
+from onnxkiln_workers.exporters.optimum.torch_model import TorchModel
 from onnxkiln_workers.exporters.optimum.tracing import (
     add_sentence_embedding,
     trace_at_the_configured_image_size,
@@ -142,8 +142,8 @@ def _name_the_source_mask_apart(graph: ir.Graph) -> None:
 
 def _dummy_shapes(model: PreTrainedModel, task: str) -> dict[str, int]:
     shapes = dict(DEFAULT_DUMMY_SHAPES)
-    form = form_of(Subject(model, task))
-    for limit in filter(None, (form.max_length, form.max_decoder_length)):
+    signature = signature_of(TorchModel(model, task))
+    for limit in filter(None, (signature.max_length, signature.max_decoder_length)):
         # A cached step is traced with as many new tokens as cached ones.
         shapes["sequence_length"] = min(shapes["sequence_length"], max(2, limit // 2))
     if model.config.model_type == "whisper":

@@ -11,21 +11,21 @@ from optimum.onnxruntime.modeling_seq2seq import ORTDecoderForSeq2Seq
 from transformers import PretrainedConfig
 
 from onnxkiln_workers.exporters.inputs.cases import Sampler, parity_cases
-from onnxkiln_workers.exporters.inputs.source_model import Subject
-from onnxkiln_workers.exporters.optimum.reference import reference_of
+from onnxkiln_workers.exporters.optimum.reference import answers_of
+from onnxkiln_workers.exporters.optimum.torch_model import TorchModel
 
 
-def guesses_the_cache_right(subject: Subject) -> bool:
+def guesses_the_cache_right(source: TorchModel) -> bool:
     """Against the cache that the PyTorch model itself returns; false where that cannot be seen."""
-    sampler = Sampler(subject, {"input_ids", "attention_mask"})
+    sampler = Sampler(source, {"input_ids", "attention_mask"})
     try:
-        calls = reference_of(subject, sampler.form, parity_cases(sampler)[0], sampler.names)
+        calls = answers_of(source, sampler.signature, parity_cases(sampler)[0], sampler.names)
     except MemoryError:
         raise
     except Exception:
         return False
     shapes = [found.shape for name, found in calls[-1].items() if name.startswith("present.")]
-    guess = guessed_cache(subject.config, merged=sampler.form.decoder == "cross")
+    guess = guessed_cache(source.config, merged=sampler.signature.decoder == "cross")
     return all(shape[1::2] == guess for shape in shapes)
 
 

@@ -16,13 +16,14 @@ from onnxkiln_workers.exporters.bundle.agreement import (
     Tensors,
     expect,
 )
-from onnxkiln_workers.exporters.bundle.cases import Case, Decoding
-from onnxkiln_workers.exporters.inputs.signature import Form, accepts
-from onnxkiln_workers.exporters.inputs.source_model import Subject
-from onnxkiln_workers.exporters.optimum.dummy_inputs import parts_of
+from onnxkiln_workers.exporters.bundle.cases import Case, Decoding, Output, Reference
+from onnxkiln_workers.exporters.bundle.manifest import Graph
+from onnxkiln_workers.exporters.inputs.layout import MEANINGS, PAST, PRESENT, input_names
+from onnxkiln_workers.exporters.inputs.signature import Signature
+from onnxkiln_workers.exporters.optimum.torch_model import TorchModel, as_torch
 
 # For each call of a case (the encoder or whole model, then each of the decoder's), its outputs.
-Reference = list[dict[str, Expected]]
+Answers = list[dict[str, Expected]]
 
 # Outputs with one vector for each row of the batch, and not one for each position.
 POOLED_OUTPUTS = {"sentence_embedding", "pooler_output"}
@@ -34,24 +35,49 @@ CACHE_NAMES = {
 }
 
 
-def reference_of(subject: Subject, form: Form, case: Case, names: Collection[str]) -> Reference:
-    """`names` are the graphs' inputs. Padded positions are left out."""
+def reference_of(
+    source: TorchModel, signature: Signature, case: Case, graphs: tuple[Graph, ...]
+) -> Reference:
+    """Padded positions are left out."""
+    names, calls = input_names(graphs), []
+    answers = answers_of(source, signature, case, names)
+    for label, expected in zip(_call_labels(case), answers, strict=True):
+        if case.decoding is None:
+            # PyTorch returns more than is exported. On dummy inputs, the signature lists none.
+            graph = next((g for g in graphs if case.file in (None, g.file)), None)
+            outputs = (*(signature.outputs or expected), *(graph.outputs if graph else ()))
+            calls.append((label, {n: Output((label, n), expected.get(n)) for n in outputs}))
+            continue
+        compared = {}
+        for name, answer in expected.items():
+            # A graph returns the cache that it takes. A decoder borrowed from a decoder-only model
+            # keeps that model's names, and caches no cross-attention.
+            for own in (name, name.replace(".decoder.", ".")):
+                if not own.startswith(PRESENT):
+                    compared[own] = Output((label, own), answer)
+                elif own.replace(PRESENT, PAST) in names:
+                    compared[own] = Output((case.name, "present"), answer)
+        calls.append((label, compared))
+    return Reference(case, calls)
+
+
+def answers_of(
+    source: TorchModel, signature: Signature, case: Case, names: Collection[str]
+) -> Answers:
+    """`names` are the graphs' inputs."""
     with torch.no_grad():
         if case.decoding is None:
-            run = _dummy_outputs if form.source == "dummy" else _outputs
+            outputs = (_dummy_outputs if signature.reads == "dummy" else _outputs)(source, case)
             return [
-                {
-                    name: expect(value, _real(subject, form, case, name, value))
-                    for name, value in run(subject, case).items()
-                }
+                {n: expect(v, _real(source, signature, case, n, v)) for n, v in outputs.items()}
             ]
-        if form.decoder == "causal":
-            return _continue(subject, case.decoding, "position_ids" in names)
-        return _translate(subject, form, case, case.decoding)
+        if signature.decoder == "causal":
+            return _continue(source, case.decoding, "position_ids" in names)
+        return _translate(source, signature, case, case.decoding)
 
 
 def jittered_references(
-    subject: Subject, form: Form, case: Case, names: Collection[str]
+    source: TorchModel, signature: Signature, graphs: tuple[Graph, ...], case: Case
 ) -> Iterator[Reference]:
     """The reference again, as if every layer had rounded its output differently."""
     generator = torch.Generator().manual_seed(0)
@@ -63,32 +89,45 @@ def jittered_references(
 
     for _ in range(JITTER_RUNS):
         with ExitStack() as hooks:
-            for module in subject.model.modules():
+            for module in source.model.modules():
                 if next(module.children(), None) is None:
                     hooks.enter_context(module.register_forward_hook(jitter))
-            reference = reference_of(subject, form, case, names)
+            reference = reference_of(source, signature, case, graphs)
         yield reference
 
 
-def as_torch(inputs: Tensors) -> dict[str, torch.Tensor]:
-    return {name: torch.tensor(value) for name, value in inputs.items()}
+def _call_labels(case: Case) -> Iterator[str]:
+    if case.decoding is None:
+        yield case.name
+        return
+    if case.inputs:
+        yield f"{case.name}: encoder"
+    for start, end in case.decoding.spans():
+        if start == 0:
+            yield f"{case.name}: prefill"
+        elif end - start == 1:
+            yield f"{case.name}: cached steps"
+        else:
+            yield f"{case.name}: {end - start} new tokens on the cache"
 
 
-def _outputs(subject: Subject, case: Case) -> Tensors:
+def _outputs(source: TorchModel, case: Case) -> Tensors:
     inputs = as_torch(case.inputs)
-    outputs = dict(subject.model(**inputs, **_asking(subject.model, return_dict=True)))
-    if subject.sentence_head is not None:
+    asked = {"return_dict": True} if source.accepts("return_dict") else {}
+    outputs = dict(source.model(**inputs, **asked))
+    if source.sentence_head is not None:
         hidden = outputs["last_hidden_state"]
-        outputs["sentence_embedding"] = subject.sentence_head(hidden, inputs["attention_mask"])
+        outputs["sentence_embedding"] = source.sentence_head(hidden, inputs["attention_mask"])
     return _flat(outputs)
 
 
-def _dummy_outputs(subject: Subject, case: Case) -> Tensors:
+def _dummy_outputs(source: TorchModel, case: Case) -> Tensors:
     """From the model as it is; through Optimum's patches only where they make the outputs."""
-    module, config = parts_of(subject)[case.file]
+    module, config = source.parts()[str(case.file)]
+    inputs = {case.source_names[name]: value for name, value in case.inputs.items()}
 
     def run() -> Tensors:
-        outputs = module(**as_torch(case.inputs))
+        outputs = module(**as_torch(inputs))
         if not isinstance(outputs, Mapping):
             return {}
         return _flat({config.torch_to_onnx_output_map.get(k, k): v for k, v in outputs.items()})
@@ -115,20 +154,19 @@ def _patched(module: Any, config: Any) -> Iterator[None]:
             item.use_cache = use_cache
 
 
-def _continue(subject: Subject, decoding: Decoding, with_positions: bool) -> Reference:
-    model, kept = subject.model, slice(-1 if subject.last_logits else 0, None)
+def _continue(source: TorchModel, decoding: Decoding, with_positions: bool) -> Answers:
+    model, kept = source.model, slice(-1 if source.last_logits else 0, None)
     # The model's own choice of cache may forget what lies outside a window; the export's does not.
     takes_cache = getattr(model, "_supports_cache_class", None)
     if takes_cache is None:
         takes_cache = model._supports_default_dynamic_cache()
     cache = DynamicCache() if takes_cache else None
-    reference: Reference = []
+    names = ["input_ids", "attention_mask", *["position_ids"] * with_positions]
+    names += ["cache_position"] * source.accepts("cache_position")
+    reference: Answers = []
     for start, end in decoding.spans():
-        inputs = as_torch(decoding.inputs(start, end))
-        if not with_positions:
-            del inputs["position_ids"]
-        if not accepts(model, "cache_position"):
-            del inputs["cache_position"]
+        given = decoding.inputs(start, end)
+        inputs = as_torch({name: given[MEANINGS[name]] for name in names})
         output = model(**inputs, past_key_values=cache, use_cache=True, return_dict=True)
         cache = output.past_key_values
         real = decoding.mask[:, start:end][:, kept]
@@ -137,12 +175,12 @@ def _continue(subject: Subject, decoding: Decoding, with_positions: bool) -> Ref
     return reference
 
 
-def _translate(subject: Subject, form: Form, case: Case, decoding: Decoding) -> Reference:
-    model, inputs = subject.model, as_torch(case.inputs)
+def _translate(source: TorchModel, signature: Signature, case: Case, decoding: Decoding) -> Answers:
+    model, inputs = source.model, as_torch(case.inputs)
     encoded = model.get_encoder()(**inputs, return_dict=True)
     hidden = encoded.last_hidden_state.numpy()
-    real = _real(subject, form, case, "last_hidden_state", hidden)
-    reference: Reference = [{"last_hidden_state": expect(hidden, real)}]
+    real = _real(source, signature, case, "last_hidden_state", hidden)
+    reference: Answers = [{"last_hidden_state": expect(hidden, real)}]
     mask = {name: value for name, value in inputs.items() if name == "attention_mask"}
     cache = None
     for start, end in decoding.spans():
@@ -179,22 +217,18 @@ def _cache(cache: Any, real: np.ndarray, real_source: np.ndarray | None) -> dict
 
 
 def _real(
-    subject: Subject, form: Form, case: Case, name: str, value: np.ndarray
+    source: TorchModel, signature: Signature, case: Case, name: str, value: np.ndarray
 ) -> np.ndarray | None:
     """The positions of an output that are not padding; None where it has no such axis."""
     mask = case.inputs.get("attention_mask")
-    if mask is None or name in POOLED_OUTPUTS or subject.task in POOLED_TASKS:
+    if mask is None or name in POOLED_OUTPUTS or source.task in POOLED_TASKS:
         return None
-    if value.shape[:2] == mask.shape and (form.source == "text" or value.ndim > 2):
+    if value.shape[:2] == mask.shape and (signature.reads == "text" or value.ndim > 2):
         return mask
-    if form.source == "audio":
+    if signature.reads == "audio":
         frames = value.shape[1]
         return np.arange(frames) < np.floor(frames * mask.mean(-1, keepdims=True))
     return None
-
-
-def _asking(model: Any, **settings: Any) -> dict[str, Any]:
-    return {name: value for name, value in settings.items() if accepts(model, name)}
 
 
 def _flat(outputs: Mapping[str, Any]) -> Tensors:

@@ -36,7 +36,7 @@ from onnxkiln_workers.exporters.checkpoint.repository import (
 from onnxkiln_workers.exporters.checkpoint.sentence_head import SentenceHead
 from onnxkiln_workers.exporters.checkpoint.task_choice import choose_task
 from onnxkiln_workers.exporters.checkpoint.weights import choose_weights, stage_weights
-from onnxkiln_workers.exporters.inputs.source_model import Subject
+from onnxkiln_workers.exporters.optimum.torch_model import TorchModel
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Checkpoint:
     notes: list[str]
 
     @quiet()
-    def load(self) -> Subject:
+    def load(self) -> TorchModel:
         model = load_model(
             self.source.model_id,
             self.folder,
@@ -65,7 +65,7 @@ class Checkpoint:
             head_from_embeddings=self.head_from_embeddings,
             eager=self.eager,
         )
-        return Subject(
+        return TorchModel(
             model,
             self.source.task,
             self.tokenizer,

@@ -4,18 +4,17 @@ Every snippet leaves `model`, and all but the barest leave `inputs` and either `
 `tokens`, which the verify stage compares with PyTorch's.
 """
 
-import json
 from dataclasses import replace
 
 from optimum.utils import is_transformers_version
 
 from onnxkiln_workers.contract.graphs import Provider
 from onnxkiln_workers.exporters.inputs.media import audio_inputs, has_fixed_window, image_inputs
-from onnxkiln_workers.exporters.inputs.signature import SOURCES, Form, accepts, form_of
-from onnxkiln_workers.exporters.inputs.source_model import Subject
+from onnxkiln_workers.exporters.inputs.signature import MODALITIES, Signature, signature_of
+from onnxkiln_workers.exporters.inputs.snippets import FOLDER, bare_sessions
 from onnxkiln_workers.exporters.inputs.text import token_ids, vocabulary_of
-from onnxkiln_workers.exporters.optimum.dummy_inputs import onnx_config_of
 from onnxkiln_workers.exporters.optimum.loader_cache import guesses_the_cache_right
+from onnxkiln_workers.exporters.optimum.torch_model import PLAIN_SEARCH, TorchModel
 
 NEW_TOKENS = 12
 LOADERS = {
@@ -33,16 +32,6 @@ LOADERS = {
 }
 # These are checked on dummy inputs, but Optimum's class and the model's processor can show them.
 SHOWN_WITH_A_PROCESSOR = {"audio-classification": "audio", "image-to-text": "image"}
-# One repeatable sequence of tokens, whatever the generation config asks for. Some of its searches
-# would make transformers ask to download code.
-PLAIN_SEARCH = {
-    "do_sample": False,
-    "num_return_sequences": 1,
-    "num_beam_groups": 1,
-    "diversity_penalty": 0.0,
-    "penalty_alpha": None,
-    "return_dict_in_generate": False,
-}
 # The most tokens in a snippet's own list of ids.
 MAX_IDS = 8
 # The inputs that Optimum's classes pass on to a graph.
@@ -93,72 +82,70 @@ MASK_REPAIR = [
 ]
 
 
-def needs_mask_repair(form: Form) -> bool:
-    reads_mask = form.decoder == "cross" and form.source == "text"
+def needs_mask_repair(signature: Signature) -> bool:
+    reads_mask = signature.decoder == "cross" and signature.reads == "text"
     return reads_mask and is_transformers_version("<", "4.50")
 
 
-def usage_form(subject: Subject) -> Form:
+def usage_signature(source: TorchModel) -> Signature:
     """What the snippet feeds the model, which may be more than the parity cases do."""
-    form, model = form_of(subject), subject.model
-    source = SOURCES.get(model.main_input_name)
-    if (
-        subject.processor is None
-        or not source
-        or source != SHOWN_WITH_A_PROCESSOR.get(subject.task)
-    ):
-        return form
-    if subject.task == "image-to-text":
+    signature, model = signature_of(source), source.model
+    reads = MODALITIES.get(model.main_input_name)
+    if source.processor is None or not reads or reads != SHOWN_WITH_A_PROCESSOR.get(source.task):
+        return signature
+    if source.task == "image-to-text":
         settings = model.generation_config
         # Without a first token, `generate` needs a prompt that only the model's authors know.
-        if not form.decoder or settings.decoder_start_token_id is None:
-            return form
-    return replace(form, source=source, outputs=("logits",))
+        if not signature.decoder or settings.decoder_start_token_id is None:
+            return signature
+    return replace(signature, reads=reads, outputs=("logits",))
 
 
-def loader_can_bind(subject: Subject) -> bool:
+def loader_can_bind(source: TorchModel) -> bool:
     """With IO binding, its default on CUDA, Optimum's loader must know each output's size ahead."""
-    form = usage_form(subject)
-    if not form.decoder:
-        return not (form.source == "image" and subject.task == "feature-extraction")
+    signature = usage_signature(source)
+    if not signature.decoder:
+        return not (signature.reads == "image" and source.task == "feature-extraction")
     # It gives an encoder-decoder's logits a row for every token.
-    is_cut_short = subject.last_logits and form.decoder == "cross"
-    return not is_cut_short and guesses_the_cache_right(subject)
+    is_cut_short = source.last_logits and signature.decoder == "cross"
+    return not is_cut_short and guesses_the_cache_right(source)
 
 
-def usage_snippet(subject: Subject, provider: Provider = "cpu", folder: str = ".") -> str:
-    form = usage_form(subject)
-    if form.source == "text" and not _text_fits(subject, form):
-        subject = replace(subject, tokenizer=None)
-    place = f"folder = {json.dumps(folder, ensure_ascii=False)}  # the artifact"
-    if form.source == "dummy":
-        return _bare_sessions(place, provider)
-    declared = () if form.decoder else onnx_config_of(subject).inputs
+def usage_snippet(source: TorchModel, provider: Provider = "cpu", inputs_only: bool = False) -> str:
+    """With `inputs_only`, just the part that makes `inputs`."""
+    signature = usage_signature(source)
+    if signature.reads == "text" and not _text_fits(source, signature):
+        source = replace(source, tokenizer=None)
+    if signature.reads == "dummy":
+        return bare_sessions(provider)
+    declared = () if signature.decoder else source.export_config().inputs
     # Optimum declares a decoder's inputs also for an encoder that was saved without its decoder.
-    names = {name for name in declared if accepts(subject.model, name)}
-    loader = LOADERS[subject.task]
-    if form.source == "audio" and form.decoder:
+    names = {name for name in declared if source.accepts(name)}
+    loader = LOADERS[source.task]
+    if signature.reads == "audio" and signature.decoder:
         loader = "ORTModelForSpeechSeq2Seq"
     on = ', provider="CUDAExecutionProvider"' if provider == "cuda" else ""
-    if on and not loader_can_bind(subject):
+    if on and not loader_can_bind(source):
         on += ", use_io_binding=False"
-    setup = [place, f"model = {loader}.from_pretrained(folder{on})"]
+    setup = [FOLDER] if inputs_only else [FOLDER, f"model = {loader}.from_pretrained(folder{on})"]
     classes = []
-    worded = form.source == "text" or form.decoder or subject.task in WORDED_RESULTS
-    if worded and subject.tokenizer is not None:
+    worded = signature.reads == "text" or signature.decoder or source.task in WORDED_RESULTS
+    if worded and source.tokenizer is not None:
         classes.append("AutoTokenizer")
         setup.append("tokenizer = AutoTokenizer.from_pretrained(folder)")
-    if subject.processor is not None and form.source != "text":
-        classes.append("AutoImageProcessor" if form.source == "image" else "AutoFeatureExtractor")
+    if source.processor is not None and signature.reads != "text":
+        classes.append(
+            "AutoImageProcessor" if signature.reads == "image" else "AutoFeatureExtractor"
+        )
         setup.append(f"processor = {classes[-1]}.from_pretrained(folder)")
 
-    if needs_mask_repair(form):
+    if needs_mask_repair(signature):
         setup += MASK_REPAIR
 
-    body = _inputs(subject, form, names)
-    if provider == "cuda" and form.decoder:
+    body = _inputs(source, signature, names)
+    if provider == "cuda" and signature.decoder:
         body.append('inputs = {name: value.to("cuda") for name, value in inputs.items()}')
-    body += _call(subject, form, names)
+    body += [] if inputs_only else _call(source, signature, names)
     code = "\n".join(body)
     imports = [
         *(["import numpy as np"] if "np." in code else []),
@@ -170,39 +157,43 @@ def usage_snippet(subject: Subject, provider: Provider = "cpu", folder: str = ".
     return "\n\n".join("\n".join(lines) for lines in (imports, setup, body)) + "\n"
 
 
-def _text_fits(subject: Subject, form: Form) -> bool:
+def _text_fits(source: TorchModel, signature: Signature) -> bool:
     """Whether the tokenizer turns the snippet's sentence into ids that the model can take."""
-    causal = form.decoder == "causal"
-    ids = token_ids(subject, "decoder" if causal else "encoder", TEXTS.get(subject.task, TEXT))
-    needed = len(ids) + (_new_tokens(form) if causal else 0)
-    return bool(ids) and needed <= (form.max_length or needed)
+    causal = signature.decoder == "causal"
+    ids = token_ids(source, "decoder" if causal else "encoder", TEXTS.get(source.task, TEXT))
+    needed = len(ids) + (_new_tokens(signature) if causal else 0)
+    return bool(ids) and needed <= (signature.max_length or needed)
 
 
-def _new_tokens(form: Form) -> int:
-    if form.max_decoder_length is None:
+def _new_tokens(signature: Signature) -> int:
+    if signature.max_decoder_length is None:
         return NEW_TOKENS
-    return max(1, min(NEW_TOKENS, form.max_decoder_length - MAX_IDS))
+    return max(1, min(NEW_TOKENS, signature.max_decoder_length - MAX_IDS))
 
 
-def _inputs(subject: Subject, form: Form, names: set[str]) -> list[str]:
-    if form.source == "text":
-        return _text_inputs(subject, form, names)
-    main = subject.model.main_input_name
-    if subject.processor is None or getattr(subject.config, "num_channels", 3) != 3:
-        image = form.source == "image"
-        sample = image_inputs(subject, 1) if image else audio_inputs(subject, [1], ())
+def _inputs(source: TorchModel, signature: Signature, names: set[str]) -> list[str]:
+    if signature.reads == "text":
+        return _text_inputs(source, signature, names)
+    main = source.model.main_input_name
+    if source.processor is None or getattr(source.config, "num_channels", 3) != 3:
+        image = signature.reads == "image"
+        sample = image_inputs(source, 1) if image else audio_inputs(source, [1], ())
         lines = [f'inputs = {{"{main}": torch.randn{sample[main].shape}}}  # your prepared input']
-        if not image and ("attention_mask" in names or (form.decoder and main == "input_values")):
+        if not image and (
+            "attention_mask" in names or (signature.decoder and main == "input_values")
+        ):
             lines.append(f'inputs["attention_mask"] = torch.ones_like(inputs["{main}"]).long()')
         return lines
-    if form.source == "image":
+    if signature.reads == "image":
         return [
             'image = Image.radial_gradient("L").convert("RGB")  # or Image.open("photo.jpg")',
             'inputs = processor(images=image, return_tensors="pt")',
         ]
-    masked = "attention_mask" in names or (form.decoder and not has_fixed_window(subject.processor))
+    masked = "attention_mask" in names or (
+        signature.decoder and not has_fixed_window(source.processor)
+    )
     mask = ", return_attention_mask=True" if masked else ""
-    if not masked and not form.decoder:
+    if not masked and not signature.decoder:
         mask = ", return_attention_mask=False"
     return [
         "rate = processor.sampling_rate",
@@ -211,20 +202,22 @@ def _inputs(subject: Subject, form: Form, names: set[str]) -> list[str]:
     ]
 
 
-def _text_inputs(subject: Subject, form: Form, names: set[str]) -> list[str]:
-    tokenizer = subject.tokenizer
+def _text_inputs(source: TorchModel, signature: Signature, names: set[str]) -> list[str]:
+    tokenizer = source.tokenizer
     if tokenizer is None:
-        vocabulary = vocabulary_of(subject, "decoder" if form.decoder == "causal" else "encoder")
+        vocabulary = vocabulary_of(
+            source, "decoder" if signature.decoder == "causal" else "encoder"
+        )
         ids = [int(i) for i in (*vocabulary.prefix, *vocabulary.stream[:5], *vocabulary.suffix)]
-        ids = ids[-min(MAX_IDS, form.max_length or MAX_IDS) :]
+        ids = ids[-min(MAX_IDS, signature.max_length or MAX_IDS) :]
         lines = [
             f"ids = torch.tensor([{ids}])  # from your tokenizer",
             'inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}',
         ]
         has_types = False
     else:
-        text = TEXTS.get(subject.task, TEXT)
-        if subject.task == "fill-mask" and tokenizer.mask_token is None:
+        text = TEXTS.get(source.task, TEXT)
+        if source.task == "fill-mask" and tokenizer.mask_token is None:
             text = TEXT
         has_types = "token_type_ids" in tokenizer.model_input_names
         unwanted = has_types and "token_type_ids" not in names
@@ -243,51 +236,33 @@ def _text_inputs(subject: Subject, form: Form, names: set[str]) -> list[str]:
     return lines
 
 
-def _call(subject: Subject, form: Form, names: set[str]) -> list[str]:
-    worded = subject.tokenizer is not None
-    if form.decoder:
+def _call(source: TorchModel, signature: Signature, names: set[str]) -> list[str]:
+    worded = source.tokenizer is not None
+    if signature.decoder:
         shown = "tokenizer.decode(tokens[0], skip_special_tokens=True)" if worded else "tokens[0]"
-        own = subject.model.generation_config
+        own = source.model.generation_config
         plain = "".join(
             f", {name}={value}"
             for name, value in PLAIN_SEARCH.items()
             if getattr(own, name, None) not in (None, value)
         )
         return [
-            f"tokens = model.generate(**inputs, max_new_tokens={_new_tokens(form)}{plain})",
+            f"tokens = model.generate(**inputs, max_new_tokens={_new_tokens(signature)}{plain})",
             f"print({shown})",
         ]
 
-    passed_on = LOADER_INPUTS | (
-        {"position_ids"} if subject.task == "feature-extraction" else set()
-    )
-    if form.source == "audio" and subject.task != "feature-extraction":
+    passed_on = LOADER_INPUTS | ({"position_ids"} if source.task == "feature-extraction" else set())
+    if signature.reads == "audio" and source.task != "feature-extraction":
         passed_on -= {"attention_mask"}
-    if subject.sentence_head is not None or not names <= passed_on:
+    if source.sentence_head is not None or not names <= passed_on:
         # Optimum's class would drop an input, or the sentence embedding.
-        shown = form.outputs[-1]
+        shown = signature.outputs[-1]
         return [
             "feed = {name: inputs[name].numpy() for name in model.input_names}",
             "outputs = dict(zip(model.output_names, model.session.run(None, feed)))",
             f'print(outputs["{shown}"].shape)',
         ]
-    if subject.task == "fill-mask":
-        worded = worded and subject.tokenizer.mask_token is not None  # type: ignore[union-attr]
-    result = WORDED_RESULTS.get(subject.task) if worded else None
-    return ["outputs = model(**inputs)", *(result or RESULTS[subject.task])]
-
-
-def _bare_sessions(place: str, provider: Provider) -> str:
-    name = "CUDAExecutionProvider" if provider == "cuda" else "CPUExecutionProvider"
-    if provider == "cuda":
-        place = f"onnxruntime.preload_dlls()  # CUDA and cuDNN, if pip installed them\n{place}"
-    return f"""from pathlib import Path
-
-import onnxruntime
-
-{place}
-for path in sorted(Path(folder).glob("*.onnx")):
-    model = onnxruntime.InferenceSession(path, providers=["{name}"])
-    print(path.name, {{item.name: item.shape for item in model.get_inputs()}})
-# Then: model.run(None, {{name: array, ...}})
-"""
+    if source.task == "fill-mask":
+        worded = worded and source.tokenizer.mask_token is not None
+    result = WORDED_RESULTS.get(source.task) if worded else None
+    return ["outputs = model(**inputs)", *(result or RESULTS[source.task])]

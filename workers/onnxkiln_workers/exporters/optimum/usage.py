@@ -1,7 +1,7 @@
-"""Use a packaged folder as its model card says, and compare what comes out with PyTorch."""
+"""Use a build as its model card says. What PyTorch gives for the same is kept at the export."""
 
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from copy import copy, deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,225 +9,204 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import LogitsProcessorList
 
 from onnxkiln_workers.contract.errors import one_line
 from onnxkiln_workers.contract.graphs import Provider
-from onnxkiln_workers.contract.measurements import Parity, ParityCase
+from onnxkiln_workers.contract.measurements import ParityCase
 from onnxkiln_workers.exporters.bundle.agreement import (
-    BOUND,
     MAX_BOUND,
+    TF32_BOUND,
+    UNJUDGED,
     Finding,
     Tensors,
-    bound_for,
     compare,
-    distance,
     expect,
-    is_near_miss,
     judge,
-    widening_note,
 )
-from onnxkiln_workers.exporters.bundle.cases import Case
+from onnxkiln_workers.exporters.bundle.cases import Case, Reference
+from onnxkiln_workers.exporters.bundle.folder import SNIPPET_CASE, Bundle
+from onnxkiln_workers.exporters.bundle.manifest import Graph
 from onnxkiln_workers.exporters.bundle.masks import mask_of
+from onnxkiln_workers.exporters.bundle.orders import Usage
+from onnxkiln_workers.exporters.bundle.stored import Array
 from onnxkiln_workers.exporters.inputs.cases import Sampler
-from onnxkiln_workers.exporters.inputs.signature import Form
-from onnxkiln_workers.exporters.inputs.source_model import Subject
+from onnxkiln_workers.exporters.inputs.layout import input_names
+from onnxkiln_workers.exporters.inputs.snippets import SNIPPET, run_snippet
 from onnxkiln_workers.exporters.inputs.text import PROSE
-from onnxkiln_workers.exporters.optimum.reference import as_torch, jittered_references, reference_of
+from onnxkiln_workers.exporters.optimum.reference import reference_of
 from onnxkiln_workers.exporters.optimum.snippet import (
     MASK_REPAIR,
-    PLAIN_SEARCH,
     needs_mask_repair,
-    usage_form,
+    usage_signature,
     usage_snippet,
 )
-from onnxkiln_workers.pipeline.runtime.sessions import within_the_cpu_limit
-from onnxkiln_workers.pipeline.verify.soundness import UNJUDGED, soundness
+from onnxkiln_workers.exporters.optimum.torch_model import TorchModel, generate, seeded
+from onnxkiln_workers.pipeline.runtime.progress import counted
 
-SNIPPET = "the model card's snippet"
 PROMPT_LENGTHS = (19, 6, 11)
 NEW_TOKENS = 8
 SEARCHES = {"generate, greedy": 1, "generate, 3 beams": 3}
-# The snippet's one short input may give a lone score near zero; scores live on a scale of 1.
-USUAL_PEAK = 1.0
-# A user's CUDA session multiplies in TF32, with 10 bits of mantissa. `verify` turns that off.
-TF32_BOUND = 2e-2
+_PLAN = "usage-plan"
 
 
-@dataclass
+@dataclass(frozen=True)
 class Search:
     """One run of `generate`: the scores that it chose from at each step, and what it chose."""
 
-    scores: list[torch.Tensor] = field(default_factory=list)
-    tokens: torch.Tensor | None = None
+    inputs: Tensors
+    settings: dict[str, Any]
+    scores: list[Array]
+    tokens: Array
 
-    def record(self, _: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        self.scores.append(scores.clone())
+
+@dataclass
+class _Plan:
+    token_ids: list[int] | None = None
+    searches: dict[str, Search] = field(default_factory=dict)
+
+
+@contextmanager
+def if_pytorch_takes(what: str, notes: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:
+        notes.append(
+            f"The {what} was left out, because the PyTorch model does not take it "
+            f"({one_line(error)})."
+        )
+
+
+def prepare_usage(source: TorchModel, graphs: tuple[Graph, ...], bundle: Bundle) -> list[str]:
+    """Returns notes."""
+    signature, plan, notes = usage_signature(source), _Plan(), list[str]()
+    if signature.reads == "text" and source.tokenizer is not None:
+        with suppress(Exception):  # It takes no plain text, and so the snippet has no tokenizer.
+            plan.token_ids = _token_ids(deepcopy(source.tokenizer))
+    if signature.reads != "dummy" and signature.decoder:
+        plan.searches = _searches(source, graphs, notes)
+    elif signature.reads != "dummy":
+        with seeded(0):
+            _, names = run_snippet(usage_snippet(source, inputs_only=True), bundle.files)
+        if names:  # Otherwise the whole snippet will fail too, and say why.
+            case = Case(SNIPPET, {name: value.numpy() for name, value in names["inputs"].items()})
+            with if_pytorch_takes("snippet's case", notes):
+                bundle.write(SNIPPET_CASE, reference_of(source, signature, case, ()), Reference)
+    bundle.write(_PLAN, plan, _Plan)
+    return notes
+
+
+def use_folder(bundle: Bundle, folder: Path, provider: Provider, exact: bool) -> Usage:
+    """Unless `exact`, the tokens may differ from PyTorch's."""
+    plan = bundle.read(_PLAN, _Plan)
+    with seeded(0):
+        line, names = run_snippet(bundle.manifest.snippet, folder)
+    lines, outputs = [line], None
+    if plan.token_ids is not None and "tokenizer" in names:
+        same = _token_ids(names["tokenizer"]) == plan.token_ids
+        finding = Finding(0.0) if same else Finding(None, "the packaged tokenizer's differ")
+        lines.append(judge(SNIPPET, "token ids", [finding]))
+    if "outputs" in names and not bundle.has(SNIPPET_CASE):
+        lines.append(judge(SNIPPET, "outputs", [Finding(None, "PyTorch does not take its inputs")]))
+    elif "outputs" in names:
+        outputs = {n: torch.as_tensor(v).cpu().numpy() for n, v in names["outputs"].items()}
+    if "tokens" in names:
+        # Only a tie is judged by this. The parity cases hold the logits to the model's own noise.
+        bound = TF32_BOUND if provider == "cuda" else MAX_BOUND
+        for name in counted(plan.searches, "search"):
+            lines.append(_generates(names["model"], name, plan.searches[name], bound, exact))
+    return Usage(lines, outputs)
+
+
+def _searches(source: TorchModel, graphs: tuple[Graph, ...], notes: list[str]) -> dict[str, Search]:
+    sampler, model = Sampler(source, input_names(graphs[:1]) & {"attention_mask"}), source.model
+    if needs_mask_repair(usage_signature(source)):
+        model = copy(model)  # shares the weights
+        exec("\n".join(MASK_REPAIR), {"model": model})
+        notes.append(
+            "`generate` in transformers 4.49 drops an encoder's attention mask. The usage "
+            "snippet restores it, and so did the comparison with PyTorch."
+        )
+    inputs, pad, searches = _prompts(sampler), sampler.decoder_vocabulary.pad, {}
+    for name in counted(SEARCHES, "search"):
+        # Everything else comes from each side's own generation config, which is thereby checked.
+        settings = source.search_settings(
+            pad, num_beams=SEARCHES[name], max_new_tokens=NEW_TOKENS, min_new_tokens=NEW_TOKENS
+        )
+        with if_pytorch_takes(f"check '{name}'", notes):
+            searches[name] = _search(model, inputs, settings)
+    return searches
+
+
+def _search(model: Any, inputs: Tensors, settings: dict[str, Any]) -> Search:
+    steps = []
+
+    def record(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        steps.append(scores.cpu().numpy().copy())
         return scores
 
-
-class UsageCheck:
-    def __init__(self, subject: Subject, provider: Provider) -> None:
-        self._subject = subject
-        self._provider = provider
-        self._bound = TF32_BOUND if provider == "cuda" else BOUND
-        self._searches: dict[int, Search] = {}
-        self.notes: list[str] = []
-
-    def run(self, folder: Path, exact: bool = True) -> Parity:
-        """Unless `exact`, the results need only be sound, and may differ from PyTorch's."""
-        with warnings.catch_warnings(action="ignore"), within_the_cpu_limit():
-            return Parity.of(self._cases(folder, exact))
-
-    def _cases(self, folder: Path, exact: bool) -> Iterator[ParityCase]:
-        subject, form = self._subject, usage_form(self._subject)
-        names: dict[str, Any] = {"print": lambda *_: None}
-        try:
-            exec(usage_snippet(subject, self._provider, str(folder)), names)
-        except MemoryError:
-            raise
-        except Exception as error:
-            cause = one_line(error).replace(str(folder), ".")
-            yield judge(SNIPPET, "the run", [Finding(None, cause)])
-            return
-        yield judge(SNIPPET, "the run", [Finding(0.0)])
-        if form.source == "text" and "tokenizer" in names:
-            yield judge(SNIPPET, "token ids", [_same_ids(subject.tokenizer, names["tokenizer"])])
-        if "outputs" in names:
-            yield from self._outputs(form, names["inputs"], names["outputs"], exact)
-        if "tokens" in names:
-            yield from self._generation(form, names["model"], exact)
-
-    def _outputs(self, form: Form, inputs: Any, outputs: Any, exact: bool) -> Iterator[ParityCase]:
-        case = Case(SNIPPET, {name: value.numpy() for name, value in inputs.items()})
-        (expected,) = reference_of(self._subject, form, case, case.inputs)
-        for name in form.outputs:
-            if name in outputs:
-                actual = torch.as_tensor(outputs[name]).cpu().numpy()
-                want = expected[name]
-                finding = compare(actual, want, USUAL_PEAK) if exact else soundness(actual, want)
-            else:
-                finding = Finding(None, "the graph lacks this output")
-            line = judge(SNIPPET, name, [finding], self._bound)
-            if is_near_miss(line):
-                others = jittered_references(self._subject, form, case, case.inputs)
-                noise = [distance(other[0][name], expected[name], USUAL_PEAK) for other in others]
-                line = judge(SNIPPET, name, [finding], bound_for(noise))
-                self.notes += widening_note([line])
-            yield line
-
-    def _generation(self, form: Form, model: Any, exact: bool) -> Iterator[ParityCase]:
-        encoder = getattr(model, "encoder", model)
-        sampler = Sampler(self._subject, set(encoder.input_names) & {"attention_mask"})
-        inputs = _prompts(sampler)
-        original = self._subject.model
-        # Only a tie is judged by this. `verify` holds the logits to the model's own noise.
-        bound = max(self._bound, MAX_BOUND)
-        if needs_mask_repair(form):
-            original = copy(original)  # shares the weights
-            exec("\n".join(MASK_REPAIR), {"model": original})
-            self.notes.append(
-                "`generate` in transformers 4.49 drops an encoder's attention mask. The usage "
-                "snippet restores it, and so did the comparison with PyTorch."
-            )
-        for name, beams in SEARCHES.items():
-            settings = {"num_beams": beams} | _settings(sampler)
-            if beams not in self._searches:
-                search = Search()
-                try:
-                    search.tokens = _generate(original, inputs, settings, search.record)
-                except MemoryError:
-                    raise
-                except Exception as error:
-                    self.notes.append(
-                        f"The check '{name}' was left out, because the PyTorch model does not "
-                        f"take it ({one_line(error)})."
-                    )
-                    continue
-                self._searches[beams] = search
-            try:
-                if exact:
-                    finding = same_tokens(model, inputs, settings, self._searches[beams], bound)
-                else:
-                    finding = _generates(model, inputs, settings, self._searches[beams])
-            except MemoryError:
-                raise
-            except Exception as error:
-                finding = Finding(None, one_line(error))
-            yield judge(name, "tokens", [finding], bound)
+    return Search(inputs, settings, steps, generate(model, inputs, settings, record))
 
 
-def same_tokens(
-    model: Any, inputs: Tensors, settings: dict[str, Any], reference: Search, bound: float
-) -> Finding:
-    """Whether `model` generates the reference's tokens, but for ties within rounding.
+def _generates(model: Any, name: str, wanted: Search, bound: float, exact: bool) -> ParityCase:
+    try:
+        found = _search(model, wanted.inputs, wanted.settings)
+        if not exact:
+            finding = _soundness(found, wanted)
+        elif np.array_equal(found.tokens, wanted.tokens):
+            finding = Finding(0.0)
+        else:
+            finding = _explain_by_a_tie(model, wanted, bound)
+    except MemoryError:
+        raise
+    except Exception as error:
+        finding = Finding(None, one_line(error))
+    return judge(name, "tokens", [finding], bound)
 
-    When the tokens differ, it generates again and is steered: at each step its scores are compared
-    with the reference's, then replaced by them. If every step agrees, only a tie split the two.
-    """
-    if torch.equal(_generate(model, inputs, settings), reference.tokens):
-        return Finding(0.0)
+
+def _explain_by_a_tie(model: Any, wanted: Search, bound: float) -> Finding:
+    """Generate again, steered: at each step the scores are compared with PyTorch's, then replaced
+    by them. If every step agrees, only a tie split the two."""
     findings: list[Finding] = []
 
     def steer(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        if len(findings) == len(reference.scores):
+        if len(findings) == len(wanted.scores):
             return scores
-        theirs = reference.scores[len(findings)]
-        findings.append(compare(scores.cpu().numpy(), expect(theirs.numpy())))
-        return theirs.to(scores.device, copy=True) if theirs.shape == scores.shape else scores
+        theirs = wanted.scores[len(findings)]
+        findings.append(compare(scores.cpu().numpy(), expect(theirs)))
+        return scores.new_tensor(theirs) if theirs.shape == scores.shape else scores
 
-    steered = _generate(model, inputs, settings, steer)
+    steered = generate(model, wanted.inputs, wanted.settings, steer)
     worst = max((np.inf if f.error is None else f.error for f in findings), default=np.inf)
-    if worst <= bound and torch.equal(steered, reference.tokens):
+    if worst <= bound and np.array_equal(steered, wanted.tokens):
         return Finding(worst, "A near-tie changed a token; the scores agree at every step.")
     return Finding(None, "they are not PyTorch's, and no tie explains it")
 
 
-def _generates(model: Any, inputs: Tensors, settings: dict[str, Any], reference: Search) -> Finding:
-    search = Search()
-    tokens = _generate(model, inputs, settings, search.record)
-    assert reference.tokens is not None
+def _soundness(found: Search, wanted: Search) -> Finding:
     # Minus infinity is how `generate` forbids a token.
-    if any(scores.isnan().any() or scores.isposinf().any() for scores in search.scores):
+    if not all((scores < np.inf).all() for scores in found.scores):
         return Finding(None, "their scores overflow")
-    if tokens.shape != reference.tokens.shape:
-        shapes = tuple(tokens.shape), tuple(reference.tokens.shape)
-        return Finding(None, "their shape is {}, not {}".format(*shapes))
+    if found.tokens.shape != wanted.tokens.shape:
+        return Finding(None, f"their shape is {found.tokens.shape}, not {wanted.tokens.shape}")
     return UNJUDGED
-
-
-def _generate(
-    model: Any, inputs: Tensors, settings: dict[str, Any], on_scores: Callable | None = None
-) -> torch.Tensor:
-    tensors = {name: value.to(model.device) for name, value in as_torch(inputs).items()}
-    processors = LogitsProcessorList([on_scores] if on_scores else [])
-    with torch.no_grad():
-        return model.generate(**tensors, **settings, logits_processor=processors).cpu()
 
 
 def _prompts(sampler: Sampler) -> Tensors:
     """A padded batch."""
-    form = sampler.form
-    if form.source == "audio":
+    signature = sampler.signature
+    if signature.reads == "audio":
         return sampler.clips(2.2, 0.9)
-    if form.source != "text":
+    if signature.reads != "text":
         return sampler.media(2, seconds=0)
-    room = (form.max_length or np.inf) - NEW_TOKENS * (form.decoder == "causal")
+    room = (signature.max_length or np.inf) - NEW_TOKENS * (signature.decoder == "causal")
     lengths = [int(max(1, min(length, room))) for length in PROMPT_LENGTHS]
-    if form.decoder == "cross":
+    if signature.decoder == "cross":
         return sampler.text(mask_of(lengths))
     mask = mask_of(lengths, "left")
     return {"input_ids": sampler.decoder_vocabulary.fill(mask), "attention_mask": mask}
 
 
-def _settings(sampler: Sampler) -> dict[str, Any]:
-    """Everything else comes from each side's own generation config, which is thereby checked."""
-    settings = PLAIN_SEARCH | {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS}
-    if sampler.subject.model.generation_config.pad_token_id is None:
-        settings["pad_token_id"] = sampler.decoder_vocabulary.pad
-    return settings
-
-
-def _same_ids(source: Any, packaged: Any) -> Finding:
-    ids = [t(PROSE, verbose=False)["input_ids"] for t in (deepcopy(source), packaged)]
-    return Finding(0.0) if ids[0] == ids[1] else Finding(None, "the packaged tokenizer's differ")
+def _token_ids(tokenizer: Any) -> list[int]:
+    return tokenizer(PROSE, verbose=False)["input_ids"]

@@ -26,7 +26,7 @@ _GUARD = 'read _; kill -s KILL -- "-$1"; sleep 1; rm -rf -- "$2"'
 _POLL_SECONDS = 0.25
 _LOG_NAME = "child.log"
 _LOG_TAIL_BYTES = 8192
-_PROBE = (sys.executable, "-P", "-m", "onnxkiln_workers.pipeline.abilities")
+_PROBE = (sys.executable, "-P", "-m", "onnxkiln_workers.exporters.abilities")
 # Loading CUDA's libraries from a cold disk is slow, but a driver may also hang.
 _PROBE_SECONDS = 120
 

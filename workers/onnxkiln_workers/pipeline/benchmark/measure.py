@@ -1,18 +1,15 @@
-"""The benchmark stage: the artifact against the plain export, on a quiet host."""
+"""Time a build against the bundle's plain graphs, on a quiet host."""
 
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError, one_line
-from onnxkiln_workers.contract.graphs import Provider
 from onnxkiln_workers.contract.measurements import Benchmark, Footprint, WorkloadResult
 from onnxkiln_workers.contract.progress import Emit, Log
-from onnxkiln_workers.contract.request import Workload
-from onnxkiln_workers.exporters.inputs.cases import Sampler
-from onnxkiln_workers.exporters.inputs.source_model import Subject
-from onnxkiln_workers.exporters.inputs.workloads import Load, load_of
-from onnxkiln_workers.exporters.onnx_source.onnx_file import read_model
+from onnxkiln_workers.exporters.bundle.cases import Load
+from onnxkiln_workers.exporters.bundle.folder import Bundle
+from onnxkiln_workers.exporters.bundle.manifest import Graph
 from onnxkiln_workers.passes.run import count_operators
 from onnxkiln_workers.pipeline.benchmark.timing import (
     CONFIDENCE,
@@ -22,10 +19,12 @@ from onnxkiln_workers.pipeline.benchmark.timing import (
     timing_of,
 )
 from onnxkiln_workers.pipeline.runtime.binding import repeatable
+from onnxkiln_workers.pipeline.runtime.graph_files import data_file, load_graph
 from onnxkiln_workers.pipeline.runtime.host_lock import heavy_work, quiet_host
-from onnxkiln_workers.pipeline.runtime.machine import cpu_limit
-from onnxkiln_workers.pipeline.runtime.runner import ExportedModel, graph_files
-from onnxkiln_workers.pipeline.runtime.sessions import require_provider
+from onnxkiln_workers.pipeline.runtime.machine import cpu_limit, release_free_memory
+from onnxkiln_workers.pipeline.runtime.progress import doing
+from onnxkiln_workers.pipeline.runtime.runner import GraphRunner
+from onnxkiln_workers.targets import Target
 
 # The time spent measuring grows with the model's size, between these limits. A fast workload has
 # its runs sooner, and a very slow one overruns.
@@ -35,45 +34,34 @@ MIN_SECONDS, MAX_SECONDS, SECONDS_PER_MB = 2.0, 20.0, 0.5
 LOAD_ORDERS = ((0, 1), (1, 0))
 
 
-def benchmark(
-    subject: Subject,
-    baseline: Path,
-    optimized: Path,
-    workloads: Sequence[Workload],
-    provider: Provider,
-    emit: Emit,
-) -> Benchmark:
-    """`baseline` and `optimized` are folders in Optimum's layout."""
-    require_provider(provider)
-    folders = (baseline, optimized)
+def benchmark(bundle: Bundle, folder: Path, target: Target, emit: Emit) -> Benchmark:
+    graphs, loads, folders = bundle.manifest.graphs, bundle.loads(), (bundle.plain, folder)
     with heavy_work(emit):
         # Reading the files also puts both into the page cache, before their loading is timed.
-        sizes, nodes = zip(*(_size_and_nodes(folder) for folder in folders), strict=True)
+        sizes, nodes = zip(*(_size_and_nodes(side, graphs) for side in folders), strict=True)
     budget = min(max(MIN_SECONDS, SECONDS_PER_MB * sizes[0] / 1e6), MAX_SECONDS)
-    seconds = budget / len(workloads) / len(LOAD_ORDERS)
-
+    seconds = budget / len(loads) / len(LOAD_ORDERS)
     load_ms: tuple[list[float], ...] = ([], [])
-    loads: list[Load] = []
     rounds: dict[int, Rounds] = {}
 
-    def sit(order: Sequence[int]) -> None:
-        models = {}
+    def measure_in_load_order(order: Sequence[int], done: int) -> None:
+        runners = {}
         for side in order:
+            doing("loading the graphs")
+            release_free_memory()
             start = time.perf_counter()
-            models[side] = ExportedModel(folders[side], provider, timed=True)
+            runners[side] = GraphRunner(folders[side], graphs, target, timed=True)
             load_ms[side].append(1000 * (time.perf_counter() - start))
-        if not loads:
-            sampler = Sampler(subject, models[0].input_names)
-            loads.extend(load_of(sampler, workload) for workload in workloads)
-        for index, (workload, load) in enumerate(zip(workloads, loads, strict=True)):
-            runs = {side: _replay(models[side], load, workload) for side in order}
+        release_free_memory()
+        for index, load in enumerate(loads):
+            doing("timing", done + index + 1, len(loads) * len(LOAD_ORDERS))
+            runs = {side: _replay(runners[side], load) for side in order}
             rounds[index] = interleave(runs[0], runs[1], seconds, rounds.get(index))
 
     with quiet_host(emit):
-        for order in LOAD_ORDERS:
-            sit(order)
-
-    results = list(map(_result, workloads, loads, rounds.values()))
+        for turn, order in enumerate(LOAD_ORDERS):
+            measure_in_load_order(order, turn * len(loads))
+    results = list(map(_result, loads, rounds.values()))
     for result in results:
         emit(Log(message=_summary(result)))
     before, after = (
@@ -81,7 +69,7 @@ def benchmark(
         for side in (0, 1)
     )
     return Benchmark(
-        provider=provider,
+        provider=target.provider,
         threads=cpu_limit(),
         confidence=CONFIDENCE,
         workloads=results,
@@ -91,14 +79,14 @@ def benchmark(
     )
 
 
-def _replay(model: ExportedModel, load: Load, workload: Workload) -> Callable[[], None]:
+def _replay(runner: GraphRunner, load: Load) -> Callable[[], None]:
     """Run the workload once, and return a function that repeats the calls to be timed."""
     try:
-        calls = [(call.session, call.feed) for case in load.cases for call in model.run(case)]
+        calls = [(call.session, call.feed) for case in load.cases for call in runner.run(case)]
     except Exception as error:
         raise KilnError(
             ErrorCode.INVALID_WORKLOAD,
-            f"The model cannot run the workload {workload.name!r} ({one_line(error)}). "
+            f"The model cannot run the workload {load.workload.name!r} ({one_line(error)}). "
             "Ask for a workload with fewer or shorter rows.",
         ) from error
     timed = [repeatable(*call) for call in (calls[-1:] if load.last_call_only else calls)]
@@ -110,9 +98,9 @@ def _replay(model: ExportedModel, load: Load, workload: Workload) -> Callable[[]
     return run
 
 
-def _result(workload: Workload, load: Load, rounds: Rounds) -> WorkloadResult:
+def _result(load: Load, rounds: Rounds) -> WorkloadResult:
     return WorkloadResult(
-        workload=workload,
+        workload=load.workload,
         throughput_unit=load.unit,
         baseline=timing_of(rounds.baseline, load.items),
         optimized=timing_of(rounds.optimized, load.items),
@@ -130,10 +118,8 @@ def _summary(result: WorkloadResult) -> str:
     )
 
 
-def _size_and_nodes(folder: Path) -> tuple[int, int]:
-    files, nodes = set(), 0
-    for path in graph_files(folder):
-        model, data = read_model(path)
-        files |= {path, *data}
-        nodes += sum(count_operators(model).values())
-    return sum(path.stat().st_size for path in files), nodes
+def _size_and_nodes(folder: Path, graphs: Sequence[Graph]) -> tuple[int, int]:
+    paths = [folder / graph.file for graph in graphs]
+    nodes = sum(sum(count_operators(load_graph(path)).values()) for path in paths)
+    files = (file for path in paths for file in (path, data_file(path)) if file.exists())
+    return sum(file.stat().st_size for file in files), nodes

@@ -12,41 +12,32 @@ A merged decoder does not read its cache in the first step, and needs no Reshape
 
 import numpy as np
 import onnx_ir as ir
-from transformers import PretrainedConfig
 
-from onnxkiln_workers.exporters.checkpoint.quiet import quiet
-from onnxkiln_workers.exporters.optimum.loader_cache import guessed_cache
+from onnxkiln_workers.exporters.bundle.manifest import Graph
 
 
-def accept_the_loaders_cache(model: ir.Model, config: PretrainedConfig) -> bool:
+def accept_the_loaders_cache(model: ir.Model, graph: Graph) -> bool:
     """Rewrite `model` where the guess is wrong, and say whether it was."""
-    graph = model.graph
-    caches = {
-        value: (value.shape[1], value.shape[3])
-        for value in graph.inputs
-        if str(value.name).startswith("past_key_values.") and value.shape and len(value.shape) == 4
-    }
-    if not caches:
-        return False
-    merged = any(value.name == "use_cache_branch" for value in graph.inputs)
-    with quiet():
-        guess = guessed_cache(config, merged)
     wrong = {
-        value: (heads, size)
-        for value, (heads, size) in caches.items()
-        if isinstance(heads, int) and isinstance(size, int) and guess not in (None, (heads, size))
+        each.name: each.dims[1::2]
+        for each in graph.inputs
+        if each.is_cache
+        and len(each.dims) == 4
+        and all(isinstance(size, int) for size in each.dims[1::2])
+        and graph.loader_cache not in (None, each.dims[1::2])
     }
-    for value, (heads, size) in wrong.items():
+    for value in (value for value in model.graph.inputs if value.name in wrong):
         assert value.shape is not None
-        if not merged:
-            _reshape_on_entry(graph, value, heads, size)
+        if not any(each.meaning == "flag" for each in graph.inputs):
+            _reshape_on_entry(model.graph, value, *wrong[str(value.name)])
         # Keys and values get names of their own: a name promises that two sizes are equal.
         kind = str(value.name).rpartition(".")[2]
         value.shape = ir.Shape([value.shape[0], "cache_heads", value.shape[2], f"{kind}_size"])
     return bool(wrong)
 
 
-def _reshape_on_entry(graph: ir.Graph, cache: ir.Value, heads: int, size: int) -> None:
+def _reshape_on_entry(graph: ir.Graph, cache: ir.Value, *sizes: object) -> None:
+    heads, size = sizes
     readers = list(cache.uses())
     target = ir.tensor(np.array([0, heads, 0, size], dtype=np.int64))
     shape = ir.node("Constant", [], {"value": target})

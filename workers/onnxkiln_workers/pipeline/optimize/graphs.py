@@ -1,67 +1,58 @@
-"""The optimize stage: run the passes over each exported graph, and save the result."""
+"""Run the passes over each of a bundle's graphs, into a new folder."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+import shutil
 from pathlib import Path
 
-from transformers import PretrainedConfig
-
-from onnxkiln_workers.contract.graphs import GraphReport, PassName, Provider
+from onnxkiln_workers.contract.errors import ErrorCode, KilnError, one_line
+from onnxkiln_workers.contract.graphs import GraphReport
+from onnxkiln_workers.exporters.bundle.folder import Bundle
+from onnxkiln_workers.exporters.bundle.manifest import Graph
 from onnxkiln_workers.passes.options import PassOptions
 from onnxkiln_workers.passes.run import count_operators, run_passes
 from onnxkiln_workers.passes.tokens.last import keep_last_token
+from onnxkiln_workers.pipeline.build import Build, Passes
 from onnxkiln_workers.pipeline.optimize.first_cache import accept_the_loaders_cache
 from onnxkiln_workers.pipeline.runtime.graph_files import load_graph, save_graph
 from onnxkiln_workers.pipeline.runtime.machine import release_free_memory
-from onnxkiln_workers.targets import TARGETS
+from onnxkiln_workers.pipeline.runtime.progress import doing
+from onnxkiln_workers.targets import Target
 
 
-def optimize_graphs(
-    exported: Sequence[Path],
-    folder: Path,
-    passes: Sequence[PassName],
-    config: PretrainedConfig,
-    provider: Provider,
-    last_logits: bool = False,
-) -> list[GraphReport]:
-    """Write each graph into `folder` under its own name, holding one in memory at a time."""
-    return [
-        _optimize(path, folder / path.name, passes, config, provider, last_logits)
-        for path in exported
-    ]
+def optimize(bundle: Bundle, passes: Passes, target: Target, folder: Path) -> Build:
+    """A pass that raises gives a build with an error, for the search to find and leave out."""
+    shutil.copytree(bundle.files, folder)
+    try:
+        reports = [_optimize(bundle, g, passes, target, folder) for g in bundle.manifest.graphs]
+    except (KilnError, OSError, MemoryError):
+        raise  # the machine's fault, or the request's
+    except Exception as error:
+        if not passes:
+            raise
+        cause = f"It raised {type(error).__name__}: {one_line(error)}"
+        return Build(folder, passes, [], error=KilnError(ErrorCode.INTERNAL, cause))
+    release_free_memory()
+    return Build(folder, passes, reports)
 
 
 def _optimize(
-    source: Path,
-    target: Path,
-    passes: Sequence[PassName],
-    config: PretrainedConfig,
-    provider: Provider,
-    last_logits: bool,
+    bundle: Bundle, graph: Graph, passes: Passes, target: Target, folder: Path
 ) -> GraphReport:
-    model = load_graph(source)
-    if last_logits:
-        keep_last_token(model, "logits")
-    report = run_passes(model, passes, pass_options(config, source.name, provider), source.name)
+    doing(f"reading {graph.file}")
+    model = load_graph(bundle.plain / graph.file)
+    if bundle.manifest.last_logits and graph.logits:
+        keep_last_token(model, graph.logits)
+    options = PassOptions(target, graph.num_heads, graph.hidden_size, graph.is_one_stack)
+    report = run_passes(
+        model,
+        passes,
+        options,
+        graph.file,
+        on_pass=lambda name: doing("pass", passes.index(name) + 1, len(passes)),
+    )
     # After the passes, which learn the head count from the cache's declared shape.
-    if accept_the_loaders_cache(model, config):
+    if accept_the_loaders_cache(model, graph):
         report.operators_after = count_operators(model)
         report.nodes_after = sum(report.operators_after.values())
-    release_free_memory()  # Saving holds the weights three times over, and is the job's peak.
-    save_graph(model, target)
+    doing(f"saving {graph.file}")
+    save_graph(model, folder / graph.file)
     return report
-
-
-def pass_options(config: PretrainedConfig, file: str, provider: Provider) -> PassOptions:
-    """The config's head count and width for the stack in `file`, where it has one of each."""
-    options = PassOptions(TARGETS[provider], is_one_stack=not config.is_encoder_decoder)
-    stack = "decoder" if file.startswith("decoder") else "encoder"
-    if isinstance(inner := getattr(config, stack, None), PretrainedConfig):
-        config = inner
-    heads = getattr(config, f"{stack}_attention_heads", None)
-    heads = heads or getattr(config, "num_attention_heads", None)
-    width = getattr(config, "hidden_size", None)
-    if not isinstance(heads, int) or not isinstance(width, int):
-        return options
-    head_size = getattr(config, "head_dim", None) or getattr(config, "d_kv", None)
-    return replace(options, num_heads=heads, hidden_size=heads * head_size if head_size else width)

@@ -10,19 +10,18 @@ from onnxkiln_workers.contract.report import Fallback
 from onnxkiln_workers.passes.analysis import dims, nodes
 from onnxkiln_workers.passes.analysis.facts import Facts
 from onnxkiln_workers.passes.analysis.table import MAX_SIZES
+from onnxkiln_workers.pipeline.build import Build
 from onnxkiln_workers.pipeline.runtime.graph_files import load_graph, save_graph
-from onnxkiln_workers.pipeline.runtime.runner import graph_files
 from onnxkiln_workers.pipeline.runtime.sessions import CPU, open_session
 
 # The session adds a few nodes of its own. Those of these kinds only carry sizes.
 _SIZE_OPERATORS = nodes.RESHAPES | {"Cast", "Concat", "Gather", "Shape", "Slice"}
 
 
-def cpu_fallbacks(folder: Path, provider: Provider) -> list[Fallback]:
-    """Over the graphs of a folder in Optimum's layout; none where the CPU was asked for."""
-    if provider == "cpu":
-        return []
-    return [node for path in graph_files(folder) for node in computed_on_the_cpu(path, provider)]
+def cpu_fallbacks(build: Build, provider: Provider) -> list[Fallback]:
+    """None where the CPU was asked for."""
+    paths = [build.folder / graph.file for graph in build.graphs if provider != "cpu"]
+    return [node for path in paths for node in computed_on_the_cpu(path, provider)]
 
 
 def computed_on_the_cpu(path: Path, provider: Provider) -> list[Fallback]:

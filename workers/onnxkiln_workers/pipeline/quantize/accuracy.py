@@ -11,7 +11,7 @@ from onnxkiln_workers.contract.accuracy import DISTANCES, Accuracy, Metric, Metr
 from onnxkiln_workers.exporters.bundle.accuracy import AccuracySet, Trial
 from onnxkiln_workers.exporters.bundle.manifest import Graph
 from onnxkiln_workers.pipeline.quantize.metrics import Answer, Judge, answers
-from onnxkiln_workers.pipeline.runtime.runner import ExportedModel
+from onnxkiln_workers.pipeline.runtime.runner import GraphRunner
 from onnxkiln_workers.targets import Target
 
 Run = list[tuple[Trial, list[Answer]]]
@@ -26,8 +26,8 @@ class AccuracyCheck:
     graphs: tuple[Graph, ...]
     target: Target
 
-    def open(self, folder: Path) -> ExportedModel:
-        return ExportedModel(folder, self.target.provider)
+    def open(self, folder: Path) -> GraphRunner:
+        return GraphRunner(folder, self.graphs, self.target)
 
     @cached_property
     def _runs(self) -> list[Run]:
@@ -54,7 +54,7 @@ class AccuracyCheck:
             source=self.samples.source,
         )
 
-    def damage(self, model: ExportedModel) -> float:
+    def damage(self, model: GraphRunner) -> float:
         """On a few calibration samples, so that the search never learns from the judged ones."""
         found = [one for trial, _ in self._probe for one in self._answers(model, trial)]
         return self._judge.damage(found, [one for _, batch in self._probe for one in batch])
@@ -63,7 +63,7 @@ class AccuracyCheck:
     def _probe(self) -> Run:
         return self._answered(self.open(self.reference), self.samples.probe)
 
-    def _scores(self, model: ExportedModel, run: Run) -> dict[Metric, np.ndarray]:
+    def _scores(self, model: GraphRunner, run: Run) -> dict[Metric, np.ndarray]:
         parts = defaultdict(list)
         is_causal = self.samples.decoder == "causal"
         for trial, expected in run:
@@ -74,10 +74,10 @@ class AccuracyCheck:
                 parts[metric].append(values)
         return {metric: np.concatenate(values) for metric, values in parts.items()}
 
-    def _answered(self, model: ExportedModel, trials: list[Trial]) -> Run:
+    def _answered(self, model: GraphRunner, trials: list[Trial]) -> Run:
         return [(trial, self._answers(model, trial)) for trial in trials]
 
-    def _answers(self, model: ExportedModel, trial: Trial) -> list[Answer]:
+    def _answers(self, model: GraphRunner, trial: Trial) -> list[Answer]:
         calls = (call.outputs for call in model.run(trial.case))
         return answers(self.samples.reading, trial, calls)
 

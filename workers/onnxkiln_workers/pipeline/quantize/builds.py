@@ -1,16 +1,22 @@
-"""Build the artifact in each precision, and check it."""
+"""From a verified build, a checked candidate in each precision that a request asks for."""
 
 import shutil
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from onnxkiln_workers.contract.accuracy import Accuracy, Layer, Precision
+from onnxkiln_workers.contract.accuracy import Precision, RequestedPrecision
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError, one_line
-from onnxkiln_workers.contract.measurements import Benchmark, Parity
+from onnxkiln_workers.contract.measurements import Parity
 from onnxkiln_workers.contract.progress import Emit, Log
+from onnxkiln_workers.exporters.bundle.accuracy import AccuracySet
+from onnxkiln_workers.exporters.bundle.folder import Bundle
+from onnxkiln_workers.pipeline.build import Build
 from onnxkiln_workers.pipeline.quantize.mixed_precision import Quantizer
+from onnxkiln_workers.pipeline.runtime.machine import release_free_memory
 from onnxkiln_workers.reporting.captions import against_bound
+from onnxkiln_workers.targets import Target
 
 _BUILT_IN_DOUBT = (
     " The built-in samples may be unlike what the model knows, and its answers to them near ties: "
@@ -18,89 +24,81 @@ _BUILT_IN_DOUBT = (
 )
 
 
-@dataclass
-class Build:
-    """A complete artifact but for its card and report."""
-
-    precision: Precision
-    folder: Path
-    accuracy: Accuracy | None = None
-    layers: list[Layer] = field(default_factory=list)
-    # Whether it runs every parity case and the card's snippet; fp32 has its own, stricter check.
-    runs: Parity | None = None
-    benchmark: Benchmark | None = None
-    error: KilnError | None = None  # why it cannot be delivered
-
-
-def build_candidates(
-    precisions: Sequence[Precision],
-    source: Path,
-    quantizer: Quantizer,
-    verify_runs: Callable[[Path], Parity],
+def quantize(
+    bundle: Bundle,
+    base: Build,
+    wanted: RequestedPrecision,
+    target: Target,
+    verify: Callable[[Build], Build],
     emit: Emit,
 ) -> list[Build]:
-    """`source` is the fp32 artifact; the others are made beside it."""
-    is_auto = len(precisions) > 1
-    builds = []
-    for precision in precisions:
-        build = Build(precision, source if precision == "fp32" else source.with_name(precision))
-        try:
-            if precision == "fp32":
-                build.accuracy = quantizer.judge(source)
-            else:
-                _lower(build, source, quantizer, verify_runs, is_auto)
-            _judge(build)
-        except KilnError as error:
-            build.error = error
-        except (OSError, MemoryError):
-            raise
-        except Exception as error:
-            build.error = KilnError(
-                ErrorCode.ACCURACY_FAILED,
-                f"The model does not run in {precision} ({one_line(error)}). Ask for a higher "
-                "precision.",
-            )
-        if build.error and is_auto:
+    if not bundle.has("accuracy"):
+        return [base]
+    samples = bundle.read("accuracy", AccuracySet)
+    precisions = target.auto_precisions(bool(samples.decoder)) if wanted == "auto" else [wanted]
+    base = replace(base, notes=(*samples.notes, *base.notes))
+    # The verified build is quicker than the plain graphs; but it cannot be its own reference.
+    reference = bundle.plain if "fp32" in precisions else base.folder
+    with TemporaryDirectory(dir=base.folder.parent) as scratch:
+        graphs = bundle.manifest.graphs
+        quantizer = Quantizer(samples, base.folder, reference, graphs, target, Path(scratch), emit)
+        builds = [_lowered(bundle, base, each, quantizer, wanted == "auto") for each in precisions]
+    del quantizer
+    release_free_memory()
+    builds = [_sound(build, verify) for build in builds]
+    for build in builds if wanted == "auto" else ():
+        if build.error:
             emit(Log(level="warning", message=build.error.message))
-        builds.append(build)
     return builds
 
 
-def _lower(
-    build: Build,
-    source: Path,
-    quantizer: Quantizer,
-    verify_runs: Callable[[Path], Parity],
-    is_auto: bool,
-) -> None:
-    shutil.rmtree(build.folder, ignore_errors=True)
-    shutil.copytree(source, build.folder, ignore=shutil.ignore_patterns("*.onnx", "*.onnx_data"))
-    build.layers, build.accuracy = quantizer.lower(
-        build.precision, build.folder, among_others=is_auto
+def _lowered(
+    bundle: Bundle, base: Build, precision: Precision, quantizer: Quantizer, among_others: bool
+) -> Build:
+    build = base
+    try:
+        if precision == "fp32":
+            return _judged(replace(build, accuracy=quantizer.judge(build.folder)))
+        folder = base.folder.with_name(f"{base.folder.name}-{precision}")
+        build = replace(base, folder=folder, precision=precision, benchmark=None)
+        shutil.copytree(bundle.files, folder)
+        layers, accuracy = quantizer.lower(precision, folder, among_others=among_others)
+        return _judged(replace(build, layers=layers, accuracy=accuracy))
+    except KilnError as error:
+        return replace(build, error=error.with_traceback(None))  # which would hold the quantizer
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:
+        cause = f"The model does not run in {precision} ({one_line(error)})."
+        failure = KilnError(ErrorCode.ACCURACY_FAILED, f"{cause} Ask for a higher precision.")
+        return replace(build, error=failure)
+
+
+def _judged(build: Build) -> Build:
+    accuracy = build.accuracy
+    assert accuracy is not None
+    if accuracy.passed:
+        return build
+    missed = ", ".join(against_bound(each) for each in accuracy.metrics if not each.passed)
+    raised = sum(layer.precision != build.precision for layer in build.layers)
+    even = f", even with {raised} of its {len(build.layers)} layers at a higher precision"
+    way_out = "fewer passes" if build.precision == "fp32" else "a higher precision"
+    doubt = _BUILT_IN_DOUBT if accuracy.source == "built-in" else ""
+    message = (
+        f"In {build.precision} the model misses its accuracy bounds on {accuracy.samples} "
+        f"samples{even if raised else ''}: {missed}. Ask for {way_out}, or set bounds that you "
+        f"can accept.{doubt}"
     )
-    if build.accuracy.passed:
-        build.runs = verify_runs(build.folder)
+    return replace(build, error=KilnError(ErrorCode.ACCURACY_FAILED, message))
 
 
-def _judge(build: Build) -> None:
-    assert build.accuracy is not None
-    if not build.accuracy.passed:
-        missed = ", ".join(
-            against_bound(each) for each in build.accuracy.metrics if not each.passed
-        )
-        raised = sum(layer.precision != build.precision for layer in build.layers)
-        even = f", even with {raised} of its {len(build.layers)} layers at a higher precision"
-        way_out = "fewer passes" if build.precision == "fp32" else "a higher precision"
-        doubt = _BUILT_IN_DOUBT if build.accuracy.source == "built-in" else ""
-        raise KilnError(
-            ErrorCode.ACCURACY_FAILED,
-            f"In {build.precision} the model misses its accuracy bounds on "
-            f"{build.accuracy.samples} samples{even if raised else ''}: {missed}. Ask for "
-            f"{way_out}, or set bounds that you can accept.{doubt}",
-        )
-    if build.runs is not None and not build.runs.passed:
-        raise KilnError(
-            ErrorCode.PARITY_FAILED,
-            f"In {build.precision} the model fails on an input that fp32 takes. "
-            f"{build.runs.failure} Ask for a higher precision.",
-        )
+def _sound(build: Build, verify: Callable[[Build], Build]) -> Build:
+    """It must run every parity case and the card's snippet. Its parity stays that of fp32."""
+    if build.error or build.precision == "fp32" or (runs := verify(build).parity).passed:
+        return build
+    error = KilnError(
+        ErrorCode.PARITY_FAILED,
+        f"In {build.precision} the model fails on an input that fp32 takes. {runs.failure} "
+        "Ask for a higher precision.",
+    )
+    return replace(build, parity=Parity.join(build.parity, runs), error=error)

@@ -17,14 +17,19 @@ def load_graph(path: Path) -> ir.Model:
     return ir.load(path)
 
 
+def data_file(path: Path) -> Path:
+    """Where Optimum looks for a graph's external weights."""
+    return path.with_name(f"{path.name}_data")
+
+
 def save_graph(model: ir.Model, path: Path) -> list[Path]:
-    """Write `path`, and past protobuf's limit `<path>_data`, the name that Optimum looks for.
+    """Write `path`, and past protobuf's limit its data file.
 
     Returns the files written. `path` must not be the file that the model was loaded from.
     """
     _forget_origin(model)
     _inline_attributes(model)
-    data = path.with_name(f"{path.name}_data")
+    data = data_file(path)
     data.unlink(missing_ok=True)
     weights = [value for graph in model.graphs() for value in graph.initializers.values()]
     for (

@@ -6,7 +6,8 @@ import math
 import os
 import platform
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from importlib import metadata
 from pathlib import Path
 
 import psutil
@@ -15,6 +16,18 @@ from onnxkiln_workers.contract.graphs import Provider
 from onnxkiln_workers.contract.report import Machine
 
 ROOT = Path("/")
+GRAPH_LIBRARIES = ("onnxkiln", "onnx", "onnx-ir", "onnxruntime", "onnxruntime-gpu")
+EXPORT_LIBRARIES = ("torch", "transformers", "optimum", "optimum-onnx")
+
+
+def library_versions(names: Iterable[str] = GRAPH_LIBRARIES) -> dict[str, str]:
+    versions = {}
+    for name in names:
+        try:
+            versions[name] = metadata.version(name)
+        except metadata.PackageNotFoundError:
+            continue
+    return versions
 
 
 def cpu_limit() -> int:
@@ -111,9 +124,3 @@ def release_free_memory() -> None:
     gc.collect()
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
-
-
-def limit_torch_threads() -> None:
-    import torch  # `rewrite` uses this module and never loads torch
-
-    torch.set_num_threads(cpu_limit())

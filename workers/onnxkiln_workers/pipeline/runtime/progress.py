@@ -5,9 +5,18 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import TypeVar
 
-from onnxkiln_workers.contract.progress import Emit, Log, Stage, StageFinished, StageStarted, Step
+from onnxkiln_workers.contract.progress import (
+    Emit,
+    Log,
+    Progress,
+    Stage,
+    StageFinished,
+    StageStarted,
+    Step,
+)
 
 T = TypeVar("T")
 # Steps are counted deep inside every stage, and nothing else there needs a channel.
@@ -37,21 +46,30 @@ def counted(items: Collection[T], name: str) -> Iterator[T]:
 
 @dataclass
 class Stages:
+    """Announces each stage, and keeps its time."""
+
     emit: Emit
-    _seconds: dict[Stage, float] = field(default_factory=dict)
     _started: dict[Stage, float] = field(default_factory=dict)
 
-    @contextmanager
-    def run(self, stage: Stage) -> Iterator[None]:
-        """A stage that runs again is timed anew."""
-        self.emit(StageStarted(stage=stage))
-        self._seconds.pop(stage, None)
+    def enter(self, stage: Stage) -> None:
+        self.finish()
         self._started[stage] = time.perf_counter()
-        yield
-        self._seconds = self.so_far()
-        self.emit(StageFinished(stage=stage, seconds=self._seconds[stage]))
+        self.emit(StageStarted(stage=stage))
+
+    def relay(self, progress: Progress) -> None:
+        """What a producer's process says. It starts a stage, and this one keeps the time."""
+        if isinstance(progress, StageStarted):
+            self.enter(progress.stage)
+        else:
+            self.emit(progress)
+
+    def finish(self) -> None:
+        for stage, seconds in list(self.so_far().items())[-1:]:
+            self.emit(StageFinished(stage=stage, seconds=seconds))
 
     def so_far(self) -> dict[Stage, float]:
         """The running stage included."""
-        now = time.perf_counter()
-        return {s: self._seconds.get(s, round(now - t, 3)) for s, t in self._started.items()}
+        spans = pairwise([*self._started.values(), time.perf_counter()])
+        return {
+            s: round(end - start, 3) for s, (start, end) in zip(self._started, spans, strict=True)
+        }

@@ -1,109 +1,128 @@
-"""Run a case through the graphs of a folder in Optimum's layout."""
+"""Run a case through a folder's graphs, wired together as the bundle's manifest says."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 import onnxruntime as ort
 
-from onnxkiln_workers.contract.graphs import Provider
 from onnxkiln_workers.exporters.bundle.agreement import Tensors
-from onnxkiln_workers.exporters.bundle.cases import Case, Decoding
+from onnxkiln_workers.exporters.bundle.cases import Case, Decoding, Feed
+from onnxkiln_workers.exporters.bundle.manifest import Graph, Input, Role
 from onnxkiln_workers.pipeline.runtime.binding import run_once
+from onnxkiln_workers.pipeline.runtime.graph_files import load_graph, save_graph
+from onnxkiln_workers.pipeline.runtime.random_operators import make_repeatable
 from onnxkiln_workers.pipeline.runtime.sessions import numpy_type, open_session
-
-MERGED_DECODER = "decoder_model_merged.onnx"
-FIRST_DECODER, CACHED_DECODER = "decoder_model.onnx", "decoder_with_past_model.onnx"
-PAST, PRESENT = "past_key_values.", "present."
+from onnxkiln_workers.targets import Target
 
 
 @dataclass(frozen=True)
 class Call:
     session: ort.InferenceSession
-    feed: Tensors
+    feed: Feed
     outputs: Tensors
 
 
-def graph_files(folder: Path) -> list[Path]:
-    """The graphs that Optimum's loader opens: a merged decoder stands for its two halves."""
-    unused = {FIRST_DECODER, CACHED_DECODER} if (folder / MERGED_DECODER).is_file() else set()
-    return sorted(path for path in folder.glob("*.onnx") if path.name not in unused)
-
-
-class ExportedModel:
-    def __init__(self, folder: Path, provider: Provider, *, timed: bool = False) -> None:
-        self.sessions = {
-            path.name: open_session(path, provider, timed=timed) for path in graph_files(folder)
-        }
-        if not self.sessions:
-            raise ValueError("the folder holds no ONNX file")
+class GraphRunner:
+    def __init__(
+        self,
+        folder: Path,
+        graphs: Sequence[Graph],
+        target: Target,
+        *,
+        timed: bool = False,
+        arena: bool = True,
+    ) -> None:
+        self._graphs = graphs
+        self._sessions = {}
+        for graph in graphs:
+            with TemporaryDirectory() as scratch:
+                path = folder / graph.file
+                if graph.draws_random and not timed:
+                    make_repeatable(model := load_graph(path))
+                    path = save_graph(model, Path(scratch, graph.file))[0]
+                session = open_session(path, target.provider, timed=timed, arena=arena)
+            self._sessions[graph.file] = session
         # Fed to every call of a graph that has an input of that name.
         self.settings: Tensors = {}
-
-    @property
-    def input_names(self) -> frozenset[str]:
-        return frozenset(i.name for session in self.sessions.values() for i in session.get_inputs())
 
     def run(self, case: Case) -> Iterator[Call]:
         """The encoder or whole model, then each call of the decoder.
 
         A decoder's outputs include the cache that it was given and did not write again.
         """
-        context: Tensors = {}
-        if case.inputs:
-            inputs = {case.renamed.get(name, name): value for name, value in case.inputs.items()}
-            call = _call(self._session(case.file), inputs | self.settings)
+        encoded: Feed = {}
+        if case.inputs or case.decoding is None:
+            call = self._call(case.file or self._graphs[0].file, case.inputs)
+            encoded = case.inputs | call.outputs
             yield call
-            if case.decoding is not None:
-                context["encoder_hidden_states"] = call.outputs["last_hidden_state"]
-                if "attention_mask" in inputs:
-                    context["encoder_attention_mask"] = inputs["attention_mask"]
         if case.decoding is not None:
-            yield from self._decode(case.decoding, context)
+            yield from self._decode(case.decoding, encoded)
 
-    def _decode(self, decoding: Decoding, context: Tensors) -> Iterator[Call]:
+    def close(self) -> None:
+        self._sessions.clear()
+
+    def _decode(self, decoding: Decoding, encoded: Feed) -> Iterator[Call]:
+        caches = [each for graph in self._graphs for each in graph.inputs if each.is_cache]
         cache: Tensors = {}
         for start, end in decoding.spans():
+            graph = self._decoder("cached decoder" if cache else "first decoder")
             # A graph without a cache reads the whole sequence again.
-            inputs = context | decoding.inputs(start if cache else 0, end)
-            inputs["use_cache_branch"] = np.array([bool(cache)])
-            names = (CACHED_DECODER, FIRST_DECODER) if cache else (FIRST_DECODER,)
-            session = self._session(MERGED_DECODER, *names, "model.onnx")
-            if cache:
-                inputs |= {name.replace(PRESENT, PAST): value for name, value in cache.items()}
-            else:
-                inputs |= _empty_cache(session, len(decoding.ids))
-            call = _call(session, inputs | self.settings)
-            logits = call.outputs["logits"][:, 0 if cache else start :]
-            # On a cache, a merged decoder returns placeholders for the cross-attention's part.
-            kept = {name: value for name, value in cache.items() if ".encoder." in name}
-            cache = {k: v for k, v in call.outputs.items() if k.startswith(PRESENT)} | kept
-            yield Call(session, call.feed, {**call.outputs, "logits": logits, **cache})
+            given = decoding.inputs(start if cache else 0, end) | {"flag": np.array([bool(cache)])}
+            feed: Feed = {}
+            for each in graph.inputs:
+                if each.is_cache:
+                    known = cache.get(str(each.fed_by))
+                    feed[each.name] = self._empty(graph, each, decoding) if known is None else known
+                elif each.fed_by in encoded:
+                    feed[each.name] = encoded[each.fed_by]
+                elif each.meaning in given:
+                    feed[each.name] = given[each.meaning].astype(each.dtype, copy=False)
+            call = self._call(graph.file, feed)
+            logits = {
+                str(graph.logits): call.outputs[str(graph.logits)][:, 0 if cache else start :]
+            }
+            for each in (each for each in caches if each.fed_by in call.outputs):
+                # On a cache, a merged decoder returns placeholders for the cross-attention's part.
+                if each.meaning == "cache" or each.fed_by not in cache:
+                    cache[str(each.fed_by)] = call.outputs[str(each.fed_by)]
+            yield Call(call.session, call.feed, call.outputs | logits | cache)
 
-    def _session(self, *files: str) -> ort.InferenceSession:
-        for file in files:
-            if file in self.sessions:
-                return self.sessions[file]
-        raise ValueError(f"the folder holds no {files[0]}")
+    def _decoder(self, role: Role) -> Graph:
+        decoders = [graph for graph in self._graphs if graph.logits]
+        return next((graph for graph in decoders if graph.role == role), decoders[0])
+
+    def _empty(self, graph: Graph, cache: Input, decoding: Decoding) -> np.ndarray:
+        # A head count or size is free only in a graph that takes an empty cache of any shape.
+        sizes = [size if isinstance(size, int) else 1 for size in cache.dims]
+        sizes[0], sizes[-2] = len(decoding.ids), 0
+        # A build in fp16 has a cache in fp16.
+        declared = {item.name: item.type for item in self._sessions[graph.file].get_inputs()}
+        return np.zeros(sizes, numpy_type(declared[cache.name]))
+
+    def _call(self, file: str, inputs: Feed) -> Call:
+        session, inputs = self._sessions[file], inputs | self.settings
+        feed = {
+            item.name: inputs[item.name] for item in session.get_inputs() if item.name in inputs
+        }
+        return Call(session, feed, outputs_of(session, feed))
 
 
-def _call(session: ort.InferenceSession, inputs: Tensors) -> Call:
-    feed = {item.name: inputs[item.name] for item in session.get_inputs() if item.name in inputs}
+def outputs_of(session: ort.InferenceSession, feed: Feed) -> Tensors:
     names = [item.name for item in session.get_outputs()]
-    return Call(session, feed, dict(zip(names, run_once(session, feed), strict=True)))
+    return dict(_flat(dict(zip(names, run_once(session, feed), strict=True))))
 
 
-def _empty_cache(session: ort.InferenceSession, batch: int) -> Tensors:
-    def shape(declared: list[Any]) -> list[int]:
-        # Head counts and sizes are symbolic only in graphs that take an empty cache of any shape.
-        sizes = [size if isinstance(size, int) else 1 for size in declared]
-        sizes[0], sizes[-2] = batch, 0
-        return sizes
-
-    return {
-        item.name: np.zeros(shape(item.shape), numpy_type(item.type))
-        for item in session.get_inputs()
-        if item.name.startswith(PAST)
-    }
+def _flat(outputs: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, np.ndarray]]:
+    """Sequences, maps and empty optionals become plain tensors, which a bundle can hold."""
+    for name, value in outputs.items():
+        if value is None or isinstance(value, list | dict):
+            items = value if isinstance(value, dict) else dict(enumerate(value or ()))
+            yield f"{prefix}{name}.length", np.array(len(items))
+            yield from _flat(items, f"{prefix}{name}.")
+        else:
+            array = np.asarray(value)
+            yield f"{prefix}{name}", array.astype(str) if array.dtype == object else array

@@ -21,15 +21,12 @@ CUDA = "CUDAExecutionProvider"
 FATAL_ONLY = 4  # errors arrive as exceptions; the log would repeat them in red
 
 
-def require_provider(provider: Provider, *, for_optimum: bool = True) -> None:
-    """Fail now, before any download, unless the provider can run a node.
-
-    Optimum's classes hand PyTorch's tensors to the GPU, and so need a CUDA build of that too.
-    """
+def require_provider(provider: Provider) -> None:
+    """Fail now, before any download, unless the provider can run a node."""
     if provider == "cpu":
         return
     if CUDA not in ort.get_available_providers():
-        raise _no_cuda("the installed onnxruntime has no CUDA provider")
+        raise no_cuda("the installed onnxruntime has no CUDA provider")
     x, y = (onnx.helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, [2, 2]) for n in "xy")
     graph = onnx.helper.make_graph([onnx.helper.make_node("MatMul", "xx", "y")], "probe", [x], [y])
     probe = onnx.helper.make_model(
@@ -43,12 +40,7 @@ def require_provider(provider: Provider, *, for_optimum: bool = True) -> None:
         # CUDA's own words lie in the middle of a C++ signature.
         words = re.search(r"CU\w+ failure \d+: [^;]*[^; ]", str(error))
         cause = f"it did not start ({words[0] if words else one_line(error)})"
-        raise _no_cuda(cause) from error
-    if for_optimum:
-        import torch  # `rewrite` never loads it
-
-        if not torch.cuda.is_available():
-            raise _no_cuda(f"PyTorch {torch.__version__} cannot use the GPU")
+        raise no_cuda(cause) from error
 
 
 def open_session(
@@ -56,10 +48,12 @@ def open_session(
     provider: Provider = "cpu",
     *,
     timed: bool = False,
+    arena: bool = True,
     record_placement: bool = False,
 ) -> ort.InferenceSession:
     """A session with the default graph optimizations, which are part of what gets checked."""
     options = _limited(ort.SessionOptions())
+    options.enable_cpu_mem_arena = arena  # It is faster, and keeps its peak until the session ends.
     if record_placement:
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     providers: list[Any] = [CPU]
@@ -72,7 +66,7 @@ def open_session(
     if provider == "cuda" and CUDA not in session.get_providers():
         driver = "" if gpu_name() else "no NVIDIA driver with a GPU was found"
         why = _load_cuda_libraries() or driver or "its message is in the log"
-        raise _no_cuda(f"onnxruntime could not load it and fell back to the CPU ({why})")
+        raise no_cuda(f"onnxruntime could not load it and fell back to the CPU ({why})")
     return session
 
 
@@ -115,7 +109,7 @@ def numpy_type(declared: str) -> np.dtype | None:
     return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(element))
 
 
-def _no_cuda(cause: str) -> KilnError:
+def no_cuda(cause: str) -> KilnError:
     return KilnError(
         ErrorCode.PROVIDER_UNAVAILABLE,
         f"CUDA was asked for, but {cause}. On a machine with an NVIDIA GPU, install "

@@ -1,11 +1,19 @@
-"""Turn whatever ended a run into an error for its user."""
+"""The pipeline's and a producer's process: take one order, and explain whatever ends it."""
 
 import errno
+import faulthandler
 import os
 import re
-from collections.abc import Iterator
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from typing import NoReturn
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
+from onnxkiln_workers.contract.orders import Failed, Message, Result
+from onnxkiln_workers.contract.progress import Emit
+from onnxkiln_workers.contract.report import CheckFailed
 from onnxkiln_workers.contract.secrets import hide_values
 from onnxkiln_workers.contract.urls import hide_credentials
 
@@ -17,6 +25,44 @@ _NO_MEMORY = re.compile(
     r"can(no|')t allocate memory|failed to allocate memory|bad_alloc|out of memory", re.IGNORECASE
 )
 _NO_SPACE = re.compile("|".join(map(os.strerror, (errno.ENOSPC, errno.EDQUOT))))
+
+
+class Died(BaseException):
+    """A producer's process ended without a word."""
+
+    def __init__(self, status: int) -> None:
+        self.status = status
+
+
+def serve(carry_out: Callable[[bytes, Emit], Result | None]) -> NoReturn:
+    """Read the order from standard input, and write a line to standard output for each message."""
+    # Libraries print, also from C. Keep the real standard output for messages alone.
+    channel = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    faulthandler.enable()
+    lock = threading.Lock()
+
+    def send(message: Message) -> None:
+        with lock:
+            channel.write(message.model_dump_json().encode() + b"\n")
+            channel.flush()
+
+    result = None
+    try:
+        if order := sys.stdin.buffer.read():  # There is none if the parent died first.
+            result = carry_out(order, send)
+    except Died as death:  # The same end, so that the worker tells a kill from a crash as ever.
+        if death.status < 0:
+            os.kill(os.getpid(), -death.status)
+        os._exit(1)
+    except Exception as error:
+        sys.stderr.write(without_secrets(traceback.format_exc()))
+        report = error.report if isinstance(error, CheckFailed) else None
+        result = Failed(error=explain(error).info, report=report)
+    sys.stdout.flush()
+    if result is not None:
+        send(result)
+    os._exit(0)  # Tearing PyTorch down takes a second.
 
 
 def explain(error: Exception) -> KilnError:

@@ -9,12 +9,12 @@ import sys
 from onnxkiln_workers.contract.abilities import Abilities
 from onnxkiln_workers.contract.errors import KilnError
 from onnxkiln_workers.contract.graphs import Provider
-from onnxkiln_workers.pipeline.package.provenance import (
+from onnxkiln_workers.pipeline.runtime.machine import (
     EXPORT_LIBRARIES,
     GRAPH_LIBRARIES,
+    describe_machine,
     library_versions,
 )
-from onnxkiln_workers.pipeline.runtime.machine import describe_machine
 
 # Another release of any of these may build another artifact, or measure other figures.
 _LIBRARIES = (
@@ -32,6 +32,9 @@ def main() -> None:
 
     try:
         require_provider("cuda")
+        from onnxkiln_workers.exporters.optimum.torch_model import require_gpu
+
+        require_gpu()
     except KilnError as error:
         sys.exit(error.message)
     _tell("cpu", "cuda")

@@ -1,0 +1,33 @@
+"""A producer's process: carry out the one order on standard input (see `bundle.orders`).
+
+A producer is a package here whose module `producer` has `produce`, `measure_noise` and `use`.
+"""
+
+from importlib import import_module
+
+from onnxkiln_workers.contract.progress import Emit
+from onnxkiln_workers.exporters.bundle.folder import Bundle
+from onnxkiln_workers.exporters.bundle.orders import Noise, ProducerOrder, Usage
+from onnxkiln_workers.pipeline.runtime.process import serve
+from onnxkiln_workers.pipeline.runtime.progress import doing, telling_steps
+
+
+def carry_out(order: ProducerOrder, emit: Emit) -> None:
+    doing("loading the libraries")
+    producer = import_module(f"onnxkiln_workers.exporters.{order.producer}.producer")
+    bundle = Bundle(order.bundle)
+    if order.action == "produce":
+        producer.produce(order, bundle, emit)
+    elif order.action == "measure_noise":
+        bundle.write("noise", producer.measure_noise(order, bundle, emit), Noise)
+    else:
+        bundle.write("usage", producer.use(order, bundle), Usage)
+
+
+def _main(order: bytes, emit: Emit) -> None:
+    with telling_steps(emit):
+        carry_out(ProducerOrder.model_validate_json(order), emit)
+
+
+if __name__ == "__main__":
+    serve(_main)

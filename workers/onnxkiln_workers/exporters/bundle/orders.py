@@ -1,0 +1,44 @@
+"""What the pipeline asks of a producer's process. Each answer is written into the bundle."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from onnxkiln_workers.contract.measurements import ParityCase
+from onnxkiln_workers.contract.request import OptimizeRequest
+from onnxkiln_workers.exporters.bundle.agreement import Finding, Tensors
+from onnxkiln_workers.exporters.bundle.cases import Line
+from onnxkiln_workers.exporters.bundle.manifest import Producer
+
+
+class ProducerOrder(BaseModel):
+    producer: Producer
+    # Its revision is a commit, so that every order of a job means the same files.
+    request: OptimizeRequest
+    bundle: Path
+    samples: Path | None = None
+    # For `rewrite`: this graph alone, whatever lies beside it; its new name; and hints.
+    graph: Path | None = None
+    file: str = "model.onnx"
+    num_heads: int | None = None
+    hidden_size: int | None = None
+
+    action: Literal["produce", "measure_noise", "use"] = "produce"
+    cases: list[str] = []  # whose noise is measured
+    folder: Path = Path()  # that is used
+    exact: bool = True  # whether it must generate the source's very tokens
+
+
+# By case: how far rounding alone moves the source's outputs.
+Noise = dict[str, list[tuple[Line, Finding]]]
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What came of using a folder as its model card says."""
+
+    lines: list[ParityCase]
+    # The snippet's, for the bundle's case of that name.
+    outputs: Tensors | None = None

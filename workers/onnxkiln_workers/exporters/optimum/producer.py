@@ -1,0 +1,158 @@
+"""From a checkpoint to a bundle: export it, and keep what PyTorch answers to every check."""
+
+import shutil
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+
+from onnxkiln_workers.contract.graphs import Provider
+from onnxkiln_workers.contract.progress import Emit, Log, StageStarted
+from onnxkiln_workers.contract.report import Source
+from onnxkiln_workers.exporters.bundle.agreement import distance
+from onnxkiln_workers.exporters.bundle.cases import Reference
+from onnxkiln_workers.exporters.bundle.folder import SNIPPET_CASE, Bundle
+from onnxkiln_workers.exporters.bundle.manifest import Graph, Manifest
+from onnxkiln_workers.exporters.bundle.orders import Noise, ProducerOrder, Usage
+from onnxkiln_workers.exporters.checkpoint.model_files import save_configs
+from onnxkiln_workers.exporters.checkpoint.quiet import quiet
+from onnxkiln_workers.exporters.inputs.cases import ONE_TOKEN, Sampler, case_notes, parity_cases
+from onnxkiln_workers.exporters.inputs.layout import describe_graphs, input_names
+from onnxkiln_workers.exporters.inputs.plan import InputPlan
+from onnxkiln_workers.exporters.inputs.signature import signature_of
+from onnxkiln_workers.exporters.optimum.export import export_model
+from onnxkiln_workers.exporters.optimum.loader_cache import guessed_cache
+from onnxkiln_workers.exporters.optimum.reference import jittered_references, reference_of
+from onnxkiln_workers.exporters.optimum.resolve import Checkpoint, resolve
+from onnxkiln_workers.exporters.optimum.snippet import usage_signature, usage_snippet
+from onnxkiln_workers.exporters.optimum.torch_model import TorchModel, require_gpu
+from onnxkiln_workers.exporters.optimum.usage import if_pytorch_takes, prepare_usage, use_folder
+from onnxkiln_workers.exporters.resolve import open_repository
+from onnxkiln_workers.pipeline.runtime.host_lock import heavy_work
+from onnxkiln_workers.pipeline.runtime.machine import (
+    EXPORT_LIBRARIES,
+    cpu_limit,
+    library_versions,
+    release_free_memory,
+)
+from onnxkiln_workers.pipeline.runtime.progress import counted
+
+torch.set_num_threads(cpu_limit())
+
+
+@quiet()
+def produce(order: ProducerOrder, bundle: Bundle, emit: Emit) -> None:
+    request = order.request
+    if request.provider == "cuda":
+        require_gpu()
+    with TemporaryDirectory(dir=bundle.folder.parent) as scratch:
+        checkpoint = _resolve(order, scratch, emit)
+        origin = checkpoint.source
+        at = f" at {origin.commit[:12]}" if origin.commit else ""
+        emit(Log(message=f"{origin.model_id}{at}: {origin.model_type}, {origin.task}"))
+        with heavy_work(emit):
+            source = replace(checkpoint.load(), last_logits=request.logits == "last")
+            plan = InputPlan.of(request, source, order.samples)
+            emit(StageStarted(stage="export"))
+            export(checkpoint, source, bundle)
+            describe(source, origin, request.provider, bundle, checkpoint.notes)
+            plan.write(Sampler(source, input_names(bundle.manifest.graphs)), bundle)
+
+
+def export(checkpoint: Checkpoint, source: TorchModel, bundle: Bundle) -> None:
+    """Write the bundle's graphs and files."""
+    export_model(
+        source.model,
+        source.task,
+        bundle.plain,
+        sentence_head=checkpoint.sentence_head,
+        preprocessors=source.preprocessors,
+    )
+    bundle.files.mkdir()
+    save_configs(source.model, bundle.files)
+    for path in checkpoint.companions:
+        target = bundle.files / path.relative_to(checkpoint.folder)
+        target.parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, target)
+
+
+def describe(
+    source: TorchModel, origin: Source, provider: Provider, bundle: Bundle, notes: list[str]
+) -> None:
+    """Write the cases and the manifest of a bundle that has its graphs and files."""
+    release_free_memory()
+    graphs = exported_graphs(source, bundle)
+    notes = [*notes, *case_notes(source)]
+    cases, peaks = bundle.write_references(_references(source, graphs, notes))
+    if all(bundle.reference(key).case.name == ONE_TOKEN for key in cases):
+        cases = ()  # Attention over one token returns that token, whatever its scale and mask.
+    notes += prepare_usage(source, graphs, bundle)
+    manifest = Manifest(
+        "optimum",
+        origin,
+        graphs,
+        cases,
+        peaks,
+        usage_snippet(source, provider),
+        last_logits=source.last_logits,
+        versions=library_versions(EXPORT_LIBRARIES),
+        notes=tuple(notes),
+    )
+    bundle.write("manifest", manifest, Manifest)
+
+
+@quiet()
+def measure_noise(order: ProducerOrder, bundle: Bundle, emit: Emit) -> Noise:
+    with TemporaryDirectory(dir=bundle.folder.parent) as scratch:
+        source = _resolve(order, scratch, emit).load()
+        return noise_of(
+            replace(source, last_logits=bundle.manifest.last_logits), bundle, order.cases
+        )
+
+
+def noise_of(source: TorchModel, bundle: Bundle, cases: list[str]) -> Noise:
+    noise = {}
+    for key in counted(cases, "rounding of case"):
+        signature = (usage_signature if key == SNIPPET_CASE else signature_of)(source)
+        reference = bundle.reference(key)
+        noise[key] = [
+            (output.line, distance(moved, output.expected, bundle.usual_peak(key, name)))
+            for other in jittered_references(
+                source, signature, bundle.manifest.graphs, reference.case
+            )
+            for (_, outputs), (_, others) in zip(reference.calls, other.calls, strict=True)
+            for name, output in outputs.items()
+            if output.expected and (moved := others[name].expected)
+        ]
+    return noise
+
+
+@quiet()
+def use(order: ProducerOrder, bundle: Bundle) -> Usage:
+    return use_folder(bundle, order.folder, order.request.provider, order.exact)
+
+
+def _resolve(order: ProducerOrder, scratch: str, emit: Emit) -> Checkpoint:
+    return resolve(order.request, open_repository(order.request, emit), Path(scratch, "checkpoint"))
+
+
+def exported_graphs(source: TorchModel, bundle: Bundle) -> tuple[Graph, ...]:
+    return tuple(_with_loader_cache(g, source) for g in describe_graphs(bundle.plain, source))
+
+
+def _with_loader_cache(graph: Graph, source: TorchModel) -> Graph:
+    if not any(each.is_cache for each in graph.inputs):
+        return graph
+    merged = any(each.meaning == "flag" for each in graph.inputs)
+    return replace(graph, loader_cache=guessed_cache(source.config, merged))
+
+
+def _references(
+    source: TorchModel, graphs: tuple[Graph, ...], notes: list[str]
+) -> Iterator[Reference]:
+    sampler = Sampler(source, input_names(graphs))
+    for case in counted(parity_cases(sampler), "case"):
+        with if_pytorch_takes(f"parity case '{case.name}'", notes):
+            yield reference_of(source, sampler.signature, case, graphs)

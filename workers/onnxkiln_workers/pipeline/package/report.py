@@ -1,0 +1,103 @@
+"""The report on the build that is delivered, and on those that were not."""
+
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
+
+from onnxkiln_workers.contract.graphs import GraphReport
+from onnxkiln_workers.contract.report import Candidate, Report, Requirements
+from onnxkiln_workers.exporters.bundle.manifest import Manifest
+from onnxkiln_workers.passes.run import count_operators, opsets_of
+from onnxkiln_workers.passes.tokens.padding import ZEROED
+from onnxkiln_workers.pipeline.benchmark.slowdown import slowdown
+from onnxkiln_workers.pipeline.build import Build
+from onnxkiln_workers.pipeline.runtime.graph_files import load_graph
+from onnxkiln_workers.pipeline.runtime.machine import describe_machine, library_versions
+from onnxkiln_workers.targets import Target
+
+# The oldest release that has every operator the passes emit; CI loads tiny artifacts in it.
+MIN_ONNXRUNTIME = "1.30"
+
+
+def report_on(chosen: Build, builds: Sequence[Build], manifest: Manifest, target: Target) -> Report:
+    return Report(
+        created_at=datetime.now(UTC),
+        source=manifest.source,
+        precision=chosen.precision,
+        versions=library_versions() | manifest.versions,
+        machine=describe_machine(target.provider),
+        graphs=[_graph(graph, chosen) for graph in chosen.graphs],
+        dropped_passes=list(chosen.dropped),
+        parity=chosen.parity,
+        accuracy=chosen.accuracy,
+        layers=chosen.layers,
+        candidates=[_candidate(build, chosen) for build in builds] if len(builds) > 1 else [],
+        benchmark=chosen.benchmark,
+        notes=list(dict.fromkeys(_notes(chosen, manifest))),
+    )
+
+
+def requirements(graphs: Iterable[GraphReport], target: Target) -> Requirements:
+    opsets: dict[str, int] = {}
+    for graph in graphs:
+        for domain, version in graph.opsets.items():
+            opsets[domain] = max(version, opsets.get(domain, 0))
+    return Requirements(provider=target.provider, opsets=opsets, min_onnxruntime=MIN_ONNXRUNTIME)
+
+
+def _notes(build: Build, manifest: Manifest) -> Iterable[str]:
+    yield from (*build.notes, *speed_notes(build), *manifest.notes)
+    if any(ZEROED in each.changes for graph in build.graphs for each in graph.passes):
+        yield (
+            "Padded tokens are not computed. Outputs at padded positions other than the first "
+            "are zero, so mask them before an argmax over positions."
+        )
+    if manifest.last_logits:
+        yield (
+            "`logits` holds the last token alone, (batch, 1, vocabulary), so pad on the left. "
+            "The benchmark's baseline computes all tokens' logits."
+        )
+    total = sum(layer.parameters for layer in build.layers)
+    own = sum(layer.parameters for layer in build.layers if layer.precision == build.precision)
+    if own < total / 2:
+        yield f"Only {own / total:.0%} of the weights are in {build.precision}."
+
+
+def speed_notes(build: Build) -> list[str]:
+    if (benchmark := build.benchmark) is None:
+        return []
+    if build.precision != "fp32" and (cause := slowdown(benchmark)):
+        return [
+            f"The artifact is slower: {cause}. The request named {build.precision}, so it stays."
+        ]
+    if benchmark.speedup.low <= 1 <= benchmark.speedup.high and not slowdown(benchmark):
+        return ["No gain in speed was measured: the difference is within the noise."]
+    return []
+
+
+def _graph(graph: GraphReport, build: Build) -> GraphReport:
+    graph = graph.model_copy(deep=True)
+    for fusion in (entry for entry in build.dropped if entry.name == "attention-fusion"):
+        for block in (block for block in graph.attention if not block.fused):
+            block.reason = f"Attention fusion was left out. {fusion.reason}"
+    if build.layers:
+        model = load_graph(build.folder / graph.file)
+        graph.operators_after, graph.opsets = count_operators(model), opsets_of(model)
+        graph.nodes_after = sum(graph.operators_after.values())
+    return graph
+
+
+def _candidate(build: Build, chosen: Build) -> Candidate:
+    benchmark, reason = build.benchmark, None
+    if build.error:
+        reason = build.error.message.partition(". Ask for ")[0] + "."
+    elif benchmark and build is not chosen:
+        cause = slowdown(benchmark)
+        reason = f"It is slower: {cause}." if cause else f"It is no faster than {chosen.precision}."
+    return Candidate(
+        precision=build.precision,
+        accuracy=build.accuracy,
+        speedup=None if benchmark is None else benchmark.speedup,
+        size_bytes=None if benchmark is None else benchmark.optimized.size_bytes,
+        delivered=build is chosen and not build.error,
+        reason=reason,
+    )
