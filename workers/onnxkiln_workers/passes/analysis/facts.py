@@ -75,7 +75,9 @@ class Facts(FactTable):
 
     def _fold(self, node: ir.Node, found: list[Fact]) -> list[Fact]:
         if nodes.kind(node) == "Constant":
-            return [Fact(tensor=ir.convenience.get_const_tensor(node.outputs[0]))]
+            # onnx-ir reads every form, but its type check takes a quarter of all inference.
+            stored = nodes.attribute(node, "value")
+            return [Fact(tensor=stored or ir.convenience.get_const_tensor(node.outputs[0]))]
         tensors = [self.of(value).tensor for value in nodes.operands(node)]
         if (
             node.domain
