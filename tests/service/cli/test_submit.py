@@ -130,7 +130,7 @@ def test_without_wait_it_prints_the_id_and_needs_none_of_the_servers_libraries(s
     assert service.job(result.stdout.strip())["request"]["model_id"] == "test/works"
     imported = set(re.findall(r"\|\s+(\w+)$", result.stderr, re.MULTILINE))
     assert not imported & {"fastapi", "sqlalchemy", "pydantic_settings", "yaml", "numpy", "psutil"}
-    assert not imported & {"charset_normalizer", "PIL", "soundfile"}
+    assert not imported & {"chardet", "filetype", "PIL", "soundfile"}
 
 
 @pytest.mark.parametrize(

@@ -43,6 +43,22 @@ def test_encoding_and_line_ends_change_nothing(encoding, newline):
         assert read(name, data) == read("", data) == CLEAN
 
 
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Это очень хороший фильм, советую", "cp1251"),
+        ("这部电影很好看,我很喜欢", "gbk"),
+        ("駅の近くに新しいパン屋ができました", "cp932"),
+        ("It costs 5 €", "cp1252"),
+        ("Plain words. " * 7000 + "café", "cp1252"),
+        ("\x1b[1mbold\x1b[0m", "utf-8"),
+    ],
+    ids=range(6),
+)
+def test_a_code_page_is_found_from_the_text(text, encoding):
+    assert read("a.txt", (text + "\n").encode(encoding)) == from_request([text])
+
+
 SPELLINGS = {
     "semicolons": ("a.csv", table(separator=";")),
     "tabs": ("a.tsv", table(separator="\t")),
@@ -132,12 +148,11 @@ def test_text_that_looks_like_structure_stays_text(name, content, texts):
         ("a.jsonl", '{"messages": []}', "no text column: it has 'messages'"),
         ("a.jsonl", '"\\ud800"', "surrogate"),
         pytest.param("a.json", "[" * 100_000, "nested too deeply", id="deep"),
-        ("a.txt", "Это очень хороший фильм, советую".encode("cp1251"), "Save it as UTF-8"),
-        ("a.txt", "Le café est bon\n".encode() + b"Le caf\xe9 est froid", "mixes UTF-8"),
         ("a.txt", bytes(range(256)), "not text"),
         ("a.xlsx", zipped({"[Content_Types].xml": "", "xl/a.xml": ""}), "Save it as CSV"),
         ("a.csv", b"\xd0\xcf\x11\xe0\xa1\xb1", "Save it as CSV"),
-        ("a.parquet", b"PAR1\x15\x04", "Parquet"),
+        ("a.txt", r"{\rtf1\ansi Good}", "a document"),
+        ("a.parquet", b"PAR1\x15\x04\x15\x80\x01", "Parquet"),
         ("a.csv.gz", gzip.compress(b"text", mtime=0), "Unpack it"),
         ("a.csv", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("a.zip", zipped({"a.csv": table(), "b.csv": table()}), "'a.csv', 'b.csv'. For texts"),

@@ -4,8 +4,7 @@ Importing this loads no numpy and no model library, so the API may use it.
 """
 
 from onnxkiln_workers.contract.samples import SampleLimits
-from onnxkiln_workers.samples.reading import read_samples, read_uploads
-from onnxkiln_workers.samples.shipped import built_in
+from onnxkiln_workers.samples.reading import built_in, read_samples, read_uploads
 from onnxkiln_workers.samples.tensors import arrays_of
 from onnxkiln_workers.samples.texts import from_request
 from onnxkiln_workers.samples.value import Samples, id_of, load, save

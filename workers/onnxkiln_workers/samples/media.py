@@ -1,12 +1,11 @@
 """Images and audio: tell them from other files, check them, and decode them.
 
-Pillow, numpy and soundfile are imported late, since most requests have no such samples.
+The libraries are imported late: `submit` has none, and most requests have no such samples.
 """
 
 from __future__ import annotations
 
 import io
-import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -28,13 +27,8 @@ _IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
 _READABLE = {"images": "JPEG, PNG, WebP, BMP, GIF or TIFF", "audio": "WAV, FLAC, Ogg or MP3"}
 # With those that cannot be read, which are refused by name instead of left out unnoticed.
 _SUFFIXES: dict[SampleKind, list[str]] = {
-    "images": "jpg jpeg jfif png webp bmp gif tif tiff ppm pgm heic heif avif jxl svg".split(),
+    "images": "jpg jpeg jfif png apng webp bmp gif tif tiff ppm pgm heic heif avif jxl svg".split(),
     "audio": "wav flac ogg oga opus mp3 aif aiff au caf m4a aac wma amr webm mp4".split(),
-}
-# The libraries' own guesses take "BMW ..." for a bitmap, and UTF-16 for MP3.
-_SIGNATURES: dict[SampleKind, bytes] = {
-    "images": rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP|GIF8[79]a|II\*\0|MM\0\*|BM....\0\0\0\0",
-    "audio": rb"RIFF....WAVE|fLaC[\0\x80]|OggS\0|ID3[\2-\4]|\xff[\xfb\xf3\xe3]|FORM....AIF",
 }
 _BLOCK_FRAMES = 1 << 14
 # Beyond these, a header is damaged, and resampling from it would take all memory.
@@ -42,10 +36,12 @@ _RATES = range(1000, 768_001)
 
 
 def media_kind(name: str, data: bytes) -> SampleKind | None:
-    suffix = PurePosixPath(name).suffix.lower().removeprefix(".")
-    by_content = (kind for kind, start in _SIGNATURES.items() if re.match(start, data, re.DOTALL))
-    by_name = (kind for kind, suffixes in _SUFFIXES.items() if suffix in suffixes)
-    return next(by_content, None) or next(by_name, None)
+    import filetype
+
+    # Text has no NUL, and "BMW ..." would pass for a bitmap.
+    by_content = filetype.guess_extension(data) if b"\0" in data else None
+    suffixes = by_content, PurePosixPath(name).suffix.lower().removeprefix(".")
+    return next((kind for s in suffixes for kind in _SUFFIXES if s in _SUFFIXES[kind]), None)
 
 
 def checked_media(files: Sequence[NamedFile], limits: SampleLimits) -> Samples:

@@ -1,12 +1,14 @@
-"""From a path or an upload to samples: unpack, drop the clutter, and choose the reader."""
+"""From a path, an upload or the built-in set to samples: unpack, and choose the reader."""
 
 import os
 import unicodedata
 from collections.abc import Sequence
+from functools import cache
+from importlib import resources
 from itertools import islice
 from pathlib import Path
 
-from onnxkiln_workers.contract.samples import SampleLimits
+from onnxkiln_workers.contract.samples import SampleKind, SampleLimits
 from onnxkiln_workers.samples.folders import (
     FILES_PER_SAMPLE,
     files_in,
@@ -21,6 +23,7 @@ from onnxkiln_workers.samples.text_files import read_text_file
 from onnxkiln_workers.samples.value import NamedFile, Samples
 
 _DEFAULT_LIMITS = SampleLimits()
+_DATA = resources.files("onnxkiln_workers.samples") / "data"
 
 
 def read_samples(path: Path, limits: SampleLimits = _DEFAULT_LIMITS) -> Samples:
@@ -37,14 +40,31 @@ def read_samples(path: Path, limits: SampleLimits = _DEFAULT_LIMITS) -> Samples:
 
 def read_uploads(files: Sequence[NamedFile], limits: SampleLimits = _DEFAULT_LIMITS) -> Samples:
     """One file of texts, images, clips, tensors, or a zip of these. Unnamed, content decides."""
+    import filetype
+
     check_bytes(sum(len(data) for _, data in files), limits)
     if len(files) > 1:
         files = [file for file in files if not is_clutter(file[0])]
-    if len(files) == 1 and files[0][1].startswith((b"PK\x03\x04", b"PK\x05\x06")):
+    if len(files) == 1 and filetype.get_type(ext="zip").match(files[0][1]):
         return _read(files if is_tensors(*files[0]) else unzipped(*files[0], limits), limits)
     if len(files) > 1 and (zips := [name for name, _ in files if name.lower().endswith(".zip")]):
         raise invalid(f"{shown(zips[0])} is a zip among other files. Put them all in one zip.")
     return _read(files, limits)
+
+
+@cache
+def built_in(kind: SampleKind) -> Samples:
+    """Any slice of them is as varied as the whole."""
+    if kind == "images":
+        from onnxkiln_workers.samples.pictures import pictures
+
+        return Samples(kind, files=tuple(pictures()))
+    if kind == "audio":
+        clips = sorted((clip.name, clip.read_bytes()) for clip in (_DATA / "speech").iterdir())
+        return Samples(kind, files=tuple(clips))
+    # A line is a sample. A tab parts a pair, and a pilcrow stands for a line break.
+    lines = (_DATA / f"{kind}.txt").read_text(encoding="utf-8").splitlines()
+    return Samples(kind, tuple(tuple(line.replace("¶", "\n").split("\t")) for line in lines))
 
 
 def _read(files: Sequence[NamedFile], limits: SampleLimits) -> Samples:

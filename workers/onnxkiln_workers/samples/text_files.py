@@ -1,66 +1,109 @@
 """A file of texts: decode it, and read it as lines, a table or JSON."""
 
+import json
 import re
 from collections.abc import Iterator
-from contextlib import suppress
+from itertools import chain, islice
 from pathlib import PurePosixPath
+from typing import Any
 
 from onnxkiln_workers.contract.samples import SampleLimits
-from onnxkiln_workers.samples.records import is_records, read_records
+from onnxkiln_workers.samples.columns import text_columns
 from onnxkiln_workers.samples.refusals import check_count, invalid, shown
 from onnxkiln_workers.samples.tables import is_table, read_table
 from onnxkiln_workers.samples.texts import Row, collect, lines_of
 from onnxkiln_workers.samples.value import Samples
 
-# Only these and Windows-1252 are tried: a short file does not tell one code page from another.
-_WIDE_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32"]
-# Accented letters, quotation marks and dashes.
-_UTF8 = re.compile(rb"\xc3[\x80-\xbf]|\xe2\x80[\x80-\xbf]")
+# With more code pages to choose from, a short file in Windows-1252 is often taken for another.
+_ENCODINGS = (
+    "utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 cp1252 cp1251 gb18030 big5 cp932 cp949"
+).split()
 # Empty rows count as no samples, but take time. A spreadsheet may write a million of them.
 _MAX_LINES_PER_SAMPLE = 1000
 _OTHER_FORMATS = {
-    rb"\xd0\xcf\x11\xe0|\{\\rtf|%PDF-": "a spreadsheet or a document. Save it as CSV or plain text",
-    rb"PAR1\x15|ARROW1|\xff\xff\xff\xff": "a Parquet or Arrow table. Export it as JSON Lines",
-    rb"\x1f\x8b|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd": "compressed. Unpack it first",
-    rb"7z\xbc\xaf|Rar!\x1a|PK\x03\x04|.{257}ustar[\0 ]": "an archive. Unpack it first",
-    rb"version https://git-lfs": "a Git LFS pointer. Fetch the file with `git lfs pull`",
+    "doc docx xls xlsx rtf pdf": "a spreadsheet or a document. Save it as CSV or plain text",
+    "gz bz2 xz zst 7z rar zip tar": "an archive, or compressed. Unpack it first",
 }
+_JSON_START = re.compile(r'[\s\[]*\{\s*"[^"\n]*"\s*:|\s*\[[\s\[]*"[^\n]*"\s*[,\]]')
+_BETWEEN = re.compile(r"[\s,\ufeff\x1a]*")
 
 
 def read_text_file(name: str, data: bytes, limits: SampleLimits) -> Samples:
-    source = shown(name or "upload")
-    for signature, verdict in _OTHER_FORMATS.items():
-        if re.match(signature, data, re.DOTALL):
+    import filetype  # `submit` uses this package, and runs without it or chardet.
+
+    source, extension = shown(name or "upload"), filetype.guess_extension(data)
+    for extensions, verdict in _OTHER_FORMATS.items():
+        if extension in extensions.split():
             raise invalid(f"{source} is {verdict}.")
+    if data.startswith(b"version https://git-lfs"):
+        raise invalid(f"{source} is a Git LFS pointer. Fetch the file with `git lfs pull`.")
     text = re.sub(r"\r\r?\n|\r", "\n", _decode(data, source).removeprefix("\ufeff"))
     check_count(text.count("\n") // _MAX_LINES_PER_SAMPLE, limits)
     return collect(_rows(text, PurePosixPath(name).suffix.lower(), source), source, limits)
 
 
 def _decode(data: bytes, source: str) -> str:
-    from charset_normalizer import from_bytes  # `submit` uses this package, and runs without it.
+    import chardet
 
-    # The library judges by how plausible the text looks, and takes odd UTF-8 for Chinese UTF-16.
-    wide = b"\0" in data
-    if not wide:
-        with suppress(UnicodeDecodeError):
-            return data.decode()
-    encodings = _WIDE_ENCODINGS if wide else ["cp1252", "utf_16"]
-    decoded = from_bytes(data, cp_isolation=encodings, preemptive_behaviour=False).best()
-    if decoded is None:
+    found = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=len(data) + 1)
+    try:
+        # It names none for text that starts like a binary format, as "BMW" does.
+        return data.decode(found["encoding"] or "utf-8")
+    except UnicodeDecodeError:
         raise invalid(
-            f"{source} is not text in UTF-8, UTF-16 or Windows-1252, and no image or audio. "
-            "Save it as UTF-8."
-        )
-    if decoded.encoding == "cp1252" and _UTF8.search(data):
-        raise invalid(f"{source} mixes UTF-8 with another encoding. Save all of it as UTF-8.")
-    return str(decoded)
+            f"{source} is not text, an image or audio. Save it as CSV or plain text, in UTF-8; "
+            "export a Parquet or Arrow table as JSON Lines."
+        ) from None
 
 
 def _rows(text: str, suffix: str, source: str) -> Iterator[Row]:
-    if suffix in (".jsonl", ".ndjson", ".json") or is_records(text):
-        return read_records(text, source, one_per_line=suffix in (".jsonl", ".ndjson"))
+    if suffix in (".jsonl", ".ndjson", ".json") or _JSON_START.match(text):
+        return _records(text, source, one_per_line=suffix in (".jsonl", ".ndjson"))
     # Excel gives its tab-separated files the suffix .txt.
     if suffix in (".csv", ".tsv", ".tab") or is_table(text, may_be_one_column=suffix != ".txt"):
         return read_table(text, source)
     return ((f"Line {n} of {source}", [line]) for n, line in enumerate(lines_of(text), 1))
+
+
+def _records(text: str, source: str, one_per_line: bool) -> Iterator[Row]:
+    """JSON Lines, or the JSON list that people give in its place."""
+    values = _json_values(text, source)
+    first = list(islice(values, 2))
+    if len(first) == 1 and isinstance(whole := first[0][1], list):
+        is_pair = one_per_line and [type(item) for item in whole] == [str, str]
+        if not is_pair:
+            first = [(f"Item {n} of {source}", item) for n, item in enumerate(whole, 1)]
+    for place, value in chain(first, values):
+        yield place, _texts(value, place)
+
+
+def _json_values(text: str, source: str) -> Iterator[tuple[str, Any]]:
+    decoder = json.JSONDecoder(strict=False)  # A tab or line break inside a text is clear enough.
+    end, line, counted = 0, 1, 0
+    while (start := _BETWEEN.match(text, end).end()) < len(text):  # type: ignore[union-attr]
+        line, counted = line + text.count("\n", counted, start), start
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            known = isinstance(error, json.JSONDecodeError)
+            cause = f"{error}" if known else "it is nested too deeply, or a number is too long"
+            raise invalid(
+                f"{source} is not JSON from line {line} on ({cause}). "
+                'Write each line as {"text": "..."}.'
+            ) from None
+        yield f"Line {line} of {source}", value
+
+
+def _texts(value: Any, place: str) -> list[str]:
+    if isinstance(value, dict) and value:
+        names = list(value)
+        fields = [(f"its {shown(names[n])}", value[names[n]]) for n in text_columns(names, place)]
+    elif isinstance(value, list | dict):
+        fields = [("an item", item) for item in value]
+    else:
+        fields = [("it", value)]
+    for name, text in fields:
+        if not isinstance(text, str | None):
+            kind = {list: "a list", dict: "an object", bool: "true or false"}.get(type(text))
+            raise invalid(f"{place} is no sample: {name} is {kind or 'a number'}. Give a string.")
+    return [text or "" for _, text in fields]
