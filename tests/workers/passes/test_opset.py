@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import onnx
 import onnx_ir as ir
 import pytest
@@ -6,7 +8,7 @@ from onnxruntime.capi._pybind_state import get_all_opkernel_def
 from onnxkiln_workers.passes.analysis.facts import Facts
 from onnxkiln_workers.passes.editing import opset
 from onnxkiln_workers.targets import CPU
-from tests.workers.passes.graphs import normal, parse, run, session
+from tests.workers.passes.graphs import apply, normal, parse, run, session
 
 
 @pytest.mark.parametrize(
@@ -61,3 +63,14 @@ def test_the_operators_that_lose_their_kernel_are_all_known():
     kernels = [k for k in get_all_opkernel_def() if not k.domain and k.provider.startswith("CPU")]
     before = {k.op_name for k in kernels if any(runs(k, v) for v in range(opset.OLDEST, 23))}
     assert before - {k.op_name for k in kernels if runs(k, 23)} <= CPU.old_opsets_only
+
+
+def test_no_pass_raises_the_opset_past_the_targets():
+    model = parse(
+        """(float[n, 4] x) => (float[n, 4] y) <float tiny = {1e-6}> {
+            square = Mul(x, x)  mean = ReduceMean<axes = [-1]>(square)  sum = Add(mean, tiny)
+            root = Sqrt(sum)  y = Div(x, root) }""",
+        opset=17,
+    )
+    targets = CPU, replace(CPU, max_opset=22)
+    assert [apply(model, target=target)[1].opsets["ai.onnx"] for target in targets] == [23, 17]
