@@ -14,7 +14,7 @@ from onnxkiln_workers.samples import (
     read_uploads,
     save,
 )
-from onnxkiln_workers.samples.pictures import pictures
+from tests.workers.samples.draw_pictures import pictures
 from tests.workers.samples.files import refusal
 
 KINDS = {"text": 400, "pairs": 100, "images": 90, "audio": 24}

@@ -55,13 +55,9 @@ def read_uploads(files: Sequence[NamedFile], limits: SampleLimits = _DEFAULT_LIM
 @cache
 def built_in(kind: SampleKind) -> Samples:
     """Any slice of them is as varied as the whole."""
-    if kind == "images":
-        from onnxkiln_workers.samples.pictures import pictures
-
-        return Samples(kind, files=tuple(pictures()))
-    if kind == "audio":
-        clips = sorted((clip.name, clip.read_bytes()) for clip in (_DATA / "speech").iterdir())
-        return Samples(kind, files=tuple(clips))
+    if folder := {"images": "images", "audio": "speech"}.get(kind):
+        files = sorted((file.name, file.read_bytes()) for file in (_DATA / folder).iterdir())
+        return Samples(kind, files=tuple(files))
     # A line is a sample. A tab parts a pair, and a pilcrow stands for a line break.
     lines = (_DATA / f"{kind}.txt").read_text(encoding="utf-8").splitlines()
     return Samples(kind, tuple(tuple(line.replace("¶", "\n").split("\t")) for line in lines))

@@ -1,4 +1,4 @@
-"""The built-in images: drawn scenes, shapes, patterns and writing, the same at every run.
+"""Run this file to draw the built-in images again: scenes, shapes, patterns and writing.
 
 They have what decides a layer's range in a photograph (edges, texture at every scale, shade and
 blur), but little that a classifier knows.
@@ -6,6 +6,7 @@ blur), but little that a classifier knows.
 
 import io
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 from numpy.random import Generator
@@ -14,6 +15,7 @@ from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
 from onnxkiln_workers.samples.value import NamedFile
 
+FOLDER = Path(__file__).parents[3] / "workers/onnxkiln_workers/samples/data/images"
 COUNT = 96
 _SIZES = ((256, 256), (320, 240), (240, 320), (384, 216), (224, 224))
 _WORDS = "OPEN Exit market 42 Platform SALE north 7:15 Total bread STOP 2,50 Room river".split()
@@ -165,3 +167,9 @@ def _ink(colour: np.ndarray) -> tuple[int, ...]:
 
 def _image(pixels: np.ndarray) -> Image.Image:
     return Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
+
+
+if __name__ == "__main__":
+    FOLDER.mkdir(exist_ok=True)
+    for name, content in pictures():
+        (FOLDER / name).write_bytes(content)
