@@ -18,7 +18,7 @@ def watch(
     Values in the body of a loop are left out.
     """
     owners = {g: node for node in model.graph.all_nodes() for _, g in nodes.subgraphs(node)}
-    watched = {}
+    watched: dict[str, ir.Value] = {}
     with building(model, NodeBuilder, f"{prefix} ") as builders:
         of = {builder.graph: builder for builder in builders}
         for value in values:

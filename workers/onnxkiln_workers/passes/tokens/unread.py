@@ -12,6 +12,7 @@ import onnx_ir as ir
 from onnxkiln_workers.passes.analysis import nodes
 from onnxkiln_workers.passes.analysis.facts import Facts, facts_of
 from onnxkiln_workers.passes.editing.builder import editing
+from onnxkiln_workers.passes.editing.node_builder import NodeBuilder, building
 from onnxkiln_workers.passes.options import Outcome, PassOptions
 from onnxkiln_workers.passes.tokens import rows
 
@@ -35,6 +36,24 @@ def skip_unread_tokens(model: ir.Model, options: PassOptions) -> Outcome:
                     node.outputs[0].shape = None
                     outcome.changes["nodes run on one token"] += 1
     return outcome
+
+
+def keep_last_token(model: ir.Model, name: str) -> None:
+    """Return an output for the last token alone. This changes its shape, so it is no pass.
+
+    `skip_unread_tokens` then moves the choice back through the output head.
+    """
+    (output,) = (value for value in model.graph.outputs if value.name == name)
+    with building(model, NodeBuilder) as (builder, *_):
+        builder.anchor = output.producer()
+        last = builder.op("Gather", output, builder.ints(-1), axis=rows.TOKENS)
+        builder.replace_output(output, last)
+    # Optimum's IO binding sizes its buffers from the declared shape.
+    if last.shape is not None:
+        last.shape = ir.Shape(
+            [1 if axis == rows.TOKENS else size for axis, size in enumerate(last.shape)]
+        )
+    output.shape = None
 
 
 def _read_only_at(facts: Facts, graph: ir.Graph, position: int) -> dict[ir.Node, dict[int, int]]:

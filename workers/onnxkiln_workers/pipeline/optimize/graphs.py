@@ -9,7 +9,7 @@ from onnxkiln_workers.exporters.bundle.folder import Bundle
 from onnxkiln_workers.exporters.bundle.manifest import Graph
 from onnxkiln_workers.passes.options import PassOptions
 from onnxkiln_workers.passes.run import count_operators, run_passes
-from onnxkiln_workers.passes.tokens.last import keep_last_token
+from onnxkiln_workers.passes.tokens.unread import keep_last_token
 from onnxkiln_workers.pipeline.build import Build, Passes
 from onnxkiln_workers.pipeline.optimize.first_cache import accept_the_loaders_cache
 from onnxkiln_workers.pipeline.runtime.graph_files import load_graph, save_graph
