@@ -11,7 +11,9 @@ from starlette.requests import ClientDisconnect
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.settings import Settings, variable
 
-BodyLimit = Literal["max_request_bytes", "max_webhook_bytes", "max_samples_bytes"]
+BodyLimit = Literal[
+    "max_request_bytes", "max_webhook_bytes", "max_samples_bytes", "max_upload_bytes"
+]
 
 _STEPS = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 _NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in _STEPS)

@@ -17,7 +17,8 @@ _RANGE = re.compile(r"\s*([0-9]{0,30})-([0-9]{0,30})\s*")
 
 def artifact_name(model_id: str) -> str:
     """Safe as a file's name, and as a word in a shell."""
-    name = re.sub(r"[^A-Za-z0-9._-]+", "-", model_id.rpartition("/")[2]).strip(".-")
+    name = model_id.rpartition("/")[2].removesuffix(".onnx")
+    name = re.sub(r"[^A-Za-z0-9._-]+", "-", name).strip(".-")
     return f"{name or 'model'}-onnx"
 
 

@@ -4,6 +4,7 @@ import gc
 import logging
 import signal
 import socket
+import tempfile
 
 import uvicorn
 
@@ -22,6 +23,8 @@ log = logging.getLogger(__name__)
 def serve(settings: Settings, listener: socket.socket, workers: int) -> None:
     logging.getLogger("uvicorn.access").addFilter(_is_worth_a_line)
     with open_deployment(settings) as deployment:
+        # Uploads wait in temporary files, and the system's folder for those may be in memory.
+        tempfile.tempdir = str(deployment.scratch)
         server = uvicorn.Server(
             uvicorn.Config(
                 create_app(deployment), log_config=None, timeout_graceful_shutdown=_DRAIN_SECONDS

@@ -1,15 +1,24 @@
 """The `/samples` and `/models` routes: users' files, which a request then names by an id."""
 
+import tempfile
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Literal
+from urllib.parse import quote
+
 from fastapi import APIRouter, Request, Response
 from fastapi.concurrency import run_in_threadpool
+from starlette.datastructures import FormData
 from starlette.formparsers import MultiPartException, MultiPartParser
 
-from onnxkiln.api.bodies import read_body, stream_body
+from onnxkiln.api.bodies import BodyLimit, stream_body
 from onnxkiln.api.problems import documented
 from onnxkiln.api.state import Jobs
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
-from onnxkiln_workers.contract.job import Upload
-from onnxkiln_workers.contract.settings import Settings
+from onnxkiln_workers.contract.job import ModelUpload, Upload
+from onnxkiln_workers.contract.settings import Settings, variable
+from onnxkiln_workers.jobs.storage.model_archive import OpenFile
 from onnxkiln_workers.jobs.storage.uploads import naming_a_full_disk
 
 # A folder that is sent whole brings hidden files along, which are no samples.
@@ -26,11 +35,32 @@ _BODY = {
     },
 }
 
-router = APIRouter(prefix="/samples", tags=["samples"])
+Holds = Literal["samples", "model"]
+
+
+@dataclass(frozen=True)
+class _Limits:
+    size: BodyLimit
+    count: str
+    invalid: ErrorCode
+    example: str
+
+
+_LIMITS = {
+    "samples": _Limits(
+        "max_samples_bytes", "max_samples", ErrorCode.INVALID_SAMPLES, "samples.txt"
+    ),
+    "model": _Limits(
+        "max_upload_bytes", "max_upload_files", ErrorCode.INVALID_UPLOAD, "model.onnx"
+    ),
+}
+
+router = APIRouter()
 
 
 @router.post(
-    "",
+    "/samples",
+    tags=["samples"],
     summary="Upload samples",
     status_code=201,
     response_description="What was understood. `id` is for a request's `samples`.",
@@ -44,74 +74,137 @@ router = APIRouter(prefix="/samples", tags=["samples"])
 )
 async def upload_samples(request: Request, response: Response, jobs: Jobs) -> Upload:
     """One file of texts (lines, JSON Lines, CSV or TSV), several images or clips, or a zip."""
-    if request.headers.get("content-type", "").lower().startswith("multipart/"):
-        fields, files = await read_multipart(request)
-        if fields:
-            raise KilnError(
-                ErrorCode.INVALID_SAMPLES,
-                f"The form's field {fields[0][0][:80]!r} is no file. Send only files; with curl, "
-                "as -F files=@samples.txt.",
-            )
-    else:
-        files = [("", await read_body(request, "max_samples_bytes"))]
+    async with _read_files(request, "samples", raw_name="") as sent:
+        files = await run_in_threadpool(lambda: [(name, file.read()) for name, file in sent])
     upload = await run_in_threadpool(jobs.uploads.add, files)
     response.headers["Location"] = f"/samples/{upload.id}"
     return upload
 
 
 @router.get(
-    "/{id}", summary="Describe an upload", responses=documented(ErrorCode.SAMPLES_NOT_FOUND)
+    "/samples/{id}",
+    tags=["samples"],
+    summary="Describe an upload",
+    responses=documented(ErrorCode.SAMPLES_NOT_FOUND),
 )
 def read_upload(id: str, jobs: Jobs) -> Upload:
     return jobs.uploads.get(id)
+
+
+@router.post(
+    "/models",
+    tags=["models"],
+    summary="Upload an ONNX model",
+    status_code=201,
+    response_description="`id` is for a request's `model_id`.",
+    responses=documented(
+        ErrorCode.MALFORMED_REQUEST,
+        ErrorCode.REQUEST_TOO_LARGE,
+        ErrorCode.INVALID_UPLOAD,
+        ErrorCode.LIMIT_EXCEEDED,
+        ErrorCode.DISK_FULL,
+    ),
+    openapi_extra={"requestBody": _BODY},
+)
+async def upload_model(request: Request, response: Response, jobs: Jobs) -> ModelUpload:
+    """An `.onnx` file with its external data, and perhaps a config and a tokenizer, each under its
+    relative path; or one zip of their folder."""
+    async with _read_files(request, "model", raw_name="model.zip") as files:
+        upload = await run_in_threadpool(jobs.uploads.add_model, files)
+    response.headers["Location"] = f"/models/{quote(upload.id, safe='/:')}"
+    return upload
+
+
+@router.get(
+    "/models/{id:path}",
+    tags=["models"],
+    summary="Describe an uploaded model",
+    responses=documented(ErrorCode.MODEL_NOT_FOUND),
+)
+def read_uploaded_model(id: str, jobs: Jobs) -> ModelUpload:
+    return jobs.uploads.get_model(id)
 
 
 class _WholeForm(MultiPartParser):
     """Starlette's parser, which alone would drop a last part that was cut, and say nothing."""
 
     complete = False
+    # Of each file, before it goes to disk. A model may have hundreds.
+    spool_max_size = 64 << 10
 
     def on_end(self) -> None:
         self.complete = True
 
 
-async def read_multipart(request: Request) -> tuple[list[tuple[str, str]], list[tuple[str, bytes]]]:
-    """The form's fields with their values, and its files' names with their contents."""
+@asynccontextmanager
+async def reading_form(request: Request, holds: Holds) -> AsyncIterator[FormData]:
+    """A multipart form within the limits of what it holds. Its files close with the block."""
     settings: Settings = request.app.state.deployment.settings
+    limits = _LIMITS[holds]
+    count = getattr(settings, limits.count)
     parser = _WholeForm(
         request.headers,
-        stream_body(request, "max_samples_bytes"),  # type: ignore[arg-type]
-        max_files=_FILES_PER_SAMPLE * settings.max_samples,
+        stream_body(request, limits.size),  # type: ignore[arg-type]
+        max_files=count * (_FILES_PER_SAMPLE if holds == "samples" else 1),
         max_part_size=settings.max_request_bytes,
     )
     try:
-        with naming_a_full_disk():  # Large files wait in temporary ones.
+        with naming_a_full_disk():
             form = await parser.parse()
     except (MultiPartException, ValueError) as error:
         if str(error).startswith("Too many files"):
             raise KilnError(
-                ErrorCode.INVALID_SAMPLES,
-                f"There are more files than the limit of {settings.max_samples:,} samples. "
-                "Send fewer, or raise ONNXKILN_MAX_SAMPLES.",
+                ErrorCode.INVALID_SAMPLES if holds == "samples" else ErrorCode.LIMIT_EXCEEDED,
+                f"There are more files than the limit of {count:,}. Send fewer, or raise "
+                f"{variable(limits.count)}.",
             ) from None
-        raise _malformed(str(error).rstrip(".")) from None
+        raise _malformed(str(error).rstrip("."), limits) from None
     try:
         if not parser.complete:
-            raise _malformed("it ends before its last boundary")
-        fields, files = [], []
-        for name, part in form.multi_items():
-            if isinstance(part, str):
-                fields.append((name, part))
-            else:
-                files.append((part.filename or "", await part.read()))
-        return fields, files
+            raise _malformed("it ends before its last boundary", limits)
+        yield form
     finally:
         await form.close()
 
 
-def _malformed(cause: str) -> KilnError:
+async def read_multipart(request: Request) -> tuple[list[tuple[str, str]], list[tuple[str, bytes]]]:
+    """The form's fields with their values, and its files' names with their contents."""
+    async with reading_form(request, "samples") as form:
+        parts = form.multi_items()
+        fields = [(name, part) for name, part in parts if isinstance(part, str)]
+        files = [part for _, part in parts if not isinstance(part, str)]
+        return fields, [(file.filename or "", await file.read()) for file in files]
+
+
+@asynccontextmanager
+async def _read_files(
+    request: Request, holds: Holds, raw_name: str
+) -> AsyncIterator[list[OpenFile]]:
+    """Those of a form, or the body as one file."""
+    limits = _LIMITS[holds]
+    if not request.headers.get("content-type", "").lower().startswith("multipart/"):
+        with naming_a_full_disk(), tempfile.TemporaryFile() as file:
+            async for chunk in stream_body(request, limits.size):
+                await run_in_threadpool(file.write, chunk)
+            file.seek(0)
+            yield [(raw_name, file)]
+        return
+    async with reading_form(request, holds) as form:
+        files: list[OpenFile] = []
+        for name, part in form.multi_items():
+            if isinstance(part, str):
+                raise KilnError(
+                    limits.invalid,
+                    f"The form's field {name[:80]!r} is no file. Send only files; with curl, "
+                    f"as -F files=@{limits.example}.",
+                )
+            files.append((part.filename or "", part.file))
+        yield files
+
+
+def _malformed(cause: str, limits: _Limits) -> KilnError:
     return KilnError(
         ErrorCode.MALFORMED_REQUEST,
         f"The body is not a valid multipart form ({cause[:200]}). Send it again; with curl, "
-        "as -F files=@samples.txt.",
+        f"as -F files=@{limits.example}.",
     )

@@ -45,6 +45,10 @@ def run_pipeline(request, output, scratch, emit, samples=None):
     print("a library's noise, on standard output")
     if samples:
         emit(Log(message=f"samples {hashlib.sha256(samples.read_bytes()).hexdigest()}"))
+    if (source := Path(request.model_id)).is_relative_to(scratch.parent):  # An upload.
+        top = source.parent if source.is_file() else source
+        files = {str(f.relative_to(top)): f.read_text() for f in top.rglob("*") if f.is_file()}
+        emit(Log(message=f"source {json.dumps([source.name, files])}"))
     emit(StageStarted(stage="export"))
     (scratch / "half-written.onnx").write_bytes(b"half")
     tempfile.mkstemp()

@@ -1,5 +1,6 @@
 """Lower precisions: the bounds that a request sets, and what the accuracy check found."""
 
+import math
 from typing import Annotated, Literal, get_args
 
 from pydantic import BaseModel, Field
@@ -21,6 +22,11 @@ METRICS: tuple[Metric, ...] = get_args(Metric)
 DISTANCES: frozenset[Metric] = frozenset({"probability_shift", "kl_divergence"})
 
 Bounds = dict[Metric, Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False)]]
+
+
+def highest_bound(metric: str) -> float:
+    """Every other metric is a share, a probability or a cosine."""
+    return math.inf if metric == "kl_divergence" else 1
 
 
 class MetricResult(BaseModel):

@@ -1,5 +1,6 @@
 """The stable error codes, and the one exception that carries them to the edge."""
 
+import errno
 from enum import StrEnum
 
 from pydantic import BaseModel, Field
@@ -15,6 +16,7 @@ class ErrorCode(StrEnum):
     CALLBACK_NOT_ALLOWED = "callback_not_allowed"
     INVALID_SAMPLES = "invalid_samples"
     SAMPLES_NOT_FOUND = "samples_not_found"
+    INVALID_UPLOAD = "invalid_upload"
     LIMIT_EXCEEDED = "limit_exceeded"
 
     # The model.
@@ -101,6 +103,15 @@ class KilnError(Exception):
     @property
     def info(self) -> ErrorInfo:
         return ErrorInfo(code=self.code, message=self.message)
+
+
+def is_disk_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+def disk_full(whose: str) -> KilnError:
+    message = f"{whose} disk is full. Delete old jobs or free some space, and try again."
+    return KilnError(ErrorCode.DISK_FULL, message)
 
 
 # Long enough for one sentence; some libraries list hundreds of names in theirs.

@@ -45,10 +45,15 @@ class Gates(BaseModel):
             raise ValueError("Give a name of visible characters, on one line.")
         return name and name.strip()
 
+    @property
+    def speed_gates(self) -> list[str]:
+        """Those that are set."""
+        names = ("min_speedup", "max_latency_ms", "max_regression")
+        return [name for name in names if getattr(self, name) is not None]
+
     @model_validator(mode="after")
     def _workload_is_judged(self) -> Self:
-        speed_gates = (self.min_speedup, self.max_latency_ms, self.max_regression)
-        if self.workload is not None and all(limit is None for limit in speed_gates):
+        if self.workload is not None and not self.speed_gates:
             raise ValueError(
                 "A workload is named, but no speed gate is set. Add min_speedup, max_latency_ms "
                 "or max_regression, or leave the workload out."

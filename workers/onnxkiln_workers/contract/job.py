@@ -8,7 +8,14 @@ from pydantic import BaseModel, Field
 from onnxkiln_workers.contract.errors import ErrorInfo
 from onnxkiln_workers.contract.gates import GateResult, Verdict
 from onnxkiln_workers.contract.measurements import Interval
-from onnxkiln_workers.contract.progress import Download, Log, Stage, StageFinished, StageStarted
+from onnxkiln_workers.contract.progress import (
+    Download,
+    Log,
+    Stage,
+    StageFinished,
+    StageStarted,
+    Step,
+)
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.contract.samples import SampleKind
 
@@ -69,6 +76,9 @@ class Job(BaseModel):
     id: str
     status: Status
     stage: Stage | None = Field(description="The stage that runs, or in which the job ended.")
+    step: Step | None = Field(
+        None, description="Where that stage is. Null unless the job runs, and in events."
+    )
     queue_position: int | None = Field(
         None, description="1 is next. Null unless the job is queued, and in events."
     )
@@ -112,6 +122,17 @@ class Upload(BaseModel):
     id: str = Field(description="For a request's `samples`. Equal samples have the same id.")
     kind: SampleKind
     count: int
+    size_bytes: int = Field(description="As stored.")
+
+
+class ModelUpload(BaseModel):
+    """An ONNX model that the service keeps."""
+
+    id: str = Field(
+        description="For a request's `model_id`: `upload:`, the hash of its files, and its name."
+    )
+    kind: Literal["model"] = "model"
+    count: int = Field(description="Its files.")
     size_bytes: int = Field(description="As stored.")
 
 

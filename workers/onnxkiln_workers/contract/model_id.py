@@ -1,8 +1,9 @@
-"""Read what people paste for a model: a Hub id, a Hub URL or a folder's absolute path."""
+"""Read what people paste for a model: a Hub id or URL, an absolute path, or an upload's id."""
 
 import os
 import re
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 from urllib.parse import unquote
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
@@ -19,6 +20,9 @@ _REVISION_PAGES = ("tree", "commit", "commits")
 _BAD_IN_REVISION = re.compile(r"[\s~^:?*\[\\]|\.\.|//|@\{|^[/.-]|[/.]$")
 MAX_REVISION_LENGTH = 255
 MAX_PATH_LENGTH = 4096
+UPLOAD_PREFIX = "upload:"
+# The name comes last, where a Hub id and a path have theirs.
+_UPLOAD_ID = re.compile(rf"{UPLOAD_PREFIX}([0-9a-f]{{64}})/[\w+-][\w.+-]*")
 
 
 @dataclass(frozen=True)
@@ -31,11 +35,39 @@ def is_local(model_id: str) -> bool:
     return model_id.startswith("/")
 
 
+def upload_hash(model_id: str) -> str | None:
+    """None unless it is the id of an uploaded model."""
+    return found[1] if (found := _UPLOAD_ID.fullmatch(model_id)) else None
+
+
+def model_name(model_id: str) -> str:
+    """As a report gives it: a Hub id in full, a path or an upload by its last part."""
+    named = is_local(model_id) or upload_hash(model_id)
+    return PurePosixPath(model_id).name if named else model_id
+
+
+def is_graph(path: str) -> bool:
+    return path.lower().endswith(".onnx")
+
+
+def parse_inner_path(text: str) -> str | None:
+    """A path within a repository, a folder or an upload; None for its top."""
+    path = PurePosixPath(text.strip())
+    # Hidden folders too: they are no part of a folder's hash or of an upload.
+    leaves = path.is_absolute() or any(part.startswith(".") for part in path.parts)
+    if leaves or "\\" in text or not text.strip().isprintable():
+        raise ValueError(
+            "Give a relative path inside the model's repository or folder, with '/' between its "
+            "parts, none of which starts with a dot."
+        )
+    return str(path) if path.parts else None
+
+
 def parse_model_id(text: str) -> ModelReference:
     text = text.strip()
     if len(text) > MAX_PATH_LENGTH or not text.isprintable():
         raise _malformed(text)
-    if is_local(text):
+    if is_local(text) or upload_hash(text):
         return ModelReference(text)
     path = _path_on_hub(text)
     reference = ModelReference(text.removesuffix("/")) if path is None else _from_url(path, text)
@@ -95,7 +127,7 @@ def _malformed(text: str) -> KilnError:
     return KilnError(
         ErrorCode.INVALID_MODEL_ID,
         f"{_quoted(text)} is not a model id. Give 'owner/name' (letters, digits, '-', '_' and "
-        "'.'), the model's Hub URL, or the absolute path of a folder.",
+        "'.'), the model's Hub URL, an absolute path, or the whole id of an upload.",
     )
 
 

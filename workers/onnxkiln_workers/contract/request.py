@@ -7,11 +7,18 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
-from onnxkiln_workers.contract.accuracy import Bounds, RequestedPrecision
+from onnxkiln_workers.contract.accuracy import Bounds, RequestedPrecision, highest_bound
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.gates import Gates
 from onnxkiln_workers.contract.graphs import PASS_NAMES, PassName, Provider
-from onnxkiln_workers.contract.model_id import is_local, parse_model_id, parse_revision
+from onnxkiln_workers.contract.model_id import (
+    is_graph,
+    is_local,
+    parse_inner_path,
+    parse_model_id,
+    parse_revision,
+    upload_hash,
+)
 from onnxkiln_workers.contract.task_names import canonical_task
 from onnxkiln_workers.contract.urls import parse_http_url
 
@@ -95,8 +102,8 @@ class OptimizeRequest(_Strict):
     """A model to export, optimize, check and benchmark."""
 
     model_id: str = Field(
-        description="A Hub id, a Hub URL, or the absolute path of a folder on the server "
-        "under `ONNXKILN_MODEL_ROOTS`.",
+        description="A Hub id, a Hub URL, an id from `POST /models`, or the absolute path of a "
+        "folder or an `.onnx` file on the server under `ONNXKILN_MODEL_ROOTS`.",
         examples=["facebook/bart-base"],
     )
     revision: str | None = Field(
@@ -177,10 +184,29 @@ class OptimizeRequest(_Strict):
     def _clean_revision(cls, text: str | None, info: ValidationInfo) -> str | None:
         if text is None:
             return None
-        if is_local(info.data.get("model_id", "")):
-            raise ValueError("A local folder has no revisions. Leave the revision out.")
+        if is_local(model_id := info.data.get("model_id", "")) or upload_hash(model_id):
+            kind = "A local folder" if is_local(model_id) else "An upload"
+            raise ValueError(f"{kind} has no revisions. Leave the revision out.")
         with _as_field_error():
             return parse_revision(text)
+
+    @field_validator("subfolder", "onnx_file")
+    @classmethod
+    def _clean_path(cls, text: str | None, info: ValidationInfo) -> str | None:
+        path = None if text is None else parse_inner_path(text)
+        if path and info.field_name == "onnx_file" and not is_graph(path):
+            raise ValueError("Give the name of an .onnx file, such as onnx/model_fp16.onnx.")
+        return path
+
+    @field_validator("benchmark")
+    @classmethod
+    def _auto_needs_timing(cls, benchmark: bool, info: ValidationInfo) -> bool:
+        if not benchmark and info.data.get("precision") == "auto":
+            raise ValueError(
+                "The precision auto chooses by the benchmark, which is switched off. Name a "
+                "precision, or leave out --no-benchmark (benchmark in a request)."
+            )
+        return benchmark
 
     @field_validator("task")
     @classmethod
@@ -212,13 +238,18 @@ class OptimizeRequest(_Strict):
     @classmethod
     def _possible_bounds(cls, bounds: Bounds | None) -> Bounds | None:
         for metric, bound in (bounds or {}).items():
-            if bound > 1 and metric != "kl_divergence":
+            if bound > highest_bound(metric):
                 raise ValueError(f"{metric} lies between 0 and 1, and its bound is {bound:g}.")
         return dict(sorted(bounds.items())) if bounds else None
 
     @field_validator("gates")
     @classmethod
-    def _known_workload(cls, gates: Gates | None, info: ValidationInfo) -> Gates | None:
+    def _can_be_judged(cls, gates: Gates | None, info: ValidationInfo) -> Gates | None:
+        if gates and gates.speed_gates and info.data.get("benchmark") is False:
+            raise ValueError(
+                f"{gates.speed_gates[0]} judges the benchmark, which is switched off. Drop that "
+                "gate, or leave out --no-benchmark (benchmark in a request)."
+            )
         # The default workloads depend on the model; a gate that names none of them fails later.
         names = [workload.name for workload in info.data.get("workloads") or ()]
         if gates and gates.workload and names and gates.workload not in names:

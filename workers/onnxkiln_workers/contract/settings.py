@@ -67,6 +67,9 @@ class Settings(PipelineSettings):
     max_samples: int = Field(SampleLimits.count, ge=1)
     max_sample_characters: int = Field(SampleLimits.characters, ge=1)
     max_samples_bytes: Size = ByteSize(SampleLimits.bytes)
+    max_upload_bytes: Size = ByteSize(10 * 10**9)
+    # Each is an open file while it arrives, and a process often gets 1,024.
+    max_upload_files: int = Field(512, ge=1)
     max_sample_pixels: int = Field(SampleLimits.pixels, ge=1)
     max_sample_seconds: float = Field(SampleLimits.seconds, gt=0, allow_inf_nan=False)
     # The request's own bounds cannot be raised; stored requests are read under those alone.
@@ -82,6 +85,10 @@ class Settings(PipelineSettings):
     upload_retention_days: Days = 30
     model_cache_retention_days: Days | None = None
     model_cache_retention_bytes: Size | None = None
+
+    @property
+    def scratch(self) -> Path:
+        return self.home / "scratch"
 
     @property
     def sample_limits(self) -> SampleLimits:

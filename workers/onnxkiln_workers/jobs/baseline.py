@@ -5,7 +5,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from onnxkiln_workers.contract.job import Job
-from onnxkiln_workers.contract.model_id import is_local
+from onnxkiln_workers.contract.model_id import UPLOAD_PREFIX, is_local, model_name, upload_hash
 from onnxkiln_workers.contract.report import Report
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.jobs.db.job_rows import as_job, find_row
@@ -14,6 +14,8 @@ from onnxkiln_workers.jobs.gates import Baseline
 
 # The request's fields that do not change what is built or how it is measured.
 _NOT_OPTIONS = {"model_id", "revision", "gates", "callback_url", "force"}
+# Uploads of one name are versions of one model, unless it is a name that every exporter gives.
+_DEFAULT_NAMES = ("model", "model.onnx", "onnx", "decoder_model", "decoder_model_merged")
 
 
 def options_of(request: OptimizeRequest) -> dict[str, Any]:
@@ -26,12 +28,8 @@ def find_baseline(connection: sa.Connection, job: Job, report: Report) -> Baseli
     commit, model_id = _commit(job, report.source.commit), job.request.model_id
     if commit is None:
         return None
-    stored = jobs.c.model_id
-    same_model = (  # The Hub ignores letter case.
-        stored == model_id if is_local(model_id) else sa.func.lower(stored) == model_id.lower()
-    )
     options, machine = _options(job, report.source.task), _machine(report)
-    query = sa.select(jobs.c.id).where(jobs.c.verdict == "passed", same_model)
+    query = sa.select(jobs.c.id).where(jobs.c.verdict == "passed", _same_model(model_id))
     for other_id in connection.scalars(query.order_by(jobs.c.number.desc())).all():
         row = find_row(connection, other_id)
         if row is None or (other := as_job(row)).summary is None:  # Deleted just now.
@@ -45,9 +43,22 @@ def find_baseline(connection: sa.Connection, job: Job, report: Report) -> Baseli
     return None
 
 
+def _same_model(model_id: str) -> sa.ColumnElement[bool]:
+    stored, name = jobs.c.model_id, model_name(model_id)
+    if is_local(model_id):
+        return stored == model_id
+    if not upload_hash(model_id):
+        return sa.func.lower(stored) == model_id.lower()  # The Hub ignores letter case.
+    if name in _DEFAULT_NAMES:
+        return sa.false()
+    return stored.startswith(UPLOAD_PREFIX) & stored.endswith(f"/{name}", autoescape=True)
+
+
 def _commit(job: Job, built: str | None) -> str | None:
     """A local folder has no commit of its own, but the push that triggered its job has one."""
-    return built or (job.trigger.commit if job.trigger else None)
+    return (
+        built or upload_hash(job.request.model_id) or (job.trigger.commit if job.trigger else None)
+    )
 
 
 def _options(job: Job, task: str) -> dict[str, Any]:

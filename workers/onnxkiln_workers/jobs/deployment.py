@@ -36,7 +36,7 @@ class Deployment:
 @contextmanager
 def open_deployment(settings: Settings) -> Iterator[Deployment]:
     root, url, bucket = settings.home, settings.database_url, settings.storage_url
-    artifacts, scratch, workers = root / "artifacts", root / "scratch", root / "workers"
+    artifacts, scratch, workers = root / "artifacts", settings.scratch, root / "workers"
     storage = Bucket(bucket) if bucket else Folder(artifacts)
     try:
         root.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -106,7 +106,7 @@ storage_marks = sa.Table(
     sa.Column("place", sa.String, nullable=False),
 )
 
-# Users' samples. The id is the hash of their content; the key names them in storage.
+# Users' samples and models. The id holds the hash of the content; the key names it in storage.
 uploads = sa.Table(
     "uploads",
     metadata,

@@ -12,7 +12,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from onnxkiln_workers.contract.errors import ErrorCode, ErrorInfo
-from onnxkiln_workers.contract.model_id import is_local
+from onnxkiln_workers.contract.model_id import is_local, upload_hash
 from onnxkiln_workers.contract.progress import Log, Progress, StageFinished, StageStarted
 from onnxkiln_workers.contract.report import Report
 from onnxkiln_workers.contract.request import OptimizeRequest
@@ -72,7 +72,7 @@ class Attempt:
 
     def succeed(self, report: Report, artifact_key: str) -> None:
         # What was built, which is not what was submitted if a branch or a file has changed since.
-        source = report.source.commit
+        source = report.source.commit or upload_hash(self.request.model_id)
         if is_local(self.request.model_id):
             source = hash_folder(self.request.model_id, self.listing)
         with writing(self.engine) as connection:

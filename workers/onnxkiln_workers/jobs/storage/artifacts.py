@@ -1,7 +1,7 @@
 """Artifacts and uploads in storage. A file counts once the database names its key."""
 
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -12,26 +12,27 @@ import sqlalchemy as sa
 
 from onnxkiln_workers.jobs.db.database import insert_new, writing
 from onnxkiln_workers.jobs.db.tables import discarded_artifacts, jobs
-from onnxkiln_workers.jobs.storage.backends import Backend, Checkpoint, StorageError
-
-# What a download holds in memory, and what one request to a bucket brings.
-_CHUNK_BYTES = 4 << 20
+from onnxkiln_workers.jobs.storage.backends import (
+    CHUNK_BYTES,
+    Backend,
+    Checkpoint,
+    StorageError,
+    copy_file,
+)
 
 
 def artifact_key(attempt_id: str) -> str:
     return f"{attempt_id}.zip"
 
 
-def pack(folder: Path, archive: Path, checkpoint: Callable[[], None]) -> None:
+def pack(folder: Path, archive: Path, checkpoint: Checkpoint) -> None:
     """Move the folder's files into a zip. Uncompressed: weights hardly shrink."""
     with zipfile.ZipFile(archive, "w") as packed:
         for file in sorted(path for path in folder.rglob("*") if path.is_file()):
             name = file.relative_to(folder)
             entry = zipfile.ZipInfo.from_file(file, name, strict_timestamps=False)
             with file.open("rb") as source, packed.open(entry, "w") as target:
-                while chunk := source.read(_CHUNK_BYTES):
-                    checkpoint()
-                    target.write(chunk)
+                copy_file(source, target, checkpoint)
             file.unlink()
 
 
@@ -50,15 +51,13 @@ class StoredFile:
         left = (self.size if end is None else end) - start
         with self.open() as file:
             file.seek(start)
-            while left > 0 and (chunk := file.read(min(left, _CHUNK_BYTES))):
+            while left > 0 and (chunk := file.read(min(left, CHUNK_BYTES))):
                 left -= len(chunk)
                 yield chunk
 
     def save(self, target: Path, checkpoint: Checkpoint = lambda: None) -> None:
-        with target.open("wb") as file:
-            for chunk in self.stream():
-                checkpoint()
-                file.write(chunk)
+        with self.open() as source, target.open("wb") as file:
+            copy_file(source, file, checkpoint)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Any, BinaryIO, Protocol
+from typing import IO, Any, BinaryIO, Protocol
 from urllib.parse import urlsplit
 
 from obstore import exceptions
@@ -20,6 +20,8 @@ from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 
 Checkpoint = Callable[[], None]
 
+# What a transfer holds in memory, and what one request to a bucket brings.
+CHUNK_BYTES = 4 << 20
 # S3 takes 10,000 parts, so files of up to 160 GB.
 _PART_BYTES = 16 << 20
 _PARTS_AT_ONCE = 4
@@ -30,6 +32,12 @@ _READ_TIMEOUT, _WRITE_TIMEOUT = timedelta(seconds=20), timedelta(minutes=3)
 _RETRIES, _RETRY_WITHIN = 3, timedelta(seconds=5)
 
 log = logging.getLogger(__name__)
+
+
+def copy_file(source: IO[bytes], target: IO[bytes], checkpoint: Checkpoint) -> None:
+    while chunk := source.read(CHUNK_BYTES):
+        checkpoint()
+        target.write(chunk)
 
 
 class StorageError(KilnError):

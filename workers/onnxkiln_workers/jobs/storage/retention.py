@@ -21,9 +21,12 @@ _MAX_PER_PASS = 200
 
 log = logging.getLogger(__name__)
 
-_NEEDED = sa.exists().where(
-    jobs.c.upload_id == uploads.c.id,
-    jobs.c.status.in_(UNFINISHED) | jobs.c.artifact_key.is_not(None),
+_LIVING = jobs.c.status.in_(UNFINISHED) | jobs.c.artifact_key.is_not(None)
+_NEEDED = sa.or_(
+    *(
+        sa.exists().where(one == uploads.c.id, _LIVING)
+        for one in (jobs.c.upload_id, jobs.c.model_id)
+    )
 )
 
 

@@ -6,7 +6,7 @@ from itertools import islice
 from pathlib import Path
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
-from onnxkiln_workers.contract.model_id import is_local
+from onnxkiln_workers.contract.model_id import is_graph, is_local
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.contract.settings import Settings, variable
 from onnxkiln_workers.contract.validation import MAX_MISTAKES, FieldError, InvalidInput
@@ -48,12 +48,15 @@ def _amounts(request: OptimizeRequest) -> Iterator[tuple[str, int, str, str]]:
 
 
 def admit(request: OptimizeRequest, roots: Sequence[Path]) -> OptimizeRequest:
-    """The request, with a local folder under its real path; refused if that leaves the roots."""
+    """The request, with a local model under its real path; refused if that leaves the roots."""
     if not is_local(request.model_id):
         return request
-    folder = Path(os.path.realpath(request.model_id))
-    # Before asking whether it exists, so that the answer tells nothing about other folders.
-    if not _within(folder, roots):
+    given, real = Path(request.model_id), Path(os.path.realpath(request.model_id))
+    is_file = is_graph(given.name) and os.path.isfile(real)  # noqa: PTH113  (never raises)
+    # A graph's external data and config lie beside its name, even if that is a link.
+    folder = Path(os.path.realpath(given.parent)) if is_file else real
+    # Before saying whether it exists, so that the answer tells nothing about other folders.
+    if not (_within(real, roots) and _within(folder, roots)):
         raise KilnError(
             ErrorCode.PATH_NOT_ALLOWED,
             f"{request.model_id[:200]!r} is not under a folder that this service may read. "
@@ -62,16 +65,19 @@ def admit(request: OptimizeRequest, roots: Sequence[Path]) -> OptimizeRequest:
     if not os.path.isdir(folder):  # noqa: PTH112  (Path.is_dir raises on a name too long)
         raise KilnError(
             ErrorCode.MODEL_NOT_FOUND,
-            f"There is no folder {request.model_id[:200]!r} on the server. "
-            "Give the folder that holds the model's config.json.",
+            f"There is no folder or .onnx file {request.model_id[:200]!r} on the server. "
+            "Give the folder that holds the model's config.json, or its graph.",
         )
+    if is_file and (request.subfolder or request.onnx_file):
+        message = "model_id names a graph already. Leave subfolder and onnx_file out."
+        raise KilnError(ErrorCode.INVALID_VALUE, message)
     if link := _link_that_leaves(folder, roots):
         raise KilnError(
             ErrorCode.PATH_NOT_ALLOWED,
             f"{str(link)!r} is a link that leads out of ONNXKILN_MODEL_ROOTS. "
             "Replace it with a copy, or add its target's folder to that setting.",
         )
-    return request.model_copy(update={"model_id": str(folder)})
+    return request.model_copy(update={"model_id": str(folder / given.name if is_file else folder)})
 
 
 def _within(path: Path, roots: Sequence[Path]) -> bool:

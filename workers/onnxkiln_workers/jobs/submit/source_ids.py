@@ -1,4 +1,4 @@
-"""Name the files that a request stands for: a Hub model's commit, or the hash of a folder.
+"""Name the files that a request stands for: a Hub model's commit, or a hash.
 
 The name serves reuse alone. Where it cannot be had, or not in time, it is None and the job runs.
 """
@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import huggingface_hub as hf
 
-from onnxkiln_workers.contract.model_id import is_local
+from onnxkiln_workers.contract.model_id import is_local, upload_hash
 from onnxkiln_workers.contract.request import OptimizeRequest
 
 # GitHub waits 10 s for the answer to a webhook.
@@ -53,7 +53,8 @@ def identify(requests: Sequence[OptimizeRequest]) -> list[str | None]:
 
 
 def list_folder(folder: str) -> Listing | None:
-    """Its files, but for those in hidden folders such as `.git`."""
+    """Its files, but for those in hidden folders such as `.git`. For a graph, its folder's."""
+    folder = str(Path(folder).parent) if os.path.isfile(folder) else folder  # noqa: PTH113
     found, pending, entries = [], [Path(folder)], 0
     try:
         while pending:
@@ -79,14 +80,19 @@ def hash_folder(folder: str, listing: Listing | None) -> str | None:
     if listing is None or listing != list_folder(folder):
         return None
     newest = max((file.changed for file in listing), default=0)
-    if time.time_ns() - newest < _SETTLED_NANOSECONDS:
-        return _hash(folder, listing)
-    return _hashing(folder, listing).result()
+    settled = time.time_ns() - newest >= _SETTLED_NANOSECONDS
+    if os.path.isfile(folder):  # noqa: PTH113
+        # Any file around a graph may be its external data. They may also be many other models,
+        # too much to read, so their sizes and times stand for them.
+        return hashlib.sha256(json.dumps(listing).encode()).hexdigest() if settled else None
+    return _hashing(folder, listing).result() if settled else _hash(folder, listing)
 
 
 def _identify(model_id: str, revision: str | None) -> str | None:
     if is_local(model_id):
         return hash_folder(model_id, list_folder(model_id))
+    if content := upload_hash(model_id):
+        return content
     if revision and re.fullmatch(r"[0-9a-f]{40}", revision):
         return revision
     api = hf.HfApi(endpoint=os.environ.get("HF_ENDPOINT", "").rstrip("/") or None)

@@ -11,6 +11,7 @@ import sqlalchemy as sa
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.job import Job, Trigger
+from onnxkiln_workers.contract.model_id import upload_hash
 from onnxkiln_workers.contract.progress import Log
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.contract.settings import Settings
@@ -114,6 +115,8 @@ class Intake:
         lock_recipe(connection, same.recipe)
         if isinstance(request.samples, str):
             use_upload(connection, request.samples)
+        if upload_hash(request.model_id):
+            use_upload(connection, request.model_id)
         source = None if request.force else same.source
 
         if result := reuse.find_result(connection, same.recipe, source, same.builders):

@@ -1,6 +1,5 @@
 """One attempt at one job: run the pipeline in a child, record what it says, publish its work."""
 
-import errno
 import logging
 import threading
 from collections.abc import Callable
@@ -9,7 +8,14 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from onnxkiln_workers.contract.errors import ErrorCode, ErrorInfo, KilnError
+from onnxkiln_workers.contract.errors import (
+    ErrorCode,
+    ErrorInfo,
+    KilnError,
+    disk_full,
+    is_disk_full,
+)
+from onnxkiln_workers.contract.model_id import upload_hash
 from onnxkiln_workers.contract.orders import Failed, Optimized, OptimizeOrder
 from onnxkiln_workers.jobs.db.database import OUTAGE
 from onnxkiln_workers.jobs.deployment import Deployment
@@ -17,6 +23,7 @@ from onnxkiln_workers.jobs.logs import job_context
 from onnxkiln_workers.jobs.queue.attempts import Attempt, Superseded, begin_attempt
 from onnxkiln_workers.jobs.retry import retry_outages
 from onnxkiln_workers.jobs.storage.artifacts import artifact_key, pack
+from onnxkiln_workers.jobs.storage.model_archive import unpack_model
 from onnxkiln_workers.jobs.storage.scratch import SCRATCH_PREFIX, claimed_folder
 from onnxkiln_workers.jobs.submit.admission import admit
 from onnxkiln_workers.jobs.worker.child import Killed, log_tail, run_in_child
@@ -70,11 +77,20 @@ def _build(
 ) -> Optimized | Failed:
     # Again: a link may have changed while the job waited.
     request = admit(attempt.request, deployment.settings.model_roots)
+
+    def fetch(upload_id: str, name: str) -> Path:
+        step = partial(deployment.jobs.uploads.fetch, upload_id, scratch / name, watch.checkpoint)
+        return watch.transfer(step)
+
+    if upload_hash(request.model_id):
+        packed = fetch(request.model_id, "model.zip")
+        path = unpack_model(packed, scratch / "model", request, watch.checkpoint)
+        packed.unlink()
+        request = request.model_copy(update={"model_id": str(path)})
     order = OptimizeOrder(request=request, output=scratch / "artifact", scratch=scratch / "work")
     order.scratch.mkdir()
     if isinstance(request.samples, str):
-        fetch, file = deployment.jobs.uploads.fetch, scratch / "samples.zip"
-        order.samples = watch.transfer(partial(fetch, request.samples, file, watch.checkpoint))
+        order.samples = fetch(request.samples, "samples.zip")
     memory = deployment.settings.job_memory_bytes
     result = run_in_child(order, scratch, watch.record, watch.checkpoint, memory_bytes=memory)
     # Also after a failure. A service manager signals every process at once: then the child's
@@ -109,11 +125,10 @@ def _conclude(attempt: Attempt, result: Optimized | Failed) -> None:
 def _explain(error: Exception, job_id: str) -> ErrorInfo:
     if isinstance(error, KilnError):
         return error.info
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        message = "The worker's disk is full. Delete old jobs or free some space, and submit again."
-        return ErrorInfo(code=ErrorCode.DISK_FULL, message=message)
+    if is_disk_full(error):
+        return disk_full("The worker's").info
     if isinstance(error, OUTAGE):
-        message = "The worker could not reach the database for the job's samples. Submit it again."
+        message = "The worker could not reach the database for the job's uploads. Submit it again."
         return ErrorInfo(code=ErrorCode.UNAVAILABLE, message=message)
     log.error("Job %s: the worker met an error.", job_id, exc_info=error)
     message = "The worker met an error that it did not expect. Please report it, with its log."
