@@ -1,5 +1,6 @@
 """A pipeline that starts in a moment and misbehaves on demand: the model's name says how."""
 
+import ctypes
 import hashlib
 import json
 import os
@@ -17,7 +18,7 @@ from scripted_figures import attention, benchmark
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.graphs import EXACT_PASSES
 from onnxkiln_workers.contract.measurements import Parity, ParityCase
-from onnxkiln_workers.contract.progress import STAGES, Log, StageFinished, StageStarted
+from onnxkiln_workers.contract.progress import STAGES, Log, StageFinished, StageStarted, Step
 from onnxkiln_workers.contract.report import (
     CheckFailed,
     FileEntry,
@@ -132,6 +133,11 @@ def misbehave(name, emit):
         subprocess.run([sys.executable, "-S", "-c", eat])
     elif name == "takes-a-while":
         time.sleep(3)
+    elif name == "counts-and-blocks":
+        for number in range(1, 901):
+            step = Step(name="case", number=number, total=900)
+            emit(Log(message=str(step), step=step))
+        ctypes.PyDLL(None).sleep(10)  # Unlike time.sleep, it keeps the interpreter's lock.
     elif name == "is-gated":
         raise KilnError(ErrorCode.MODEL_GATED, "Accept the licence.")
     elif name == "lists-its-environment":

@@ -12,7 +12,7 @@ from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.gates import Verdict
 from onnxkiln_workers.contract.job import Event, Job, JobPage, Status
 from onnxkiln_workers.jobs.db.job_rows import Row, as_job
-from onnxkiln_workers.jobs.db.tables import events, jobs
+from onnxkiln_workers.jobs.db.tables import IS_DOWNLOAD, IS_STEP, events, jobs
 
 _SAME_RUN = jobs.alias()
 _PLACE_OF_RUN = sa.select(sa.func.min(_SAME_RUN.c.number)).where(
@@ -21,15 +21,25 @@ _PLACE_OF_RUN = sa.select(sa.func.min(_SAME_RUN.c.number)).where(
 _RUNS_AHEAD = sa.select(sa.func.count(jobs.c.run_id.distinct())).where(
     jobs.c.status == "queued", jobs.c.number < _PLACE_OF_RUN.scalar_subquery()
 )
+_LATEST_NEWS = (
+    sa.select(events.c.body)
+    .where(events.c.job_id == sa.bindparam("job_id"))
+    .where(IS_STEP | events.c.type.not_in(["log", "download"]))
+    .order_by(events.c.id.desc())
+    .limit(1)
+)
 _MAX_EVENTS = 2000
 _EVENT: TypeAdapter[Event] = TypeAdapter(Event)
 
 
 def placed(connection: sa.Connection, row: Row) -> Job:
-    """The job, with its place in the queue."""
+    """The job, with its place in the queue or in its stage."""
     job = as_job(row)
     if job.status == "queued":
         job.queue_position = 1 + (connection.scalar(_RUNS_AHEAD, {"run_id": row["run_id"]}) or 0)
+    elif job.status == "running":
+        body = connection.scalar(_LATEST_NEWS, {"job_id": job.id})
+        job.step = getattr(body and _EVENT.validate_json(body), "step", None)
     return job
 
 
@@ -85,15 +95,14 @@ def _read_cursor(cursor: str) -> int:
 
 def notable_events(engine: sa.Engine, job_id: str) -> list[Event]:
     """Every event; but of downloads and of steps, which come in thousands, only the last."""
-    its_own, download = events.c.job_id == job_id, events.c.type == "download"
-    step = events.c.body.contains('"step": {')  # In a message, the quotes would be escaped.
+    its_own = events.c.job_id == job_id
     last = [
         sa.select(sa.func.max(events.c.id)).where(its_own, kind).correlate(None).scalar_subquery()
-        for kind in (download, step)
+        for kind in (IS_DOWNLOAD, IS_STEP)
     ]
     query = (
         sa.select(events.c.body)
-        .where(its_own, ~(download | step) | events.c.id.in_(last))
+        .where(its_own, ~(IS_DOWNLOAD | IS_STEP) | events.c.id.in_(last))
         .order_by(events.c.id.desc())
         .limit(_MAX_EVENTS)
     )

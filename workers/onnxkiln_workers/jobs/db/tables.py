@@ -81,6 +81,9 @@ events = sa.Table(
     sa.Column("body", sa.Text, nullable=False),
 )
 
+# The events that only tell of progress. In a message's text, the quotes would be escaped.
+IS_DOWNLOAD, IS_STEP = events.c.type == "download", events.c.body.contains('"step": {')
+
 reports = sa.Table(
     "job_reports",
     metadata,

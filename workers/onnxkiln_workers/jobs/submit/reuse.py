@@ -26,7 +26,7 @@ from onnxkiln_workers.jobs.db.job_rows import (
     change_status,
     lock_recipe,
 )
-from onnxkiln_workers.jobs.db.tables import events, jobs, reports
+from onnxkiln_workers.jobs.db.tables import IS_DOWNLOAD, IS_STEP, events, jobs, reports
 from onnxkiln_workers.jobs.queue import outcomes
 from onnxkiln_workers.jobs.storage.artifacts import ArtifactStorage
 
@@ -114,6 +114,6 @@ def catch_up(connection: sa.Connection, row: Row, running: Row) -> None:
         sa.select(sa.func.max(events.c.id)).where(theirs, events.c.type == "status")
     )
     # A large model has thousands of these, and the next one says all that they said.
-    told = (events.c.id > start) & (events.c.type != "download")
+    told = (events.c.id > start) & ~(IS_DOWNLOAD | IS_STEP)
     bodies = connection.scalars(sa.select(events.c.body).where(theirs, told).order_by(events.c.id))
     append_events(connection, row["id"], [json.loads(body) for body in bodies])

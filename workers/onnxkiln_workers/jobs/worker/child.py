@@ -17,6 +17,7 @@ from onnxkiln_workers.contract.orders import MESSAGE, Failed, Order, Result
 from onnxkiln_workers.contract.progress import Emit
 from onnxkiln_workers.jobs.worker.environment import child_environment, hide_secrets, hide_tokens
 from onnxkiln_workers.jobs.worker.memory import MemoryLimit
+from onnxkiln_workers.jobs.worker.steps import StepPacer
 
 # -P: the caller's folder may hold a module that is named like a library.
 _COMMAND = (sys.executable, "-P", "-m", "onnxkiln_workers.pipeline")
@@ -64,11 +65,12 @@ def run_in_child(
             )
         )
         assert child.stdin is not None and child.stdout is not None
-        memory = MemoryLimit(child.pid, memory_bytes)
+        memory, steps = MemoryLimit(child.pid, memory_bytes), StepPacer(emit, "starting")
 
         def watch() -> None:
             checkpoint()
             memory.check()
+            steps.tick()
 
         with _ended_with_parent(child, scratch):
             with suppress(BrokenPipeError), child.stdin:
@@ -77,7 +79,7 @@ def run_in_child(
                 message = MESSAGE.validate_json(hide_tokens(line))
                 if isinstance(message, Result):
                     return message
-                emit(message)
+                steps.hear(message)
         return _explain_exit(child.wait(), memory)
 
 

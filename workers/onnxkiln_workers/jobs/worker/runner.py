@@ -78,13 +78,15 @@ def _build(
     # Again: a link may have changed while the job waited.
     request = admit(attempt.request, deployment.settings.model_roots)
 
+    fetching = watch.during("fetching the uploads")
+
     def fetch(upload_id: str, name: str) -> Path:
-        step = partial(deployment.jobs.uploads.fetch, upload_id, scratch / name, watch.checkpoint)
+        step = partial(deployment.jobs.uploads.fetch, upload_id, scratch / name, fetching)
         return watch.transfer(step)
 
     if upload_hash(request.model_id):
         packed = fetch(request.model_id, "model.zip")
-        path = unpack_model(packed, scratch / "model", request, watch.checkpoint)
+        path = unpack_model(packed, scratch / "model", request, fetching)
         packed.unlink()
         request = request.model_copy(update={"model_id": str(path)})
     order = OptimizeOrder(request=request, output=scratch / "artifact", scratch=scratch / "work")
@@ -101,11 +103,9 @@ def _build(
             log.error("Job %s: the end of its log:\n%s", attempt.job_id, log_tail(scratch))
         return result
     assert isinstance(result, Optimized)
-    archive = scratch / "artifact.zip"
-    pack(order.output, archive, watch.checkpoint)
-    watch.transfer(
-        partial(deployment.artifacts.put, artifact_key(attempt.id), archive, watch.checkpoint)
-    )
+    archive, storing = scratch / "artifact.zip", watch.during("storing the artifact")
+    pack(order.output, archive, storing)
+    watch.transfer(partial(deployment.artifacts.put, artifact_key(attempt.id), archive, storing))
     return result
 
 

@@ -11,6 +11,7 @@ from onnxkiln_workers.contract.progress import Progress
 from onnxkiln_workers.jobs.db.database import OUTAGE
 from onnxkiln_workers.jobs.queue.attempts import Attempt
 from onnxkiln_workers.jobs.retry import PAUSE_SECONDS, retry_outages
+from onnxkiln_workers.jobs.worker.steps import StepPacer
 
 # A finished artifact is worth a long wait, but a storage that stays away must come to light.
 _STORAGE_RETRY_SECONDS = 600
@@ -49,6 +50,16 @@ class Watch:
                 f"The job ran past its limit of {self._limit:g} seconds. Use fewer or smaller "
                 "workloads, or raise ONNXKILN_JOB_TIMEOUT_SECONDS.",
             )
+
+    def during(self, name: str) -> Callable[[], None]:
+        """A checkpoint for a step of the worker's own, which reports it if it lasts."""
+        steps = StepPacer(self.record, name)
+
+        def checkpoint() -> None:
+            self.checkpoint()
+            steps.tick()
+
+        return checkpoint
 
     def transfer(self, step: Callable[[], T]) -> T:
         """Carry out a step that needs the storage, waiting for it within the job's time."""
