@@ -18,9 +18,9 @@ class Machine:
 
         return run
 
-    def race(self, baseline, optimized, seconds, earlier=None):
+    def race(self, baseline, optimized, seconds, earlier=None, first=None):
         sides = self.work("A", baseline), self.work("B", optimized)
-        return interleave(*sides, seconds, earlier, clock=lambda: self.now)
+        return interleave(*sides, seconds, earlier, first, clock=lambda: self.now)
 
 
 def test_sides_take_turns_after_a_warm_up_that_is_not_counted():
@@ -55,10 +55,15 @@ def test_a_sitting_ends_on_time_or_sooner(cost, longest):
     assert machine.now < longest
 
 
-def test_a_very_slow_model_gets_one_warm_up_and_the_fewest_rounds():
+@pytest.mark.parametrize(("cost", "more_runs"), [(60, MIN_ROUNDS - 1), (0.9, MIN_ROUNDS + 1)])
+def test_a_slow_model_gets_the_fewest_rounds_and_a_very_slow_one_no_warm_up(cost, more_runs):
     machine = Machine()
-    assert machine.race(60, 60, seconds=5).baseline.shape == (MIN_ROUNDS, 1)
-    assert machine.order.count("A") == MIN_ROUNDS + 1
+    assert machine.race(cost, cost, 2, first=(cost, cost)).baseline.shape == (MIN_ROUNDS, 1)
+    assert machine.order.count("A") == more_runs
+
+
+def test_a_slow_first_run_of_a_quick_model_is_not_counted():
+    assert Machine().race(0.01, 0.01, 1, first=(5, 5)).baseline.max() == pytest.approx(0.01)
 
 
 def test_a_second_sitting_adds_to_the_first():

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError, one_line
@@ -55,8 +56,9 @@ def benchmark(bundle: Bundle, folder: Path, target: Target, emit: Emit) -> Bench
         release_free_memory()
         for index, load in enumerate(loads):
             doing("timing", done + index + 1, len(loads) * len(LOAD_ORDERS))
-            runs = {side: _replay(runners[side], load) for side in order}
-            rounds[index] = interleave(runs[0], runs[1], seconds, rounds.get(index))
+            # In the order BA, as the warm-up that follows is AB.
+            (optimized, its), (plain, own) = (_replay(runners[side], load) for side in (1, 0))
+            rounds[index] = interleave(plain, optimized, seconds, rounds.get(index), (own, its))
 
     with quiet_host(emit):
         for turn, order in enumerate(LOAD_ORDERS):
@@ -79,23 +81,24 @@ def benchmark(bundle: Bundle, folder: Path, target: Target, emit: Emit) -> Bench
     )
 
 
-def _replay(runner: GraphRunner, load: Load) -> Callable[[], None]:
-    """Run the workload once, and return a function that repeats the calls to be timed."""
+def _replay(runner: GraphRunner, load: Load) -> tuple[Callable[[], None], float]:
+    """Run the workload once: a function that repeats the calls to be timed, and their time."""
     try:
-        calls = [(call.session, call.feed) for case in load.cases for call in runner.run(case)]
+        calls = [replace(call, outputs={}) for case in load.cases for call in runner.run(case)]
     except Exception as error:
         raise KilnError(
             ErrorCode.INVALID_WORKLOAD,
             f"The model cannot run the workload {load.workload.name!r} ({one_line(error)}). "
             "Ask for a workload with fewer or shorter rows.",
         ) from error
-    timed = [repeatable(*call) for call in (calls[-1:] if load.last_call_only else calls)]
+    calls = calls[-1:] if load.last_call_only else calls
+    timed = [repeatable(call.session, call.feed) for call in calls]
 
     def run() -> None:
         for call in timed:
             call()
 
-    return run
+    return run, sum(call.seconds for call in calls)
 
 
 def _result(load: Load, rounds: Rounds) -> WorkloadResult:

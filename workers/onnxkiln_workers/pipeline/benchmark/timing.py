@@ -16,6 +16,8 @@ from onnxkiln_workers.contract.measurements import Interval, Timing
 CONFIDENCE = 0.95
 RESAMPLES = 2000
 WARM_UP_RUNS = 3
+# What a warm-up removes is lost in a run as long as this, so there it counts like any other.
+LONG_RUN_SECONDS = 1.0
 # In each sitting. Fewer give no interval worth the name, so these are run whatever they cost.
 MIN_ROUNDS = 3
 # What a round takes from each side, where single runs are shorter than that.
@@ -38,10 +40,12 @@ def interleave(
     optimized: Callable[[], object],
     seconds: float,
     earlier: Rounds | None = None,
+    first: Sequence[float] | None = None,
     clock: Callable[[], float] = time.perf_counter,
 ) -> Rounds:
     """One sitting: warm both up, then alternate for about `seconds`, or until there are enough
-    runs. The rounds are added to those of an `earlier` sitting."""
+    runs. The rounds are added to those of an `earlier` sitting. `first` is the time of each
+    side's first run, if the caller has made one."""
     deadline = clock() + seconds
 
     def timed(run: Callable[[], object]) -> float:
@@ -50,17 +54,18 @@ def interleave(
         return clock() - start
 
     sides = (baseline, optimized)
-    slower = 0.0 if earlier is None else float(np.median(earlier.baseline))
+    warm_up = [] if first is None else [first]
     for _ in range(WARM_UP_RUNS):
-        if slower > seconds / MIN_ROUNDS:  # what a warm-up removes is lost in so long a run
+        warm_up.append([timed(run) for run in sides])
+        if (slower := max(warm_up[-1])) > seconds / MIN_ROUNDS:
             break
-        slower = max(timed(run) for run in sides)
     per_turn = int(np.clip(TURN_SECONDS // max(slower, 1e-9), 1, MAX_RUNS_PER_TURN))
     before = 0
     if earlier is not None:
         before, per_turn = earlier.baseline.shape
 
-    turns: tuple[list[list[float]], ...] = ([], [])
+    counted = warm_up if per_turn == 1 and min(warm_up[-1]) > LONG_RUN_SECONDS else []
+    turns = [[[runs[side]] for runs in counted] for side in (0, 1)]
     collecting = gc.isenabled()
     gc.disable()
     try:

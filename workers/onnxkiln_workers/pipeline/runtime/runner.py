@@ -1,7 +1,8 @@
 """Run a case through a folder's graphs, wired together as the bundle's manifest says."""
 
+import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -24,6 +25,7 @@ class Call:
     session: ort.InferenceSession
     feed: Feed
     outputs: Tensors
+    seconds: float
 
 
 class GraphRunner:
@@ -89,7 +91,7 @@ class GraphRunner:
                 # On a cache, a merged decoder returns placeholders for the cross-attention's part.
                 if each.meaning == "cache" or each.fed_by not in cache:
                     cache[str(each.fed_by)] = call.outputs[str(each.fed_by)]
-            yield Call(call.session, call.feed, call.outputs | logits | cache)
+            yield replace(call, outputs=call.outputs | logits | cache)
 
     def _decoder(self, role: Role) -> Graph:
         decoders = [graph for graph in self._graphs if graph.logits]
@@ -108,7 +110,8 @@ class GraphRunner:
         feed = {
             item.name: inputs[item.name] for item in session.get_inputs() if item.name in inputs
         }
-        return Call(session, feed, outputs_of(session, feed))
+        start = time.perf_counter()
+        return Call(session, feed, outputs_of(session, feed), time.perf_counter() - start)
 
 
 def outputs_of(session: ort.InferenceSession, feed: Feed) -> Tensors:
