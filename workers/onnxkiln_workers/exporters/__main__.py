@@ -3,6 +3,7 @@
 A producer is a package here whose module `producer` has `produce`, `measure_noise` and `use`.
 """
 
+import gc
 from importlib import import_module
 
 from onnxkiln_workers.contract.progress import Emit
@@ -25,6 +26,8 @@ def carry_out(order: ProducerOrder, emit: Emit) -> None:
 
 
 def _main(order: bytes, emit: Emit) -> None:
+    # Importing PyTorch and tracing make millions of objects, and few of them are garbage.
+    gc.set_threshold(200_000, 20)
     with telling_steps(emit):
         carry_out(ProducerOrder.model_validate_json(order), emit)
 
