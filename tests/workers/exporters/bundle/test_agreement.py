@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -102,3 +104,13 @@ def test_a_large_reference_is_thinned_but_keeps_its_first_and_last_position():
     for position in [(0, 0), (1, 8)]:
         assert compare(changed(VALUES, position, 0), expected).error > BOUND
     assert compare(changed(VALUES, (0, 1, 0), np.nan), expected).error is None
+
+
+@pytest.mark.parametrize(
+    ("actual", "agrees"),
+    [([np.nan, 2], True), ([np.nan, 3], False), ([0, 2], False), ([np.nan, np.nan], False)],
+)
+def test_a_graphs_own_nan_is_matched_in_place_and_pytorchs_never(actual, agrees):
+    expected, actual = expect(np.array([np.nan, 2.0])), np.array(actual, float)
+    assert (compare(actual, replace(expected, nan_is_a_value=True)).error == 0) == agrees
+    assert compare(actual, expected).error is None
