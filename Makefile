@@ -48,9 +48,10 @@ $(OLD_TRANSFORMERS): | install
 $(OLD_RUNTIME): | install
 	$(BIN)/pip install --quiet --no-deps --target $@ 'onnxruntime==1.30.*'
 
-docs: install ## Write the generated files: the JSON schemas and the table of architectures
+docs: install ## Write the generated files: the JSON schemas and the tables of architectures
 	$(BIN)/python -m onnxkiln_workers.contract.schemas schemas
 	$(BIN)/python -m tests.workers.passes.matrix docs/architectures.md
+	$(BIN)/python -m tests.workers.exporters.checkpoint.optimum_table
 
 bench: install ## Time real models beside the peers; rewrites docs/speed.md
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -70,9 +70,9 @@ def _ours_unchecked(order: Order) -> None:
     from onnxkiln_workers.contract.request import OptimizeRequest
     from onnxkiln_workers.exporters.bundle.folder import Bundle
     from onnxkiln_workers.exporters.bundle.manifest import Manifest
+    from onnxkiln_workers.exporters.checkpoint.hub import open_repository
     from onnxkiln_workers.exporters.optimum import producer
     from onnxkiln_workers.exporters.optimum.resolve import resolve
-    from onnxkiln_workers.exporters.resolve import open_repository
     from onnxkiln_workers.pipeline.optimize.graphs import optimize
     from onnxkiln_workers.pipeline.package.folder import list_files
     from onnxkiln_workers.targets import TARGETS

@@ -8,8 +8,8 @@ import pytest
 
 from onnxkiln_workers.contract.errors import KilnError
 from onnxkiln_workers.contract.request import OptimizeRequest
+from onnxkiln_workers.exporters.checkpoint.hub import open_repository
 from onnxkiln_workers.exporters.optimum.resolve import resolve
-from onnxkiln_workers.exporters.resolve import open_repository
 from onnxkiln_workers.pipeline import run
 
 

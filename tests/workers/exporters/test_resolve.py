@@ -245,3 +245,11 @@ def test_a_soft_cap_is_kept_where_the_config_asks_for_eager_attention(tmp_path):
     checkpoint = resolved(folder, tmp_path)
     assert checkpoint.load().config._attn_implementation == "eager"
     assert checkpoint.notes == []
+
+
+def test_a_checkpoint_is_found_in_a_subfolder_with_the_licence_at_the_top(tmp_path):
+    folder = save_model("bert", tmp_path / "run/epochs/3/best")
+    (tmp_path / "run/README.md").write_text("---\nlicense: mit\n---\n")
+    checkpoint = resolved(tmp_path / "run", tmp_path, subfolder="epochs/3/best")
+    assert (checkpoint.folder / WEIGHTS).read_bytes() == (folder / WEIGHTS).read_bytes()
+    assert (checkpoint.source.license, checkpoint.tokenizer is None) == ("mit", False)

@@ -21,7 +21,11 @@ from onnxkiln_workers.contract.urls import parse_base_url, plain_host
 
 PREFIX = "ONNXKILN_"
 # The pipeline reads these itself, so they are handed to its process.
-PIPELINE_VARIABLES = ("ONNXKILN_BENCHMARK_LOCK", "ONNXKILN_MAX_MODEL_BYTES")
+PIPELINE_VARIABLES = (
+    "ONNXKILN_BENCHMARK_LOCK",
+    "ONNXKILN_MAX_MODEL_BYTES",
+    "ONNXKILN_JOB_MEMORY_BYTES",
+)
 # Pydantic's parser goes no deeper.
 _DEEPEST_JSON = 200
 _LONGEST_DAYS = 36_500  # Far more would overflow a date.
@@ -39,6 +43,7 @@ class PipelineSettings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix=PREFIX, env_ignore_empty=True, frozen=True)
 
     max_model_bytes: Size = ByteSize(100 * 10**9)
+    job_memory_bytes: Size | None = None
 
 
 class Settings(PipelineSettings):
@@ -78,7 +83,6 @@ class Settings(PipelineSettings):
     max_length: int = Field(MAX_LENGTH, ge=1, le=MAX_LENGTH)
     max_workload_tokens: int = Field(MAX_WORKLOAD_TOKENS, ge=1, le=MAX_WORKLOAD_TOKENS)
     max_queued_jobs: int = Field(1000, ge=1)
-    job_memory_bytes: Size | None = None
 
     artifact_retention_days: Days | None = None
     artifact_retention_bytes: Size | None = None

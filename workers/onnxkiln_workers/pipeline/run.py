@@ -14,7 +14,8 @@ from onnxkiln_workers.contract.report import CheckFailed, Report, RewriteReport,
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.exporters.bundle.folder import Bundle
 from onnxkiln_workers.exporters.bundle.orders import ProducerOrder
-from onnxkiln_workers.exporters.resolve import choose_producer, open_repository
+from onnxkiln_workers.exporters.checkpoint.hub import open_repository
+from onnxkiln_workers.exporters.resolve import choose_producer
 from onnxkiln_workers.pipeline.benchmark.measure import benchmark
 from onnxkiln_workers.pipeline.build import Build
 from onnxkiln_workers.pipeline.optimize.graphs import optimize

@@ -5,8 +5,9 @@ from onnx import helper, numpy_helper
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.request import OptimizeRequest
+from onnxkiln_workers.exporters.checkpoint.hub import open_repository
 from onnxkiln_workers.exporters.onnx_source.selection import select_graphs
-from onnxkiln_workers.exporters.resolve import choose_producer, open_repository
+from onnxkiln_workers.exporters.resolve import choose_producer
 from tests.mock_hub import Repo, serve_hub
 
 

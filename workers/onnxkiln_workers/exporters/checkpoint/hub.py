@@ -1,4 +1,4 @@
-"""A model on the Hugging Face Hub: pin its revision, and download its files."""
+"""Open a request's repository. On the Hub: pin its revision, and download its files."""
 
 import os
 import threading
@@ -17,6 +17,7 @@ from huggingface_hub.utils import disable_progress_bars
 from onnxkiln_workers.contract.cache_ledger import Ledger
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.progress import Download, Emit
+from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.exporters.checkpoint.hub_faults import HubCalls, unreachable
 from onnxkiln_workers.exporters.checkpoint.repository import (
     Repository,
@@ -31,6 +32,16 @@ _PROGRESS_SECONDS = 1.0
 # Files worth one more request, to watch them arrive. A graph's external data may have any name.
 _WEIGHTS = (".safetensors", ".bin", ".onnx")
 _LARGE_BYTES = 20 * 10**6
+
+
+def open_repository(request: OptimizeRequest, emit: Emit) -> Repository:
+    if not Path(request.model_id).is_absolute():
+        return hub_repository(request.model_id, request.revision, emit)
+    if request.revision:
+        raise KilnError(
+            ErrorCode.REVISION_NOT_FOUND, "A local folder has no revisions. Leave the revision out."
+        )
+    return local_repository(Path(request.model_id))
 
 
 def hub_repository(model_id: str, revision: str | None, emit: Emit) -> Repository:

@@ -8,10 +8,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 import requests
 from huggingface_hub import errors
+from tenacity import RetryCallState, Retrying, retry_if_exception_type
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.progress import Emit, Log
@@ -44,27 +45,41 @@ class HubCalls:
     def _repeat(
         self, call: Callable[[], Answer], arrived: Callable[[], int], client_repeats: bool
     ) -> Answer:
-        failures, most = 0, arrived()
-        while True:
-            try:
-                return call()
-            except (OSError, RuntimeError) as error:  # The second is how Xet storage fails.
-                cause = _hubs_fault(error)
+        most = arrived()
+
+        def pause(state: RetryCallState) -> float:
+            nonlocal most
             if arrived() > most:
-                failures, most = 0, arrived()
-            asked = _asked_wait(cause)
-            allowed = len(PAUSES_SECONDS) if asked else _retries(cause, client_repeats)
-            if failures >= allowed or asked > LONGEST_WAIT_SECONDS:
-                raise _explain(cause, self.model_id, self.revision, self.has_token) from cause
-            pause = max(asked, PAUSES_SECONDS[failures])
-            notice = f"The Hub failed ({_briefly(cause)}). Trying again in {pause:.0f} s."
-            self.emit(Log(level="warning", message=notice))
-            time.sleep(pause)
-            failures += 1
+                most, state.attempt_number = arrived(), 1
+            return max(_asked_wait(_cause(state)), (*PAUSES_SECONDS, 0)[state.attempt_number - 1])
+
+        def stop(state: RetryCallState) -> bool:
+            spent = state.attempt_number > _retries(_cause(state), client_repeats)
+            return spent or state.upcoming_sleep > LONGEST_WAIT_SECONDS
+
+        return Retrying(
+            retry=retry_if_exception_type((OSError, RuntimeError)),  # Xet fails with the second.
+            wait=pause,
+            stop=stop,
+            before_sleep=self._warn,
+            sleep=time.sleep,
+            retry_error_callback=self._give_up,
+        )(call)
+
+    def _warn(self, state: RetryCallState) -> None:
+        cause, pause = _briefly(_cause(state)), state.upcoming_sleep
+        notice = f"The Hub failed ({cause}). Trying again in {pause:.0f} s."
+        self.emit(Log(level="warning", message=notice))
+
+    def _give_up(self, state: RetryCallState) -> NoReturn:
+        cause = _cause(state)
+        raise _explain(cause, self.model_id, self.revision, self.has_token) from cause
 
 
-def _hubs_fault(error: Exception) -> BaseException:
+def _cause(state: RetryCallState) -> BaseException:
     """Raises what is this machine's fault, such as a full disk."""
+    error = state.outcome.exception() if state.outcome else None
+    assert error is not None
     # A failed download is reported as a miss in the cache, with the real failure as its cause.
     if isinstance(error, errors.LocalEntryNotFoundError):
         return error.__cause__ or error
@@ -77,7 +92,7 @@ def _hubs_fault(error: Exception) -> BaseException:
 
 def _retries(error: BaseException, client_repeats: bool) -> int:
     status = _status(error)
-    if status == 429 or _was_cut(error):
+    if status == 429 or _asked_wait(error) or _was_cut(error):
         return len(PAUSES_SECONDS)
     if client_repeats:  # It has already, for each of the faults below.
         return 0

@@ -1,19 +1,31 @@
 """Load a staged checkpoint in fp32, and refuse it if any weight in use would be random."""
 
+import json
+import logging
 import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
+import optimum.exporters.onnx.model_configs  # noqa: F401  (registers the architectures)
 import torch
+import transformers
+from optimum.exporters.tasks import TasksManager
 from transformers import AutoConfig, PretrainedConfig, PreTrainedModel
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError, first_line
-from onnxkiln_workers.exporters.checkpoint.architectures import model_class
-from onnxkiln_workers.exporters.checkpoint.model_files import write_json
-from onnxkiln_workers.exporters.checkpoint.repository import invalid_file, stays_inside
+from onnxkiln_workers.exporters.checkpoint.architectures import FEATURES
+from onnxkiln_workers.exporters.checkpoint.repository import (
+    corrupt,
+    invalid_file,
+    stays_inside,
+    write_json,
+)
 from onnxkiln_workers.exporters.checkpoint.task_choice import missing_head
-from onnxkiln_workers.exporters.checkpoint.transformers5 import saved_by_version_5
-from onnxkiln_workers.exporters.checkpoint.weights import corrupt
+from onnxkiln_workers.exporters.checkpoint.transformers5.config import saved_by_version_5
 
 # How the model was last run, which is ours to decide. An attention implementation can also name
 # code to download, and `transformers_weights` another file to read.
@@ -23,6 +35,18 @@ _RUN_SETTINGS = {
 }
 # Checkpoints often leave these out; only training reads them.
 _TRAINING_ONLY = ("masked_spec_embed", "mask_token")
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """The libraries warn of tracing hazards and unused weights, which we check ourselves."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(before)
 
 
 def load_config(name: str, settings: dict[str, Any], folder: Path) -> PretrainedConfig:
@@ -73,7 +97,7 @@ def load_model(
 ) -> PreTrainedModel:
     """With SDPA attention where the architecture has it, which is transformers' own default."""
     try:
-        model, loaded = model_class(config, task, embeds_sentences).from_pretrained(
+        model, loaded = _model_class(config, task, embeds_sentences).from_pretrained(
             folder,
             config=config,
             torch_dtype=torch.float32,
@@ -107,6 +131,40 @@ def load_model(
         # Older checkpoints keep generation settings in the config; take those `generate` would.
         model.generation_config = model._prepare_generation_config(None)[0]
     return model.float().eval()
+
+
+def _model_class(config: PretrainedConfig, task: str, embeds_sentences: bool) -> Any:
+    if task == FEATURES:
+        # A T5 sentence encoder has no decoder, and `AutoModel` would make up a random one.
+        encoder = type(config).__name__.removesuffix("Config") + "EncoderModel"
+        wanted = embeds_sentences or encoder in (config.architectures or ())
+        if wanted and hasattr(transformers, encoder):
+            return getattr(transformers, encoder)
+    return TasksManager.get_model_class_for_task(
+        task, framework="pt", model_type=config.model_type, library="transformers"
+    )
+
+
+def encoder_alone_config(model: PreTrainedModel) -> Any:
+    """Optimum's description of a T5 that has no decoder, which it would expect; else None."""
+    if not type(model).__name__.endswith("T5EncoderModel"):
+        return None
+    exporters = TasksManager._SUPPORTED_MODEL_TYPE[model.config.model_type]["onnx"]
+    return exporters[FEATURES](model.config).with_behavior("encoder")
+
+
+def save_configs(model: PreTrainedModel, folder: Path) -> None:
+    """The config and the generation config, as Optimum's loader expects them."""
+    config = deepcopy(model.config)
+    if model.can_generate():
+        # Loading has moved them to the generation config; left here, they would override it.
+        for name in config._get_non_default_generation_parameters():
+            setattr(config, name, None)
+        # `save_pretrained` would refuse settings that `generate` only warns about.
+        write_json(
+            folder / "generation_config.json", json.loads(model.generation_config.to_json_string())
+        )
+    write_json(folder / "config.json", json.loads(config.to_json_string()))
 
 
 def caps_attention(config: PretrainedConfig) -> bool:

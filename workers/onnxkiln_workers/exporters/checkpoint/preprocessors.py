@@ -8,10 +8,11 @@ from typing import Any
 import transformers
 
 from onnxkiln_workers.contract.errors import KilnError, first_line
-from onnxkiln_workers.exporters.checkpoint.architectures import needs_remote_code
-from onnxkiln_workers.exporters.checkpoint.model_files import write_json
-from onnxkiln_workers.exporters.checkpoint.repository import Repository, invalid_file
-from onnxkiln_workers.exporters.checkpoint.transformers5 import translate_preprocessors
+from onnxkiln_workers.exporters.checkpoint.architectures import check_preprocessor_class
+from onnxkiln_workers.exporters.checkpoint.repository import Repository, invalid_file, write_json
+from onnxkiln_workers.exporters.checkpoint.transformers5.preprocessors import (
+    translate_preprocessors,
+)
 
 _VOCABULARIES = (
     *("tokenizer.json", "*vocab*.json", "vocab*.txt", "merges.txt", "dict.txt", "bpe.codes"),
@@ -38,7 +39,7 @@ def stage_companions(repository: Repository, folder: Path) -> None:
     for file in sorted(repository.files):
         if _matches(file, _SETTINGS):
             kept = _without_paths(repository.read_json(file))
-            _refuse_custom_class(repository, kept)
+            check_preprocessor_class(repository.name, kept)
             write_json(folder / file, kept)
         elif _matches(file, _VOCABULARIES + _OTHERS):
             (folder / file).parent.mkdir(exist_ok=True)
@@ -96,14 +97,6 @@ def _processor(folder: Path) -> Any:
         if not isinstance(found, transformers.PreTrainedTokenizerBase):
             return found
     raise failure
-
-
-def _refuse_custom_class(repository: Repository, settings: dict[str, Any]) -> None:
-    if not settings.get("auto_map"):
-        return
-    for key in ("tokenizer_class", "image_processor_type", "feature_extractor_type"):
-        if settings.get(key) and not hasattr(transformers, str(settings[key])):
-            raise needs_remote_code(repository.name, settings[key])
 
 
 def _matches(file: str, patterns: tuple[str, ...]) -> bool:

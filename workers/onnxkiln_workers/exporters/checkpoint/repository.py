@@ -12,6 +12,9 @@ from onnxkiln_workers.contract.cache_ledger import hold_if_cached
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError, first_line
 from onnxkiln_workers.contract.settings import load_pipeline_settings
 
+# They tell where the model lay and how it was loaded, which says nothing about the artifact.
+_LOCAL_KEYS = {"_name_or_path", "name_or_path", "_attn_implementation_autoset", "auto_map"}
+
 
 class SizeLimit:
     """Adds up the files that a job takes of a model. Other formats beside them do not count."""
@@ -148,3 +151,18 @@ def invalid_file(model: str, file: str, fault: str) -> KilnError:
         f"In {model}, {file} {fault}. Repair that file, or save the model again with "
         "save_pretrained.",
     )
+
+
+def corrupt(fault: str, advice: str = "Copy, upload or save the model again.") -> KilnError:
+    return KilnError(ErrorCode.CORRUPT_WEIGHTS, f"{fault}. {advice}")
+
+
+def write_json(path: Path, content: Any) -> None:
+    text = json.dumps(_portable(content), indent=2, ensure_ascii=False)
+    path.write_text(text + "\n", encoding="utf-8")
+
+
+def _portable(content: Any) -> Any:
+    if isinstance(content, dict):
+        return {k: _portable(v) for k, v in content.items() if k not in _LOCAL_KEYS}
+    return content

@@ -3,14 +3,12 @@
 from contextlib import suppress
 from typing import Any
 
-from optimum.exporters.tasks import TasksManager
-
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
-from onnxkiln_workers.contract.task_names import TASKS, canonical_task
+from onnxkiln_workers.contract.task_names import canonical_task
 from onnxkiln_workers.exporters.checkpoint.architectures import (
     FEATURES,
+    architectures,
     declared_classes,
-    offered_tasks,
 )
 from onnxkiln_workers.exporters.checkpoint.repository import Repository
 
@@ -31,10 +29,14 @@ def choose_task(
     repository: Repository, settings: dict[str, Any], requested: str | None, embeds_sentences: bool
 ) -> str:
     model_type = settings["model_type"]
-    offered = offered_tasks(model_type)
-    if settings.get("is_encoder_decoder") and "text-generation" in offered:
+    architecture, saved_as = architectures()[model_type], declared_classes(settings)
+    offered = sorted({task.removesuffix("-with-past") for task in architecture.tasks})
+    has_encoder = settings.get("is_encoder_decoder", architecture.is_encoder_decoder)
+    if has_encoder and "text-generation" in offered:
         offered.remove("text-generation")  # It would export the decoder without its encoder.
-    trained_for = _tasks_of(model_type, declared_classes(settings))
+    trained_for = [task for task, names in architecture.classes.items() if {*names} & {*saved_as}]
+    if FEATURES in trained_for or any(name.endswith("EncoderModel") for name in saved_as):
+        trained_for.insert(0, FEATURES)
     tagged = None
     with suppress(KilnError):
         tagged = canonical_task(repository.pipeline_tag or "")
@@ -52,8 +54,7 @@ def choose_task(
             f"these tasks: {', '.join(offered)}.",
         )
     if task in _FINE_TUNED and trained_for and task not in (*trained_for, tagged):
-        saved_as = ", ".join(declared_classes(settings))
-        raise missing_head(repository.name, task, f"it was saved as {saved_as}")
+        raise missing_head(repository.name, task, f"it was saved as {', '.join(saved_as)}")
     return task
 
 
@@ -72,20 +73,3 @@ def _infer(offered: list[str], trained_for: list[str], tagged: str | None) -> st
     if trained_for:
         return next((task for task in trained_for if task in offered), trained_for[0])
     return next((t for t in ("text2text-generation", FEATURES) if t in offered), offered[0])
-
-
-def _tasks_of(model_type: str, classes: list[str]) -> list[str]:
-    """The tasks that load through one of these classes, feature extraction first."""
-    found = []
-    for task in sorted(TASKS, key=lambda task: task != FEATURES):
-        loaded = TasksManager._TRANSFORMERS_TASKS_TO_MODEL_MAPPINGS.get(task, {}).get(
-            model_type, ()
-        )
-        names = {loaded} if isinstance(loaded, str) else set(loaded)
-        if custom := TasksManager._CUSTOM_CLASSES.get(("pt", model_type, task)):
-            names.add(custom[1])
-        if task == FEATURES:
-            names |= {name for name in classes if name.endswith("EncoderModel")}
-        if names & set(classes):
-            found.append(task)
-    return found

@@ -14,9 +14,8 @@ from optimum.utils import DEFAULT_DUMMY_SHAPES
 from transformers import PreTrainedModel
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError, first_line
-from onnxkiln_workers.exporters.checkpoint.architectures import encoder_alone_config, exported_task
-from onnxkiln_workers.exporters.checkpoint.model_files import save_configs
-from onnxkiln_workers.exporters.checkpoint.quiet import quiet
+from onnxkiln_workers.exporters.checkpoint.architectures import exported_task
+from onnxkiln_workers.exporters.checkpoint.loading import encoder_alone_config, quiet, save_configs
 from onnxkiln_workers.exporters.inputs.signature import signature_of
 from onnxkiln_workers.exporters.optimum.merging import merge_decoders, share_tied_weights
 from onnxkiln_workers.exporters.optimum.torch_model import TorchModel
@@ -76,7 +75,7 @@ def _trace(
 ) -> list[str]:
     config, parts = _get_submodels_and_onnx_configs(
         model=model,
-        task=exported_task(model.config, task),
+        task=exported_task(model.config.model_type, task),
         monolith=False,
         custom_onnx_configs={},
         custom_architecture=False,

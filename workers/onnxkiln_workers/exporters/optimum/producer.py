@@ -16,8 +16,8 @@ from onnxkiln_workers.exporters.bundle.cases import Reference
 from onnxkiln_workers.exporters.bundle.folder import SNIPPET_CASE, Bundle
 from onnxkiln_workers.exporters.bundle.manifest import Graph, Manifest
 from onnxkiln_workers.exporters.bundle.orders import Noise, ProducerOrder, Usage
-from onnxkiln_workers.exporters.checkpoint.model_files import save_configs
-from onnxkiln_workers.exporters.checkpoint.quiet import quiet
+from onnxkiln_workers.exporters.checkpoint.hub import open_repository
+from onnxkiln_workers.exporters.checkpoint.loading import quiet, save_configs
 from onnxkiln_workers.exporters.inputs.cases import ONE_TOKEN, Sampler, case_notes, parity_cases
 from onnxkiln_workers.exporters.inputs.layout import describe_graphs, input_names
 from onnxkiln_workers.exporters.inputs.plan import InputPlan
@@ -29,7 +29,6 @@ from onnxkiln_workers.exporters.optimum.resolve import Checkpoint, resolve
 from onnxkiln_workers.exporters.optimum.snippet import usage_signature, usage_snippet
 from onnxkiln_workers.exporters.optimum.torch_model import TorchModel, require_gpu
 from onnxkiln_workers.exporters.optimum.usage import if_pytorch_takes, prepare_usage, use_folder
-from onnxkiln_workers.exporters.resolve import open_repository
 from onnxkiln_workers.pipeline.runtime.host_lock import heavy_work
 from onnxkiln_workers.pipeline.runtime.machine import (
     EXPORT_LIBRARIES,

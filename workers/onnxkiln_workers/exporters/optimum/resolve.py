@@ -1,7 +1,4 @@
-"""The resolve stage: from a model's name to a checked folder that transformers 4 reads rightly.
-
-Whatever the config alone can show is refused before any weights are downloaded.
-"""
+"""From a repository to a checked folder that transformers 4 reads rightly."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,31 +9,30 @@ import yaml
 from huggingface_hub import metadata_load
 from transformers import PretrainedConfig
 
-from onnxkiln_workers.contract.errors import ErrorCode, KilnError, first_line
+from onnxkiln_workers.contract.errors import KilnError
 from onnxkiln_workers.contract.report import Source
-from onnxkiln_workers.contract.request import OptimizeRequest, check_logits
-from onnxkiln_workers.exporters.checkpoint import sentence_modules, transformers5
-from onnxkiln_workers.exporters.checkpoint.architectures import (
-    FEATURES,
-    check_architecture,
-    encoder_alone_config,
-)
+from onnxkiln_workers.contract.request import OptimizeRequest
+from onnxkiln_workers.exporters.checkpoint.inspection import inspect_checkpoint
 from onnxkiln_workers.exporters.checkpoint.loading import (
     caps_attention,
+    encoder_alone_config,
     load_config,
     load_model,
     needs_eager,
+    quiet,
 )
 from onnxkiln_workers.exporters.checkpoint.preprocessors import load_preprocessors, stage_companions
-from onnxkiln_workers.exporters.checkpoint.quiet import quiet
 from onnxkiln_workers.exporters.checkpoint.repository import (
     Repository,
-    invalid_file,
 )
-from onnxkiln_workers.exporters.checkpoint.sentence_head import SentenceHead
-from onnxkiln_workers.exporters.checkpoint.task_choice import choose_task
-from onnxkiln_workers.exporters.checkpoint.weights import choose_weights, stage_weights
+from onnxkiln_workers.exporters.checkpoint.sentence_head import SentenceHead, stage_sentence_head
+from onnxkiln_workers.exporters.checkpoint.transformers5.config import (
+    saved_by_version_5,
+    settle_output_head,
+)
+from onnxkiln_workers.exporters.checkpoint.weights import stage_weights
 from onnxkiln_workers.exporters.optimum.torch_model import TorchModel
+from onnxkiln_workers.pipeline.runtime.progress import doing
 
 
 @dataclass(frozen=True)
@@ -56,6 +52,7 @@ class Checkpoint:
 
     @quiet()
     def load(self) -> TorchModel:
+        doing("loading the model")
         model = load_model(
             self.source.model_id,
             self.folder,
@@ -78,40 +75,28 @@ class Checkpoint:
 @quiet()
 def resolve(request: OptimizeRequest, repository: Repository, folder: Path) -> Checkpoint:
     top, whole = repository, repository.below(request.subfolder)
-    modules = sentence_modules.read_modules(whole)
-    embeds = sentence_modules.embeds_sentences(modules)
-    # Early sentence-transformers models keep their encoder in a folder of its own.
-    repository = whole.below(modules[0].path) if modules else whole
+    found = inspect_checkpoint(whole, request)
+    repository, settings, task = found.repository, found.settings, found.task
     name = repository.name
-
-    settings = _read_config(repository)
-    check_architecture(name, settings)
-    try:
-        settings = transformers5.translate_config(settings)
-    except (AttributeError, KeyError, TypeError) as error:  # a setting of the wrong type
-        raise invalid_file(name, "config.json", f"is not valid ({first_line(error)})") from error
     folder.mkdir(parents=True)
-    full = settings | {"is_encoder_decoder": load_config(name, settings, folder).is_encoder_decoder}
-    task = choose_task(repository, full, request.task, embeds)
-    check_logits(request.logits, task)
-    weights = choose_weights(repository)
+    load_config(name, settings, folder)  # The tokenizer's loader reads it.
 
     stage_companions(repository, folder)
     tokenizer, processor, notes = load_preprocessors(name, folder)
     head = None
-    if embeds and task == FEATURES:
-        head, head_notes = sentence_modules.stage_sentence_head(whole, modules, folder)
+    if found.has_sentence_head:
+        head, head_notes = stage_sentence_head(whole, found.modules, folder)
         notes += head_notes
-    elif len(modules) > 1:
+    elif len(found.modules) > 1:
         notes.append("The modules that follow the encoder in modules.json are not exported.")
     configs = {folder / "config.json", folder / "generation_config.json"}
     companions = sorted(p for p in folder.rglob("*") if p.is_file() and p not in configs)
 
-    tensors = stage_weights(repository, weights, folder)
-    head_from_embeddings = transformers5.settle_output_head(settings, tensors)
+    tensors = stage_weights(repository, found.weights, folder)
+    head_from_embeddings = settle_output_head(settings, tensors)
     config = load_config(name, settings, folder)
     notes += _ensure_pad_token(config, task, tokenizer)
-    if transformers5.saved_by_version_5(settings):
+    if saved_by_version_5(settings):
         notes.append("The checkpoint was saved by transformers 5, and translated for version 4.")
     eager = needs_eager(config, settings)
     if caps_attention(config) and not eager:
@@ -140,19 +125,6 @@ def resolve(request: OptimizeRequest, repository: Repository, folder: Path) -> C
         eager,
         notes,
     )
-
-
-def _read_config(repository: Repository) -> dict[str, Any]:
-    if "config.json" in repository.files:
-        return repository.read_json("config.json")
-    if "model_index.json" in repository.files:
-        fault = "is a diffusers pipeline. Name a transformers model."
-    elif inner := sorted(f for f in repository.files if f.endswith("/config.json")):
-        fault = f"has no config.json at its top, but has {inner[0]}. Name a folder like that one."
-    else:
-        choose_weights(repository)  # Where it has none either, that error says more.
-        fault = "has no config.json. Name a transformers model saved with save_pretrained."
-    raise KilnError(ErrorCode.UNSUPPORTED_ARCHITECTURE, f"{repository.name} {fault}")
 
 
 def _ensure_pad_token(config: PretrainedConfig, task: str, tokenizer: Any) -> list[str]:

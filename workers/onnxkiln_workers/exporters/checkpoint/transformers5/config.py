@@ -1,13 +1,12 @@
 """Translate a config.json."""
 
 from collections.abc import Collection
+from importlib import metadata, resources
 from typing import Any
 
-from onnxkiln_workers.exporters.checkpoint.transformers5.rope import translate_rope
-from onnxkiln_workers.exporters.checkpoint.transformers5.version import (
-    saved_by_version_5,
-    untranslatable,
-)
+from packaging.version import Version
+
+from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 
 # Version 5's name -> version 4's.
 _XLM_INDICES = {
@@ -32,6 +31,46 @@ _BUILT_IN: dict[str, dict[str, Any]] = {
 }
 # In version 4, these scale the decoder's output exactly when their head is tied.
 _T5_FAMILY = {"t5", "mt5", "longt5"}
+_ORIGINAL = "original_max_position_embeddings"
+# What version 4 reads for each kind of scaling.
+_SCALING_KEYS = {
+    "default": set(),
+    "linear": {"factor"},
+    "dynamic": {"factor"},
+    "llama3": {"factor", "low_freq_factor", "high_freq_factor", _ORIGINAL},
+    "longrope": {"factor", "attention_factor", "short_factor", "long_factor", _ORIGINAL},
+    "yarn": {
+        *("factor", "attention_factor", "beta_fast", "beta_slow"),
+        *("mscale", "mscale_all_dim", "truncate", _ORIGINAL),
+    },
+}
+# The families whose version 4 code can rotate a part of each head.
+_PARTIAL = {"glm", "gpt_neox", "moonshine", "nemotron", "phi", "phi3", "stablelm"}
+# The families with one base for global layers and one for local layers.
+_TWO_BASES = {
+    "modernbert": ("global_rope_theta", "local_rope_theta"),
+    "gemma3_text": ("rope_theta", "rope_local_base_freq"),
+}
+
+
+def saved_by_version_5(settings: dict[str, Any]) -> bool:
+    major = str(settings.get("transformers_version")).partition(".")[0]
+    return major.isdecimal() and int(major) >= 5
+
+
+def only_in_version_5(model_type: str) -> bool:
+    """Some such models were saved from a development branch that still called itself 4.57."""
+    listed = resources.files(__package__).joinpath("new_architectures.txt").read_text()
+    return model_type in (word for line in listed.splitlines()[1:] for word in line.split())
+
+
+def _untranslatable(setting: str, value: Any) -> KilnError:
+    return KilnError(
+        ErrorCode.UNTRANSLATABLE_SETTING,
+        f"The checkpoint was saved by transformers 5 with {setting} = {str(value)[:120]}, which "
+        "transformers 4 cannot express; exports run under 4.49 to 4.57. Use a checkpoint without "
+        "that setting, or export this one yourself and name the .onnx file.",
+    )
 
 
 def translate_config(settings: dict[str, Any]) -> dict[str, Any]:
@@ -49,12 +88,12 @@ def _translate(settings: dict[str, Any]) -> dict[str, Any]:
     model_type = settings["model_type"]
     for key, value in (_BUILT_IN_EVERYWHERE | _BUILT_IN.get(model_type, {})).items():
         if settings.get(key) not in (None, value):
-            raise untranslatable(key, settings[key])
+            raise _untranslatable(key, settings[key])
     if rope := settings.pop("rope_parameters", None):
         # It makes a decoder attend in both directions.
         if settings.get("is_causal") is False and model_type != "modernbert":
-            raise untranslatable("is_causal", False)
-        settings |= translate_rope(rope, settings)
+            raise _untranslatable("is_causal", False)
+        settings |= _translate_rope(rope, settings)
     for new, old in _RENAMED.get(model_type, {}).items():
         if settings.get(new) is not None:
             settings[old] = settings[new]
@@ -72,7 +111,7 @@ def _global_period(layers: list[str]) -> int:
     for period in range(1, len(layers) + 1):
         if is_global == [index % period == 0 for index in range(len(layers))]:
             return period
-    raise untranslatable("layer_types", layers)
+    raise _untranslatable("layer_types", layers)
 
 
 def settle_output_head(settings: dict[str, Any], tensors: Collection[str]) -> bool:
@@ -90,6 +129,71 @@ def settle_output_head(settings: dict[str, Any], tensors: Collection[str]) -> bo
     both = stored and any(name.endswith(embeddings) for name in tensors)
     if both and settings.get("tie_word_embeddings"):
         if settings.get("is_encoder_decoder"):
-            raise untranslatable("tie_word_embeddings", "true, beside a separate lm_head.weight")
+            raise _untranslatable("tie_word_embeddings", "true, beside a separate lm_head.weight")
         settings["tie_word_embeddings"] = False
     return False
+
+
+def _translate_rope(rope: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    """The version 4 settings that mean what `rope` means."""
+    by_layer = {kind: value for kind, value in rope.items() if isinstance(value, dict)}
+    if not by_layer:
+        return _one_kind(rope, settings)
+    kinds = {kind: _one_kind(value, settings) for kind, value in by_layer.items()}
+    first = next(iter(kinds.values()))
+    if settings["model_type"] not in _TWO_BASES:
+        if any(other != first for other in kinds.values()):
+            raise _untranslatable("rope_parameters", rope)
+        return first
+    full, local = kinds.get("full_attention", first), kinds.get("sliding_attention", first)
+    scaled = local["rope_scaling"] or (
+        settings["model_type"] == "modernbert" and full["rope_scaling"]
+    )
+    if scaled or "rope_theta" not in full or "rope_theta" not in local:
+        raise _untranslatable("rope_parameters", rope)
+    full_base, local_base = _TWO_BASES[settings["model_type"]]
+    return {
+        "rope_scaling": full["rope_scaling"],
+        full_base: full["rope_theta"],
+        local_base: local["rope_theta"],
+    }
+
+
+def _one_kind(rope: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    model_type = settings["model_type"]
+    scaling = {key: value for key, value in rope.items() if value is not None}
+    kind = scaling.pop("rope_type", scaling.pop("type", "default"))
+    result: dict[str, Any] = {"rope_scaling": None}
+    if "rope_theta" in scaling:
+        result["rope_theta"] = scaling.pop("rope_theta")
+    if "partial_rotary_factor" in scaling:
+        share = result["partial_rotary_factor"] = scaling.pop("partial_rotary_factor")
+        if share != 1 and model_type not in _PARTIAL:
+            raise _untranslatable("rope_parameters.partial_rotary_factor", share)
+    if model_type == "gpt_neox":
+        older = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}
+        result |= {older[key]: result[key] for key in older if key in result}
+
+    # Earlier releases read fewer of YaRN's settings.
+    if kind not in _SCALING_KEYS or (
+        kind == "yarn" and Version(metadata.version("transformers")) < Version("4.57")
+    ):
+        raise _untranslatable("rope_parameters.rope_type", kind)
+    if kind == "default":
+        return result
+    if unknown := sorted(set(scaling) - _SCALING_KEYS[kind] - {_ORIGINAL}):
+        raise _untranslatable(f"rope_parameters.{unknown[0]}", scaling[unknown[0]])
+    if kind == "longrope":
+        return result | _longrope(scaling, settings)
+    return result | {"rope_scaling": {"rope_type": kind, **scaling}}
+
+
+def _longrope(scaling: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    """Version 4 reads the original length from the config, and derives the factor from it."""
+    longest = settings["max_position_embeddings"]
+    original = scaling.pop(_ORIGINAL, settings.get(_ORIGINAL, longest))
+    if (factor := scaling.pop("factor", longest / original)) != longest / original:
+        raise _untranslatable("rope_parameters.factor", factor)
+    if "attention_factor" in scaling and settings["model_type"] == "phi3":
+        raise _untranslatable("rope_parameters.attention_factor", scaling["attention_factor"])
+    return {_ORIGINAL: original, "rope_scaling": {"type": "longrope", **scaling}}

@@ -9,8 +9,8 @@ from typing import Any
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
-from onnxkiln_workers.exporters.checkpoint.model_files import write_json
-from onnxkiln_workers.exporters.checkpoint.transformers5.version import saved_by_version_5
+from onnxkiln_workers.exporters.checkpoint.repository import write_json
+from onnxkiln_workers.exporters.checkpoint.transformers5.config import saved_by_version_5
 
 _GENERIC = "PreTrainedTokenizerFast"
 # Leading and doubled spaces, case, accents and digits: what tokenizer classes disagree about.
