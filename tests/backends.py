@@ -11,7 +11,7 @@ import sqlalchemy as sa
 
 from onnxkiln_workers.contract.settings import Settings
 from onnxkiln_workers.jobs.db.database import open_database
-from onnxkiln_workers.jobs.storage.mark import MARK_PREFIX
+from onnxkiln_workers.jobs.deployment import MARK_PREFIX
 from tests.servers import BUCKET, USER, Servers
 
 

@@ -4,7 +4,7 @@ from importlib.metadata import version
 
 from fastapi import Depends, FastAPI
 
-from onnxkiln.api import events, health, jobs, metrics, openapi, optimize, uploads
+from onnxkiln.api import events, jobs, monitoring, openapi, optimize, uploads
 from onnxkiln.api.auth import require_key, require_key_if_set
 from onnxkiln.api.origins import SecurityHeaders
 from onnxkiln.api.problems import answer_errors_as_problems, documented
@@ -26,7 +26,7 @@ def create_app(deployment: Deployment) -> FastAPI:
     app.state.deployment = deployment
     app.add_middleware(SecurityHeaders)
     answer_errors_as_problems(app)
-    for router in (optimize.router, jobs.router, events.router, uploads.router, metrics.router):
+    for router in (optimize.router, jobs.router, events.router, uploads.router, monitoring.router):
         app.include_router(
             router,
             dependencies=[Depends(require_key)],
@@ -39,7 +39,7 @@ def create_app(deployment: Deployment) -> FastAPI:
         )
     app.include_router(openapi.router, dependencies=[Depends(require_key_if_set)])
     app.include_router(hooks.router)
-    app.include_router(health.router)
+    app.include_router(monitoring.keyless)
     add_dashboard(app)
     openapi.complete_document(app)
     return app

@@ -1,21 +1,101 @@
-"""`GET /jobs/{id}/events`: the stored events of a job, then new ones as they come."""
+"""Follow jobs: `GET /jobs/{id}/events`, and the watch that wakes whoever waits for a change.
 
+However many callers wait, the database gets one query at a time.
+"""
+
+import asyncio
+import logging
 from collections.abc import AsyncIterator
+from dataclasses import dataclass
 from typing import Annotated
 
-from fastapi import APIRouter, Header, Response
+from anyio import CapacityLimiter, to_thread
+from fastapi import APIRouter, Depends, Header, Request, Response
 from pydantic import BeforeValidator
 from sqlalchemy.exc import SQLAlchemyError
 from sse_starlette import EventSourceResponse, ServerSentEvent
 
 from onnxkiln.api.openapi import EVENT_STREAM
 from onnxkiln.api.problems import documented
-from onnxkiln.api.watch import JobWatch, Watch
+from onnxkiln.api.state import Jobs
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
+from onnxkiln_workers.jobs.submit.job_store import JobStore, StoredEvent
 
+_POLL_SECONDS = 0.25
+# Threads of its own, and few: a burst of events must not keep other requests waiting.
+_READERS = 2
+
+Batch = tuple[list[StoredEvent], bool]
 _MAX_EVENT_ID = 2**31 - 1
 
 router = APIRouter(prefix="/jobs", tags=["jobs"])
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Wish:
+    job_id: str
+    after: float
+
+
+class JobWatch:
+    def __init__(self, jobs: JobStore) -> None:
+        self._jobs = jobs
+        self._threads = CapacityLimiter(_READERS)
+        self._waiting: dict[asyncio.Event, _Wish] = {}
+        self._reading: dict[tuple[str, int], asyncio.Task[Batch]] = {}
+        self._poller: asyncio.Task[None] | None = None
+
+    async def change(self, job_id: str, after: float) -> None:
+        """Return when the job has an event past `after`, has ended, or is gone."""
+        changed = asyncio.Event()
+        self._waiting[changed] = _Wish(job_id, after)
+        if self._poller is None or self._poller.done():
+            self._poller = asyncio.create_task(self._poll())
+        try:
+            await changed.wait()
+        finally:
+            del self._waiting[changed]
+
+    async def events_after(self, job_id: str, last_id: int) -> Batch:
+        """Streams that have come equally far in one job share a read."""
+        key = (job_id, last_id)
+        if (read := self._reading.get(key)) is None:
+            work = to_thread.run_sync(self._jobs.events_after, *key, limiter=self._threads)
+            read = self._reading[key] = asyncio.create_task(work)
+            read.add_done_callback(lambda _: self._reading.pop(key))
+        return await asyncio.shield(read)
+
+    async def _poll(self) -> None:
+        failing = False
+        while self._waiting:
+            await asyncio.sleep(_POLL_SECONDS)
+            wishes = dict(self._waiting)
+            ids = {wish.job_id for wish in wishes.values()}
+            try:
+                last = await to_thread.run_sync(
+                    self._jobs.last_event_ids, ids, limiter=self._threads
+                )
+            except Exception as error:  # Were this loop to end, they would all wait for ever.
+                if not failing:
+                    log.warning("Open streams wait for the database (%s).", type(error).__name__)
+                failing = True
+                continue
+            failing = False
+            for changed, wish in wishes.items():
+                if wish.job_id not in last or last[wish.job_id] > wish.after:
+                    changed.set()
+
+
+async def _watch(request: Request, jobs: Jobs) -> JobWatch:
+    state = request.app.state
+    if not hasattr(state, "watch"):  # Made here, on the loop that it will run on.
+        state.watch = JobWatch(jobs)
+    return state.watch
+
+
+Watch = Annotated[JobWatch, Depends(_watch)]
 
 
 @router.get(

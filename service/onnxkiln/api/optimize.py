@@ -14,10 +14,10 @@ from sqlalchemy.exc import SQLAlchemyError
 from sse_starlette.sse import AppStatus
 
 from onnxkiln.api.bodies import read_json
+from onnxkiln.api.events import JobWatch, Watch
 from onnxkiln.api.openapi import OPTIMIZE_BODY
 from onnxkiln.api.problems import documented
 from onnxkiln.api.state import Jobs
-from onnxkiln.api.watch import JobWatch, Watch
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.job import Job, Trigger
 from onnxkiln_workers.contract.request import OptimizeRequest

@@ -1,6 +1,5 @@
 """Any error becomes one line with its code, and an exit status."""
 
-import errno
 import sys
 import traceback
 from collections.abc import Iterator
@@ -8,7 +7,7 @@ from contextlib import contextmanager
 
 import typer
 
-from onnxkiln_workers.contract.errors import ErrorCode, KilnError
+from onnxkiln_workers.contract.errors import ErrorCode, KilnError, disk_full, is_disk_full
 from onnxkiln_workers.reporting.captions import printable
 
 FAILED = 1
@@ -48,8 +47,8 @@ def _explain(error: Exception) -> KilnError:
             ErrorCode.UNKNOWN_FIELD if unknown else ErrorCode.INVALID_VALUE,
             f"{sentence}{stop} See '{command} --help'.",
         )
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return KilnError(ErrorCode.DISK_FULL, "The disk is full. Free some space and run it again.")
+    if is_disk_full(error):
+        return disk_full("The")
     return KilnError(
         ErrorCode.INTERNAL,
         f"onnxkiln met an error that it did not expect ({type(error).__name__}: {error}). "

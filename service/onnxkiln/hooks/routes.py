@@ -15,7 +15,7 @@ from onnxkiln.api.openapi import OPTIMIZE_BODY
 from onnxkiln.api.optimize import submit_once
 from onnxkiln.api.problems import documented
 from onnxkiln.api.state import Deployed
-from onnxkiln.hooks import ci, github, gitlab, huggingface
+from onnxkiln.hooks import senders
 from onnxkiln.hooks.push import Ignored
 from onnxkiln.hooks.rules import PushSender, submissions_for
 from onnxkiln.hooks.trigger_file import load_rules
@@ -65,9 +65,9 @@ router = APIRouter(
 _ANY_JSON = {"required": True, "content": {"application/json": {"schema": {"type": "object"}}}}
 _PUSH: dict[str, Any] = {"status_code": 202, "openapi_extra": {"requestBody": _ANY_JSON}}
 _RECEIVERS = {
-    "huggingface": huggingface.receive,
-    "github": github.receive,
-    "gitlab": gitlab.receive,
+    "huggingface": senders.from_huggingface,
+    "github": senders.from_github,
+    "gitlab": senders.from_gitlab,
 }
 
 
@@ -105,7 +105,7 @@ async def ci_webhook(request: Request, response: Response, deployment: Deployed)
     """The body of `POST /optimize`, signed as Standard Webhooks or sent with an API key."""
     if not (deployment.settings.webhook_secret_ci or deployment.settings.api_keys):
         raise _off("ci")
-    body, identity = await ci.receive(request, deployment.settings)
+    body, identity = await senders.from_ci(request, deployment.settings)
     parsed, trigger = parse_json(body, deployment.settings), Trigger(sender="ci")
     receipt = await run_in_threadpool(submit_once, deployment.jobs, parsed, identity, trigger)
     return _answer(receipt, response)

@@ -14,7 +14,7 @@ from onnxkiln_workers.contract.job import Trigger
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.contract.settings import Settings
 from onnxkiln_workers.contract.validation import validate
-from onnxkiln_workers.jobs.notify.commit_status import CommitStatus
+from onnxkiln_workers.jobs.notify.outbox import CommitStatus
 from onnxkiln_workers.jobs.submit.submission import Submission
 
 PushSender = Literal["huggingface", "github", "gitlab"]

@@ -1,6 +1,6 @@
 """Stand in for a worker: on the real store, with no child process."""
 
-from onnxkiln_workers.contract.abilities import Abilities
+from onnxkiln_workers.contract.orders import Abilities
 from onnxkiln_workers.contract.report import Machine
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.jobs.queue.attempts import begin_attempt

@@ -10,8 +10,8 @@ from alembic.autogenerate import compare_metadata
 from alembic.config import Config
 from alembic.runtime.migration import MigrationContext
 
-from onnxkiln_workers.contract.abilities import Abilities
 from onnxkiln_workers.contract.errors import KilnError
+from onnxkiln_workers.contract.orders import Abilities
 from onnxkiln_workers.contract.report import Machine
 from onnxkiln_workers.jobs.db.database import OUTAGE, insert_new, open_database, take_turns, writing
 from onnxkiln_workers.jobs.db.job_rows import as_job, require_row

@@ -9,9 +9,9 @@ import pytest
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.jobs.db.tables import now
 from onnxkiln_workers.jobs.notify import outbox
-from onnxkiln_workers.jobs.notify.commit_status import CommitStatus
 from onnxkiln_workers.jobs.notify.outbox import (
     BACK_OFF_SECONDS,
+    CommitStatus,
     Outcome,
     claim_due,
     next_attempt,

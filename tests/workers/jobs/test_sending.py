@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 from onnxkiln_workers.contract.settings import Settings
-from onnxkiln_workers.jobs.notify import delivery as sending
+from onnxkiln_workers.jobs.notify import sender as sending
 from onnxkiln_workers.jobs.notify.outbox import Message, Outcome
 from tests.service.receiver import CALLBACK_SECRET, receiving
 

@@ -110,7 +110,7 @@ def is_disk_full(error: BaseException) -> bool:
 
 
 def disk_full(whose: str) -> KilnError:
-    message = f"{whose} disk is full. Delete old jobs or free some space, and try again."
+    message = f"{whose} disk is full. Free some space, and try again."
     return KilnError(ErrorCode.DISK_FULL, message)
 
 

@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field, TypeAdapter
 from onnxkiln_workers.contract.errors import ErrorInfo
 from onnxkiln_workers.contract.graphs import Provider
 from onnxkiln_workers.contract.progress import Download, Log, StageFinished, StageStarted
-from onnxkiln_workers.contract.report import Report, RewriteReport
+from onnxkiln_workers.contract.report import Machine, Report, RewriteReport
 from onnxkiln_workers.contract.request import OptimizeRequest, PassSelection
 
 
@@ -57,3 +57,12 @@ Message = StageStarted | StageFinished | Download | Log | Result
 
 ORDER: TypeAdapter[Order] = TypeAdapter(Annotated[Order, Field(discriminator="type")])
 MESSAGE: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="type")])
+
+
+class Abilities(BaseModel):
+    """What a worker's machine and libraries can do, as `exporters.abilities` prints it."""
+
+    # Plain text: a worker of a later release may know more providers.
+    providers: tuple[str, ...]
+    machine: Machine
+    versions: dict[str, str]

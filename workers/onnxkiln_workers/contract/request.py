@@ -156,6 +156,11 @@ class OptimizeRequest(_Strict):
     )
     force: bool = Field(False, strict=True, description="Run again even if a result can be reused.")
 
+    def options(self) -> dict[str, Any]:
+        """What changes how a model is built or measured, however the request spelled it."""
+        others = {"model_id", "revision", "gates", "callback_url", "force"}
+        return self.model_dump(mode="json", exclude=others) | {"passes": self.passes.names()}
+
     @model_validator(mode="before")
     @classmethod
     def _take_revision_from_url(cls, data: Any) -> Any:

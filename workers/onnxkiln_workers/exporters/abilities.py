@@ -6,9 +6,9 @@ Each line says more than the one before: a driver that crashes or hangs leaves a
 
 import sys
 
-from onnxkiln_workers.contract.abilities import Abilities
 from onnxkiln_workers.contract.errors import KilnError
 from onnxkiln_workers.contract.graphs import Provider
+from onnxkiln_workers.contract.orders import Abilities
 from onnxkiln_workers.pipeline.runtime.machine import (
     EXPORT_LIBRARIES,
     GRAPH_LIBRARIES,

@@ -1,5 +1,7 @@
 """The database, the storage and the data folder, as the API and the workers open them."""
 
+import tempfile
+import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -9,12 +11,14 @@ import sqlalchemy as sa
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.settings import Settings
-from onnxkiln_workers.jobs.db.database import describe, open_database
+from onnxkiln_workers.jobs.db.database import describe, insert_new, open_database, writing
+from onnxkiln_workers.jobs.db.tables import storage_marks
 from onnxkiln_workers.jobs.queue.dbos_queue import Queue
 from onnxkiln_workers.jobs.storage.artifacts import ArtifactStorage
-from onnxkiln_workers.jobs.storage.backends import Bucket, Folder
-from onnxkiln_workers.jobs.storage.mark import require_usable
+from onnxkiln_workers.jobs.storage.backends import Backend, Bucket, Folder, StorageError
 from onnxkiln_workers.jobs.submit.job_store import JobStore
+
+MARK_PREFIX = "onnxkiln-mark-"
 
 
 @dataclass(frozen=True)
@@ -52,9 +56,47 @@ def open_deployment(settings: Settings) -> Iterator[Deployment]:
     with ExitStack() as stack:
         stack.callback(engine.dispose)
         if url or bucket:
-            require_usable(storage, engine, shared=url is not None)
+            _require_usable(storage, engine, shared=url is not None)
         queue = Queue(engine)
         stack.callback(queue.close)
         stored = ArtifactStorage(storage, engine)
         jobs = JobStore(engine, queue, stored, settings)
         yield Deployment(settings, engine, queue, stored, jobs, scratch, workers)
+
+
+def _require_usable(storage: Backend, engine: sa.Engine, shared: bool) -> None:
+    """A worker that stored artifacts where the API does not look would lose them without a word.
+
+    So the first process on a shared database leaves a file there, and all others must find it.
+    """
+    name = MARK_PREFIX + uuid.uuid4().hex[:12]
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            (Path(folder) / name).touch()
+            storage.put(name, Path(folder) / name, lambda: None)
+        if not shared:
+            storage.remove(name)
+            return
+        with writing(engine) as connection:
+            insert_new(connection, storage_marks, number=1, name=name, place=storage.place)
+            first = connection.execute(sa.select(storage_marks)).one()
+        if first.name != name:
+            storage.remove(name)
+        found = storage.entry(first.name)
+    except StorageError as error:
+        advice = (
+            "Check that the bucket exists, and that AWS_ENDPOINT_URL, AWS_REGION, "
+            "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY are right."
+            if isinstance(storage, Bucket)
+            else "Check ONNXKILN_HOME."
+        )
+        message = f"The storage {storage.place} cannot be used ({error.cause}). {advice}"
+        raise KilnError(ErrorCode.STORAGE_UNUSABLE, message) from None
+    if found is None:
+        raise KilnError(
+            ErrorCode.STORAGE_UNUSABLE,
+            f"The storage {storage.place} is not the one that this database uses: it lacks the "
+            f"file {first.name}, first written to {first.place}. Give every process the same "
+            "ONNXKILN_STORAGE_URL. To move the storage, copy all its files; to start with an "
+            "empty one, put an empty file of that name in it.",
+        )

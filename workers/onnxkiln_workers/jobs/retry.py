@@ -1,9 +1,10 @@
 """Wait for a database or a storage that is away."""
 
 import logging
-import time
 from collections.abc import Callable
 from typing import TypeVar
+
+from tenacity import RetryCallState, Retrying, retry_if_exception, wait_fixed
 
 from onnxkiln_workers.jobs.db.database import OUTAGE, cause_of
 from onnxkiln_workers.jobs.storage.backends import StorageError
@@ -16,20 +17,24 @@ log = logging.getLogger(__name__)
 
 def retry_outages(step: Callable[[], T], go_on: Callable[[], bool]) -> T:
     """Repeat the step while what it needs is away, and `go_on` says so."""
-    told = False
-    while True:
-        try:
-            return step()
-        except (*OUTAGE, StorageError) as error:
-            if (isinstance(error, StorageError) and error.lasting) or not go_on():
-                raise
-            if not told:
-                log.warning("Waiting: %s", in_short(error))
-                told = True
-        time.sleep(PAUSE_SECONDS)
+
+    def may_pass(error: BaseException) -> bool:
+        return not error.lasting if isinstance(error, StorageError) else isinstance(error, OUTAGE)
+
+    def tell_once(state: RetryCallState) -> None:
+        if state.attempt_number == 1 and state.outcome:
+            log.warning("Waiting: %s", in_short(state.outcome.exception()))
+
+    return Retrying(
+        retry=retry_if_exception(may_pass),
+        stop=lambda _: not go_on(),
+        wait=wait_fixed(PAUSE_SECONDS),
+        before_sleep=tell_once,
+        reraise=True,
+    )(step)
 
 
-def in_short(error: Exception) -> str:
+def in_short(error: BaseException | None) -> str:
     if isinstance(error, StorageError):
         return f"the storage failed ({error.cause})."
     return f"the database failed ({cause_of(error)})."

@@ -16,6 +16,7 @@ _MAX_LABELS = 4  # As many commits as fit side by side on a phone.
 _TOP, _BOTTOM = 12, 172
 # Samples and bounds decide which layers stay at a higher precision, and so the speed and the size.
 _SHAPING = {"precision", "provider", "logits", "workloads", "samples", "accuracy"}
+_SHAPING |= {"subfolder", "onnx_file"}
 
 router = page_router()
 

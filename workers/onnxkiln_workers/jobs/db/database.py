@@ -53,7 +53,7 @@ def describe(engine: sa.Engine) -> str:
     return bare.render_as_string()
 
 
-def cause_of(error: Exception) -> str:
+def cause_of(error: BaseException | None) -> str:
     """The driver's words, without the statement and its values, which SQLAlchemy appends."""
     return str(getattr(error, "orig", error)).strip().partition("\n")[0]
 

@@ -4,6 +4,7 @@ A message is stored in the transaction that changes the job, so no restart loses
 at least once: whoever claims it has it for a while, and then anyone may claim it again.
 """
 
+import json
 import uuid
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -11,14 +12,15 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from onnxkiln_workers.contract.job import Delivery, DeliveryKind, Job
+from onnxkiln_workers.contract.job import CommitState, Delivery, DeliveryKind, Job
 from onnxkiln_workers.jobs.db.database import clock, writing
 from onnxkiln_workers.jobs.db.tables import jobs, outbox
-from onnxkiln_workers.jobs.notify.commit_status import CommitStatus, state_of
+from onnxkiln_workers.reporting.summary import status_line
 
 # The pauses between attempts: short for a receiver that restarts, and over a day in all.
 BACK_OFF_SECONDS = (2, 5, 15, 60, 300, 1800, 7200, 18_000, 36_000, 36_000)
 CLAIM_SECONDS = 30
+_MAX_DESCRIPTION = 140  # GitHub refuses a longer one.
 
 
 @dataclass(frozen=True)
@@ -144,3 +146,35 @@ def next_attempt(attempts: int, outcome: Outcome, time: datetime) -> datetime | 
 def _show(connection: sa.Connection, job_id: str, deliveries: list[Delivery]) -> None:
     shown = [delivery.model_dump(mode="json") for delivery in deliveries]
     connection.execute(sa.update(jobs).where(jobs.c.id == job_id).values(deliveries=shown))
+
+
+@dataclass(frozen=True)
+class CommitStatus:
+    """Where a job reports. It is stored with the job, so a worker needs no GitHub settings."""
+
+    repository: str
+    commit: str
+    context: str
+    public_url: str | None
+
+    @property
+    def path(self) -> str:
+        return f"/repos/{self.repository}/statuses/{self.commit}"
+
+    def body(self, job: Job) -> str:
+        # GitHub refuses characters of four bytes, too.
+        words = "".join(c for c in " ".join(status_line(job).split()) if ord(c) <= 0xFFFF)
+        if len(words) > _MAX_DESCRIPTION:
+            words = words[: _MAX_DESCRIPTION - 3] + "..."
+        status = {"state": state_of(job), "context": self.context, "description": words}
+        if self.public_url:
+            status["target_url"] = f"{self.public_url}/ui/jobs/{job.id}"
+        return json.dumps(status)
+
+
+def state_of(job: Job) -> CommitState:
+    if not job.finished:
+        return "pending"
+    if job.status == "cancelled":
+        return "error"
+    return "success" if job.verdict == "passed" else "failure"

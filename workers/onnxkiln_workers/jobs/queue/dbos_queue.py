@@ -10,9 +10,10 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import sqlalchemy as sa
-from dbos import DBOS, DBOSClient, DBOSPortableJSONSerializer, EnqueueOptions
+from dbos import DBOS, DBOSClient, DBOSPortableJSONSerializer, EnqueueOptions, WorkflowStatus
 
 from onnxkiln_workers.jobs.db.database import STALL_SECONDS, naming_refusals
 from onnxkiln_workers.jobs.db.tables import jobs
@@ -82,6 +83,9 @@ class Queue:
     def close(self) -> None:
         self._client.destroy()
 
+    def _workflows(self, **filters: Any) -> list[WorkflowStatus]:
+        return self._client.list_workflows(load_input=False, load_output=False, **filters)
+
     def enqueue(self, connection: sa.Connection, job_id: str, place: int, count: int = 1) -> None:
         """Queue the job's `count`th delivery when the transaction commits; twice is harmless."""
         request = connection.scalar(sa.select(jobs.c.request).where(jobs.c.run_id == job_id))
@@ -95,27 +99,16 @@ class Queue:
         self._client.enqueue_in_transaction(connection, options, job_id)
 
     def withdraw(self, job_id: str) -> None:
-        waiting = self._client.list_workflows(
-            workflow_id_prefix=f"{job_id}:", status="ENQUEUED", load_input=False, load_output=False
-        )
-        for workflow in waiting:
+        for workflow in self._workflows(workflow_id_prefix=f"{job_id}:", status="ENQUEUED"):
             self._client.cancel_workflow(workflow.workflow_id)
 
     def ended_deliveries(self) -> list[Delivery]:
-        ended = self._client.list_workflows(
-            name=_WORKFLOW,
-            status=_ENDED,
-            limit=_ENDED_PER_READ,
-            load_input=False,
-            load_output=False,
-        )
+        ended = self._workflows(name=_WORKFLOW, status=_ENDED, limit=_ENDED_PER_READ)
         return [Delivery.named(workflow.workflow_id) for workflow in ended]
 
     def is_latest(self, delivery: Delivery) -> bool:
         """False once another has followed it, or it is forgotten."""
-        same_job = self._client.list_workflows(
-            workflow_id_prefix=f"{delivery.job_id}:", load_input=False, load_output=False
-        )
+        same_job = self._workflows(workflow_id_prefix=f"{delivery.job_id}:")
         counts = (Delivery.named(workflow.workflow_id).count for workflow in same_job)
         return delivery.count == max(counts, default=None)
 
@@ -123,9 +116,7 @@ class Queue:
         self._client.delete_workflow(delivery.workflow_id)
 
     def busy_workers(self) -> set[str]:
-        pending = self._client.list_workflows(
-            name=_WORKFLOW, status="PENDING", load_input=False, load_output=False
-        )
+        pending = self._workflows(name=_WORKFLOW, status="PENDING")
         return {workflow.executor_id for workflow in pending if workflow.executor_id}
 
     @contextmanager
@@ -197,9 +188,7 @@ class Queue:
 
         DBOS leaves one so when a full disk keeps it from recording a start or an end.
         """
-        held = self._client.list_workflows(
-            executor_id=worker_id, status="PENDING", load_input=False, load_output=False
-        )
+        held = self._workflows(executor_id=worker_id, status="PENDING")
         idle = {workflow.workflow_id for workflow in held} - self._receiving
         for workflow_id in idle & self._suspects:
             self._client.cancel_workflow(workflow_id)

@@ -7,9 +7,9 @@ from datetime import datetime, timedelta
 
 import sqlalchemy as sa
 
-from onnxkiln_workers.contract.abilities import Abilities
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.graphs import Provider
+from onnxkiln_workers.contract.orders import Abilities
 from onnxkiln_workers.jobs.db.database import clock, insert_new, writing
 from onnxkiln_workers.jobs.db.tables import jobs, workers
 

@@ -1,4 +1,4 @@
-"""End a job with a run's result, which each job judges by its own gates."""
+"""End a job with a run's result, which each job judges by its own gates and baseline."""
 
 from typing import Any
 
@@ -6,13 +6,16 @@ import sqlalchemy as sa
 
 from onnxkiln_workers.contract.errors import ErrorInfo
 from onnxkiln_workers.contract.gates import verdict_of
-from onnxkiln_workers.contract.job import Summary
+from onnxkiln_workers.contract.job import Job, Summary
+from onnxkiln_workers.contract.model_id import UPLOAD_PREFIX, is_local, model_name, upload_hash
 from onnxkiln_workers.contract.report import Report
-from onnxkiln_workers.jobs.baseline import find_baseline
-from onnxkiln_workers.jobs.db.job_rows import Row, as_job, change_status
-from onnxkiln_workers.jobs.db.tables import reports
-from onnxkiln_workers.jobs.gates import judge
+from onnxkiln_workers.jobs.db.job_rows import Row, as_job, change_status, find_row
+from onnxkiln_workers.jobs.db.tables import jobs, reports
+from onnxkiln_workers.jobs.gates import Baseline, judge
 from onnxkiln_workers.reporting.captions import fused_count
+
+# Uploads of one name are versions of one model, unless it is a name that every exporter gives.
+_DEFAULT_NAMES = ("model", "model.onnx", "onnx", "decoder_model", "decoder_model_merged")
 
 
 def succeed(
@@ -21,9 +24,9 @@ def succeed(
     job, baseline = as_job(row), None
     gates = job.request.gates
     if gates and gates.max_regression is not None:
-        baseline = find_baseline(connection, job, report)
+        baseline = _find_baseline(connection, job, report)
     results = judge(gates, report, baseline)
-    _store(connection, row, report)
+    _save_report(connection, row, report)
     change_status(
         connection,
         row,
@@ -40,12 +43,12 @@ def succeed(
 
 def fail(connection: sa.Connection, row: Row, error: ErrorInfo, report: Report | None) -> None:
     if report is not None:
-        _store(connection, row, report)
+        _save_report(connection, row, report)
     info = error.model_dump(mode="json")
     change_status(connection, row, "failed", has_report=report is not None, error=info)
 
 
-def _store(connection: sa.Connection, row: Row, report: Report) -> None:
+def _save_report(connection: sa.Connection, row: Row, report: Report) -> None:
     connection.execute(sa.insert(reports).values(job_id=row["id"], body=report.model_dump_json()))
 
 
@@ -62,3 +65,49 @@ def _summarize(report: Report) -> Summary:
         blocks_fused=fused,
         blocks_total=total,
     )
+
+
+def _find_baseline(connection: sa.Connection, job: Job, report: Report) -> Baseline | None:
+    """The latest job that passed for another commit, with the same options and kind of machine."""
+    commit, model_id = _commit(job, report.source.commit), job.request.model_id
+    if commit is None:
+        return None
+    options, machine = _options(job, report.source.task), _machine(report)
+    query = sa.select(jobs.c.id).where(jobs.c.verdict == "passed", _same_model(model_id))
+    for other_id in connection.scalars(query.order_by(jobs.c.number.desc())).all():
+        row = find_row(connection, other_id)
+        if row is None or (other := as_job(row)).summary is None:  # Deleted just now.
+            continue
+        its_commit = _commit(other, other.summary.commit)
+        if its_commit in (None, commit) or _options(other, other.summary.task) != options:
+            continue
+        body = connection.scalar(sa.select(reports.c.body).where(reports.c.job_id == other_id))
+        if its_commit and body and _machine(its := Report.model_validate_json(body)) == machine:
+            return Baseline(other_id, its_commit, its)
+    return None
+
+
+def _same_model(model_id: str) -> sa.ColumnElement[bool]:
+    stored, name = jobs.c.model_id, model_name(model_id)
+    if is_local(model_id):
+        return stored == model_id
+    if not upload_hash(model_id):
+        return sa.func.lower(stored) == model_id.lower()  # The Hub ignores letter case.
+    if name in _DEFAULT_NAMES:
+        return sa.false()
+    return stored.startswith(UPLOAD_PREFIX) & stored.endswith(f"/{name}", autoescape=True)
+
+
+def _commit(job: Job, built: str | None) -> str | None:
+    """A local folder has no commit of its own, but the push that triggered its job has one."""
+    return (
+        built or upload_hash(job.request.model_id) or (job.trigger.commit if job.trigger else None)
+    )
+
+
+def _options(job: Job, task: str) -> dict[str, Any]:
+    return job.request.options() | {"task": task}
+
+
+def _machine(report: Report) -> dict[str, Any]:
+    return report.machine.model_dump(exclude={"memory_bytes"})

@@ -20,6 +20,9 @@ from onnxkiln_workers.jobs.storage.backends import (
     copy_file,
 )
 
+# Small reads, such as those of a zip's directory, share one request.
+_READ_AHEAD_BYTES = 256 << 10
+
 
 def artifact_key(attempt_id: str) -> str:
     return f"{attempt_id}.zip"
@@ -43,20 +46,20 @@ class StoredFile:
     size: int
     modified: datetime
 
-    def open(self) -> BinaryIO:
+    def open(self, read_ahead: int = _READ_AHEAD_BYTES) -> BinaryIO:
         """It can seek, so a zip's entries are read without the rest."""
-        return self.backend.open(self.key, self.size)
+        return self.backend.open(self.key, self.size, read_ahead)
 
     def stream(self, start: int = 0, end: int | None = None) -> Iterator[bytes]:
         left = (self.size if end is None else end) - start
-        with self.open() as file:
+        with self.open(min(max(left, 1), CHUNK_BYTES)) as file:
             file.seek(start)
             while left > 0 and (chunk := file.read(min(left, CHUNK_BYTES))):
                 left -= len(chunk)
                 yield chunk
 
     def save(self, target: Path, checkpoint: Checkpoint = lambda: None) -> None:
-        with self.open() as source, target.open("wb") as file:
+        with self.open(CHUNK_BYTES) as source, target.open("wb") as file:
             copy_file(source, file, checkpoint)
 
 

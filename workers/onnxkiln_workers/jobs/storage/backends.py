@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import IO, Any, BinaryIO, Protocol
 from urllib.parse import urlsplit
 
+import obstore
 from obstore import exceptions
 from obstore.store import S3Store
 
@@ -25,8 +26,6 @@ CHUNK_BYTES = 4 << 20
 # S3 takes 10,000 parts, so files of up to 160 GB.
 _PART_BYTES = 16 << 20
 _PARTS_AT_ONCE = 4
-# Small reads, such as those of a zip's directory, share one request.
-_READ_AHEAD_BYTES = 256 << 10
 # A request to the API waits for a read, so that must end soon. A part may be slow to send.
 _READ_TIMEOUT, _WRITE_TIMEOUT = timedelta(seconds=20), timedelta(minutes=3)
 _RETRIES, _RETRY_WITHIN = 3, timedelta(seconds=5)
@@ -68,7 +67,7 @@ class Backend(Protocol):
 
     def entry(self, key: str) -> Entry | None: ...
 
-    def open(self, key: str, size: int) -> BinaryIO: ...
+    def open(self, key: str, size: int, read_ahead: int) -> BinaryIO: ...
 
     def remove(self, key: str) -> None: ...
 
@@ -118,7 +117,7 @@ class Folder:
             return None
         return Entry(found.st_size, datetime.fromtimestamp(found.st_mtime, UTC))
 
-    def open(self, key: str, size: int) -> BinaryIO:
+    def open(self, key: str, size: int, read_ahead: int) -> BinaryIO:
         return (self.path / key).open("rb")
 
     def remove(self, key: str) -> None:
@@ -159,8 +158,10 @@ class Bucket:
             return Entry(found["size"], found["last_modified"])
         return None
 
-    def open(self, key: str, size: int) -> BinaryIO:
-        return io.BufferedReader(_Ranges(self._reader, key, size), _READ_AHEAD_BYTES)
+    def open(self, key: str, size: int, read_ahead: int) -> BinaryIO:
+        # Each refill is a request of its own, so a slow reader keeps no connection waiting.
+        reader = obstore.open_reader(self._reader, key, buffer_size=read_ahead, size=size)
+        return io.BufferedReader(_Raw(reader), read_ahead)
 
     def remove(self, key: str) -> None:
         with _translated(), suppress(FileNotFoundError):
@@ -171,37 +172,24 @@ class Bucket:
             return sorted(found["path"] for found in self._reader.list().collect())
 
 
-class _Ranges(io.RawIOBase):
-    """Each read is a request of its own, so a slow reader keeps no connection waiting."""
+class _Raw(io.RawIOBase):
+    """obstore's reader as a file of Python's, with our errors."""
 
-    def __init__(self, store: S3Store, key: str, size: int) -> None:
-        self._store, self._key, self._size = store, key, size
-        self._position = 0
+    def __init__(self, reader: "obstore.ReadableFile") -> None:
+        self._reader = reader
 
     def readable(self) -> bool:
         return True
 
-    def seekable(self) -> bool:
-        return True
+    seekable = readable
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        position = offset + (0, self._position, self._size)[whence]
-        if position < 0:
-            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
-        self._position = position
-        return position
-
-    def readall(self) -> bytes:
-        return b"".join(iter(lambda: self.read(_PART_BYTES), b""))
+        return self._reader.seek(offset, whence)
 
     def readinto(self, buffer: Any) -> int:
-        end = min(self._position + min(len(buffer), _PART_BYTES), self._size)
-        if end <= self._position:
-            return 0
         with _translated():
-            data = memoryview(self._store.get_range(self._key, start=self._position, end=end))
+            data = memoryview(self._reader.read(len(buffer)))
         buffer[: len(data)] = data
-        self._position += len(data)
         return len(data)
 
 
@@ -243,7 +231,7 @@ def _is_endpoint(text: str) -> bool:
 def _translated() -> Iterator[None]:
     try:
         yield
-    except (exceptions.BaseError, FileNotFoundError) as error:
+    except (exceptions.BaseError, OSError) as error:  # The reader raises only OSError.
         cause = _cause(error)
         log.warning("The storage failed: %s", cause)
         refusals = (exceptions.PermissionDeniedError, exceptions.UnauthenticatedError)

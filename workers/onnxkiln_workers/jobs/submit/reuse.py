@@ -17,7 +17,6 @@ from onnxkiln_workers.contract.model_id import is_local
 from onnxkiln_workers.contract.progress import Log
 from onnxkiln_workers.contract.report import Report
 from onnxkiln_workers.contract.request import OptimizeRequest
-from onnxkiln_workers.jobs.baseline import options_of
 from onnxkiln_workers.jobs.db.database import clock, writing
 from onnxkiln_workers.jobs.db.job_rows import (
     Row,
@@ -35,7 +34,7 @@ def recipe_of(request: OptimizeRequest) -> str:
     # The artifact names its model: a Hub id in full, a folder by its last part.
     name = request.model_id
     named = f"/{PurePosixPath(name).name}" if is_local(name) else name
-    text = json.dumps([named, options_of(request)], sort_keys=True)
+    text = json.dumps([named, request.options()], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()
 
 

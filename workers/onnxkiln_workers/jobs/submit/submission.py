@@ -26,7 +26,7 @@ from onnxkiln_workers.jobs.db.job_rows import (
 from onnxkiln_workers.jobs.db.listing import placed
 from onnxkiln_workers.jobs.db.tables import jobs, now, receipts
 from onnxkiln_workers.jobs.notify.addresses import admit_callback
-from onnxkiln_workers.jobs.notify.commit_status import CommitStatus
+from onnxkiln_workers.jobs.notify.outbox import CommitStatus
 from onnxkiln_workers.jobs.queue.dbos_queue import Queue
 from onnxkiln_workers.jobs.queue.heartbeats import list_workers, require_worker_for
 from onnxkiln_workers.jobs.storage.backends import StorageError

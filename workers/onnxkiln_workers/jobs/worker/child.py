@@ -11,9 +11,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from onnxkiln_workers.contract.abilities import Abilities
 from onnxkiln_workers.contract.errors import ErrorCode, ErrorInfo, KilnError
-from onnxkiln_workers.contract.orders import MESSAGE, Failed, Order, Result
+from onnxkiln_workers.contract.orders import MESSAGE, Abilities, Failed, Order, Result
 from onnxkiln_workers.contract.progress import Emit
 from onnxkiln_workers.jobs.worker.environment import child_environment, hide_secrets, hide_tokens
 from onnxkiln_workers.jobs.worker.memory import MemoryLimit

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from onnxkiln_workers.contract.abilities import Abilities
+from onnxkiln_workers.contract.orders import Abilities
 from onnxkiln_workers.contract.settings import Settings
 from onnxkiln_workers.jobs.db.database import OUTAGE
 from onnxkiln_workers.jobs.deployment import Deployment, open_deployment

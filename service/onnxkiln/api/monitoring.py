@@ -1,10 +1,13 @@
-"""`GET /metrics`. Every figure comes from the database, so each API process gives the same."""
+"""Liveness, readiness and `GET /metrics`.
+
+Every figure comes from the database, so each API process gives the same.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import get_args
+from typing import Literal, get_args
 
 import sqlalchemy as sa
 from fastapi import APIRouter, Response
@@ -13,12 +16,15 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
+from pydantic import BaseModel, Field
 
+from onnxkiln.api.problems import documented
 from onnxkiln.api.state import Deployed
+from onnxkiln_workers.contract.errors import ErrorCode
 from onnxkiln_workers.contract.graphs import Provider
 from onnxkiln_workers.contract.progress import STAGES
 from onnxkiln_workers.jobs.metrics import BOUNDS_SECONDS, Total, read_totals, unfinished_jobs
-from onnxkiln_workers.jobs.queue.heartbeats import list_workers
+from onnxkiln_workers.jobs.queue.heartbeats import list_workers, living_workers
 
 # Shown from the start: Prometheus sees no increase in a series that first appears at 1.
 _USUAL_OUTCOMES = (("succeeded", "", "passed"), ("succeeded", "", "failed"), ("cancelled", "", ""))
@@ -26,6 +32,7 @@ _USUAL_OUTCOMES = (("succeeded", "", "passed"), ("succeeded", "", "failed"), ("c
 Totals = Mapping[tuple[str, ...], Total]
 
 router = APIRouter(tags=["health"])
+keyless = APIRouter(tags=["health"])
 
 
 @router.get("/metrics", summary="Figures for Prometheus", response_class=PlainTextResponse)
@@ -79,3 +86,25 @@ def _histogram(totals: Totals, kind: str, label: str) -> tuple[list[tuple[str, f
     counts = accumulate(float(part.count) for part in parts)
     buckets = zip(map(floatToGoString, BOUNDS_SECONDS), counts, strict=True)
     return list(buckets), sum(part.seconds for part in parts)
+
+
+class Alive(BaseModel):
+    status: Literal["ok"] = "ok"
+
+
+class Ready(Alive):
+    workers: int = Field(description="How many are alive. With none, jobs wait in the queue.")
+
+
+@keyless.head("/healthz", include_in_schema=False)
+@keyless.get("/healthz", summary="Is the process alive?")
+async def liveness() -> Alive:
+    return Alive()
+
+
+@keyless.head("/readyz", include_in_schema=False)
+@keyless.get("/readyz", summary="Can it take jobs?", responses=documented(ErrorCode.UNAVAILABLE))
+def readiness(deployment: Deployed) -> Ready:
+    """Only while both the database and the storage answer."""
+    deployment.artifacts.backend.check()
+    return Ready(workers=len(living_workers(deployment.engine)))
