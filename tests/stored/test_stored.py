@@ -3,6 +3,7 @@
 import hashlib
 import io
 import json
+import re
 import sqlite3
 import zipfile
 from contextlib import closing
@@ -102,3 +103,14 @@ def test_a_job_that_was_running_when_its_release_was_killed_starts_over(stored, 
     with serving(tmp_path, **SCRIPTED) as service:
         ran = service.ended(job_id)
         assert (ran["status"], ran["attempts"], service.stored("scratch")) == ("succeeded", 2, [])
+
+
+@pytest.mark.parametrize("stored", FOLDERS, ids=lambda path: path.stem)
+def test_nothing_in_a_stored_database_names_a_python_module(stored, tmp_path):
+    """So modules may move. The queue would store pickles, which name them, if it were let."""
+    unpack(stored, tmp_path)
+    with closing(sqlite3.connect(tmp_path / "onnxkiln.sqlite")) as database:
+        rows = [line for line in database.iterdump() if line.startswith("INSERT")]
+    assert any("deliver_job" in row for row in rows)
+    module_or_pickle = re.compile(r"\b(workers|service)\.[a-z_]+\.[a-z_]|pickle|'gA[SUW]V")
+    assert [row[:200] for row in rows if module_or_pickle.search(row)] == []

@@ -124,3 +124,31 @@ def test_a_callback_url_that_cannot_be_used_is_refused_without_repeating_it(url)
     with pytest.raises(InvalidInput, match="callback_url") as raised:
         validate(OptimizeRequest, {"model_id": "a/b", "callback_url": url})
     assert "hunter2" not in raised.value.message
+
+
+@pytest.mark.parametrize(
+    ("fields", "normalised"),
+    [
+        ({"subfolder": " ./small//onnx/ "}, {"subfolder": "small/onnx"}),
+        ({"subfolder": ".", "onnx_file": ""}, {}),
+        ({"onnx_file": "./onnx/Model.ONNX"}, {"onnx_file": "onnx/Model.ONNX"}),
+    ],
+)
+def test_paths_within_a_model_are_normalised(fields, normalised):
+    request = OptimizeRequest(model_id="a/b", **fields)
+    assert request.model_dump(exclude_defaults=True) == {"model_id": "a/b", **normalised}
+
+
+@pytest.mark.parametrize(
+    ("fields", "advice"),
+    [
+        *(({"subfolder": path}, "relative") for path in ("/a", "a/../..", "a\\b", "a\0", ".git")),
+        ({"onnx_file": "../model.onnx"}, "relative"),
+        ({"onnx_file": "model.safetensors"}, "an .onnx file"),
+        ({"benchmark": False, "precision": "auto"}, "Name a precision"),
+        ({"benchmark": False, "gates": {"max_regression": 0}}, "max_regression judges"),
+    ],
+)
+def test_a_path_that_leaves_or_a_need_of_the_skipped_benchmark_is_refused(fields, advice):
+    with pytest.raises(ValueError, match=advice):
+        OptimizeRequest(model_id="a/b", **fields)

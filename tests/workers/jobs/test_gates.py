@@ -1,3 +1,5 @@
+import io
+
 import pytest
 
 from onnxkiln_workers.contract.gates import Gates, verdict_of
@@ -110,3 +112,22 @@ def test_a_local_folder_has_the_commit_of_its_push_or_none(run, tmp_path):
     assert run(None, request=local).gates[0].verdict == "skipped"
     second = run(None, request=local, trigger=Trigger(sender="gitlab", commit="2"))
     assert second.gates[0].baseline_job_id == first.id
+
+
+def test_uploads_of_one_telling_name_are_versions_of_one_model(run, home):
+    def upload(name, content):
+        model = home.jobs.uploads.add_model([(name, io.BytesIO(content))])
+        return run(None, request={"model_id": model.id})
+
+    first = upload("ranker.onnx", b"1")
+    upload("other-ranker.onnx", b"2")
+    assert upload("ranker.onnx", b"3").gates[0].baseline_job_id == first.id
+    upload("model.onnx", b"4")
+    assert upload("model.onnx", b"5").gates[0].verdict == "skipped"
+
+
+@pytest.mark.parametrize("field", [{"subfolder": "small"}, {"onnx_file": "model_q4.onnx"}])
+def test_another_part_of_the_repository_is_another_model(run, field):
+    first = run("1", request=field)
+    assert run("2").gates[0].verdict == "skipped"
+    assert run("3", request=field).gates[0].baseline_job_id == first.id

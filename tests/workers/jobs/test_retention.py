@@ -1,3 +1,4 @@
+import io
 from datetime import timedelta
 
 import pytest
@@ -110,3 +111,15 @@ def test_an_upload_that_was_stored_and_never_recorded_goes(home, backend, monkey
     assert len(backend.stored()) == 1
     enforce(home, upload_retention_days=days)
     assert (backend.stored(), backend.sql("SELECT id FROM uploads")) == ([], [])
+
+
+def test_an_uploaded_model_expires_unless_a_job_waits_for_it(home, backend):
+    add = home.jobs.uploads.add_model
+    needed, unused = (add([(name, io.BytesIO(b"graph"))]) for name in ("a.onnx", "b.onnx"))
+    submit(home, needed.id, revision=None)
+    for model in (needed, unused):
+        backdate(home, model, days=31)
+    enforce(home)
+    assert (home.jobs.uploads.get_model(needed.id), len(backend.stored())) == (needed, 1)
+    with pytest.raises(KilnError, match="may have expired"):
+        submit(home, unused.id, revision=None)

@@ -45,6 +45,9 @@ def told(home, job):
 def test_every_field_but_those_that_only_judge_or_tell_changes_the_recipe():
     shaping = {
         "model_id": "a/c",
+        "subfolder": "small",
+        "onnx_file": "model_q4.onnx",
+        "benchmark": False,
         "task": "text-generation",
         "precision": "int8",
         "provider": "cuda",

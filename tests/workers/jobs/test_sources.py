@@ -55,3 +55,18 @@ def test_a_hub_that_never_answers_is_not_waited_for(monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{silent.getsockname()[1]}")
         assert source("a/b") is None
+
+
+def test_a_graphs_hash_changes_with_its_external_data_and_its_config(tmp_path, monkeypatch):
+    graph, data = tmp_path / "net.onnx", tmp_path / "weights" / "any name"
+    data.parent.mkdir()
+    for file in (graph, data):
+        file.write_text("one")
+    monkeypatch.setattr(sources, "_SETTLED_NANOSECONDS", 10**12)
+    assert source(graph) is None  # A second write might not show in the files' times yet.
+    monkeypatch.setattr(sources, "_SETTLED_NANOSECONDS", 0)
+    hashes = [source(graph), source(graph)]
+    for file in (data, tmp_path / "config.json", graph):
+        file.write_text("another")
+        hashes.append(source(graph))
+    assert hashes[0] == hashes[1] and len(set(hashes) - {None}) == 4

@@ -175,6 +175,8 @@ def _build(
     # death is no crash.
     watch.checkpoint()
     if isinstance(result, Failed):
+        # An upload's files, by the paths that their sender knows.
+        result.error.message = result.error.message.replace(f"{scratch / 'model'}/", "")
         if result.error.code in (ErrorCode.CRASHED, ErrorCode.INTERNAL, ErrorCode.EXPORT_FAILED):
             log.error("Job %s: the end of its log:\n%s", attempt.job_id, log_tail(scratch))
         return result

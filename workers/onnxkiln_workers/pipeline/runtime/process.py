@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import NoReturn
 
-from onnxkiln_workers.contract.errors import ErrorCode, KilnError
+from onnxkiln_workers.contract.errors import ErrorCode, KilnError, disk_full
 from onnxkiln_workers.contract.orders import Failed, Message, Result
 from onnxkiln_workers.contract.progress import Emit
 from onnxkiln_workers.contract.report import CheckFailed
@@ -77,8 +77,7 @@ def explain(error: Exception) -> KilnError:
                 "The run is out of memory. Use a machine with more, or smaller workloads.",
             )
         if _NO_SPACE.search(str(cause)):
-            message = "The disk is full. Free some space and run it again."
-            return KilnError(ErrorCode.DISK_FULL, message)
+            return disk_full("The")
     if isinstance(error, KilnError):
         return error
     text = " ".join(without_secrets(f"{type(error).__name__}: {error}").split())

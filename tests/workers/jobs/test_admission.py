@@ -51,3 +51,22 @@ def test_nothing_leads_out_of_the_roots(root, path, code):
 def test_no_folder_is_allowed_by_default(root):
     with pytest.raises(KilnError, match="ONNXKILN_MODEL_ROOTS"):
         admit(OptimizeRequest(model_id=str(root / "model")), [])
+
+
+def test_a_graph_keeps_its_name_and_its_folder_even_if_it_is_a_link(root):
+    (root / "model" / "net.onnx").symlink_to("../blob")
+    request = OptimizeRequest(model_id=f"{root}/alias/net.onnx")
+    assert admit(request, [root]).model_id == f"{root}/model/net.onnx"
+    with pytest.raises(KilnError, match="Leave subfolder and onnx_file out"):
+        admit(request.model_copy(update={"subfolder": "onnx"}), [root])
+
+
+@pytest.mark.parametrize("path", ["leaky/net.onnx", "model/out.onnx", "exit/in.onnx"])
+def test_neither_a_graph_nor_what_lies_beside_it_leads_out_of_the_roots(root, path):
+    for folder in ("leaky", "exit"):
+        (root / folder / "net.onnx").touch()
+    (root / "model" / "out.onnx").symlink_to("../exit/net.onnx")
+    (root / "exit" / "in.onnx").symlink_to(root / "blob")
+    with pytest.raises(KilnError) as caught:
+        admit(OptimizeRequest(model_id=f"{root}/{path}"), [root])
+    assert caught.value.code == "path_not_allowed"
