@@ -7,7 +7,7 @@ OLD_TRANSFORMERS := $(VENV)/transformers-4.49
 OLD_RUNTIME := $(VENV)/onnxruntime-1.30
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: help install install-cuda run test test-wide test-oldest test-cuda lint format docs bench bench-load
+.PHONY: help install install-cuda run test test-wide test-oldest test-cuda lint format docs bench bench-job bench-load
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-18s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -55,6 +55,9 @@ docs: install ## Write the generated files: the JSON schemas and the tables of a
 
 bench: install ## Time real models beside the peers; rewrites docs/speed.md
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-job: install ## Measure whole jobs' time and memory (a model of 1.4B: ARGS=--large)
+	$(BIN)/python -m benchmarks.job $(ARGS)
 
 bench-load: install ## Measure the API under load (on PostgreSQL and S3: ARGS=--postgresql)
 	$(BIN)/python -m benchmarks.load $(ARGS)
