@@ -13,7 +13,6 @@ from onnxkiln_workers.passes.half import to_half
 from onnxkiln_workers.passes.options import PassOptions
 from onnxkiln_workers.passes.quantize.encoding import Format, encode
 from onnxkiln_workers.passes.quantize.rewrite import quantize
-from onnxkiln_workers.passes.quantize.rounding import Activations
 from onnxkiln_workers.passes.quantize.weights import find_weights
 from onnxkiln_workers.passes.run import count_operators, run_passes
 from onnxkiln_workers.pipeline.runtime.runner import GraphRunner
@@ -90,7 +89,7 @@ def test_quantized_nodes_keep_to_the_rules(plain_export, name, bits):
     weights = [weight for weight in find_weights(model, CUDA) if weight.obstacle is None]
     unchanged = set(model.graph)
     in_blocks = Format(bits, in_blocks=True)
-    quantize(model, {each: encode(each, in_blocks, Activations(), [each]) for each in weights})
+    quantize(model, {each: encode(each, in_blocks, None, None) for each in weights})
     assert "MatMulNBits" in count_operators(model)
     assert name == "bert" or "GatherBlockQuantized" in count_operators(model)
     for node in model.graph:

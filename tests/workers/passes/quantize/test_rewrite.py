@@ -6,7 +6,7 @@ import pytest
 
 from onnxkiln_workers.passes.quantize.encoding import Format, encode
 from onnxkiln_workers.passes.quantize.rewrite import SWITCH, imitate_half, quantize
-from onnxkiln_workers.passes.quantize.rounding import Activations
+from onnxkiln_workers.passes.quantize.rounding import Activations, smoothquant
 from onnxkiln_workers.passes.quantize.watching import watch
 from onnxkiln_workers.passes.quantize.weights import find_weights
 from tests.workers.passes.graphs import ints, nodes_of, normal, parse, run, session
@@ -38,7 +38,8 @@ def quantized(model, format, rows=None, switched=False):
     weights, seen = find_weights(copy), Activations()
     if rows is not None:
         seen.add(rows)
-    encoded = {weight: encode(weight, format, seen, weights) for weight in weights}
+    divisors, gram = smoothquant(seen, [each.matrix_IO for each in weights]), seen.take_gram()
+    encoded = {weight: encode(weight, format, divisors, gram) for weight in weights}
     quantize(copy, encoded, {weight: n for n, weight in enumerate(weights)} if switched else None)
     return ir.to_proto(copy)
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from onnxkiln_workers.passes.quantize.encoding import packed
-from onnxkiln_workers.passes.quantize.rounding import Activations, round_matrix, smoothing
+from onnxkiln_workers.passes.quantize.rounding import Activations, round_matrix, smoothquant
 from tests.workers.passes.graphs import normal
 
 
@@ -31,7 +31,7 @@ def test_plain_rounding_is_within_a_few_steps_and_uses_every_bit(bits, centred):
 
 def test_compensation_halves_the_error_on_tokens_that_it_never_saw():
     matrix, fresh = normal(128, 48), correlated(500, seed=2)
-    gram = seen(correlated(3000, seed=1)).gram_II
+    gram = seen(correlated(3000, seed=1)).take_gram()
 
     plain, compensated = (
         np.linalg.norm(fresh @ (round_matrix(matrix, 4, 32, False, each).restored() - matrix))
@@ -47,7 +47,7 @@ def test_one_token_with_huge_values_gets_the_most_exact_weights():
 
     plain, compensated = (
         np.linalg.norm(rows[0] @ (round_matrix(matrix, 4, 32, False, each).restored() - matrix))
-        for each in (None, seen(rows).gram_II)
+        for each in (None, seen(rows).take_gram())
     )
 
     assert compensated < plain / 1.5
@@ -57,7 +57,7 @@ def test_zeros_padding_and_silent_inputs_stay_finite():
     matrix, rows = normal(40, 20), normal(5, 40)
     matrix[:, 3], rows[:, 7], rows[2] = 0, 0, 0
 
-    restored = round_matrix(matrix, 4, 16, False, seen(rows).gram_II).restored()
+    restored = round_matrix(matrix, 4, 16, False, seen(rows).take_gram()).restored()
 
     assert restored.shape == (48, 20)
     assert not restored[:, 3].any()
@@ -68,10 +68,10 @@ def test_smoothing_divides_the_loud_channel_most():
     rows = normal(400, 32)
     rows[:, 5] *= 100
 
-    divisors = smoothing(seen(rows), [normal(32, 64)])
+    divisors = smoothquant(seen(rows), [normal(32, 64)])
 
     assert divisors.argmax() == 5
-    assert smoothing(Activations(), [normal(32, 64)]) is None
+    assert smoothquant(Activations(), [normal(32, 64)]) is None
 
 
 def test_the_first_of_two_codes_takes_the_low_half():

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -35,8 +36,10 @@ from onnxkiln_workers.exporters.inputs.text import inputs_around
 
 PROMPT_TOKENS = 24
 BATCH, GENERATION_BATCH = 8, 32
-# The probe runs once for each layer, so it is small.
-PROBE_TEXTS, PROBE_FILES, PROBE_TOKENS = 8, 2, 32
+# The probe runs once for each layer, so it is small. Its batches lie between these examples.
+PROBE_TEXTS, PROBE_FILES, PROBE_TOKENS = (0, 1, 2, 4, 8), (0, 2), 32
+# Calibration holds the input of every layer for each token of a batch.
+CALIBRATION_BATCH_TOKENS = 512
 # The service has held the request to its own limits, which this process does not know.
 _NO_LIMITS = sample_files.SampleLimits(count=sys.maxsize, characters=sys.maxsize, bytes=sys.maxsize)
 # What the decoder's calls are given, apart from the cache.
@@ -89,7 +92,7 @@ def prepare_accuracy(plan: AccuracyPlan, sampler: Sampler) -> AccuracySet:
             plan.bounds,
             _ways_to_run(batcher, examples.judged),
             _calibration(batcher, examples.calibration) if plan.calibrates else [],
-            [_probe(batcher, examples.calibration)] if plan.calibrates else [],
+            _probe(batcher, examples.calibration) if plan.calibrates else [],
             len(examples.judged),
             len(examples.calibration),
             "request" if examples.from_request else "built-in",
@@ -138,14 +141,20 @@ def _calibration(batcher: "Batcher", examples: list[Example]) -> list[Case]:
     alike = defaultdict(list)
     for example in examples:
         alike[len(example.ids), example.data].append(example)
-    batches = (batch for group in alike.values() for batch in _batches(group, BATCH))
+    batches = (
+        batch
+        for (length, _), group in alike.items()
+        for batch in _batches(group, CALIBRATION_BATCH_TOKENS // max(length, 1))
+    )
     return [batcher.reading(batch).in_calls([-1]).case for batch in batches]
 
 
-def _probe(batcher: "Batcher", examples: list[Example]) -> Trial:
+def _probe(batcher: "Batcher", examples: list[Example]) -> list[Trial]:
     examples = sorted(examples, key=lambda example: abs(len(example.ids) - PROBE_TOKENS))
-    trial = batcher.reading(examples[: PROBE_FILES if examples[0].data else PROBE_TEXTS])
-    return trial.in_calls(range(4, MAX_TOKENS, 4)) if batcher.sampler.source.last_logits else trial
+    spans = pairwise(PROBE_FILES if examples[0].data else PROBE_TEXTS)
+    trials = [batcher.reading(examples[start:end]) for start, end in spans if examples[start:end]]
+    steps = range(4, MAX_TOKENS, 4)
+    return [t.in_calls(steps) for t in trials] if batcher.sampler.source.last_logits else trials
 
 
 def _batches(examples: Sequence[Example], size: int) -> Iterator[Sequence[Example]]:

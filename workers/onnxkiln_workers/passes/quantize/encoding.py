@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxkiln_workers.passes.quantize.rounding import Activations, Rounded, round_matrix, smoothing
+from onnxkiln_workers.passes.quantize.rounding import Rounded, round_matrix
 from onnxkiln_workers.passes.quantize.weights import Weight
 
 # Without VNNI, x86 adds two uint8 x int8 products in 16 bits. With 7-bit weights the sum fits.
@@ -20,6 +20,10 @@ class Format:
     # scale for each output and each token, and the whole product is in integers.
     in_blocks: bool
 
+    def uses_gptq(self, weight: Weight) -> bool:
+        """Below 8 bits. An embedding is read as it stands: it wants the nearest codes."""
+        return not weight.lookups and (self.bits < 8 or not self.in_blocks)
+
 
 @dataclass(frozen=True)
 class Encoded:
@@ -34,21 +38,19 @@ class Encoded:
         return len(self.rounded.codes_IO) // len(self.rounded.scales_BO)
 
 
-def encode(weight: Weight, format: Format, seen: Activations, siblings: list[Weight]) -> Encoded:
-    """`siblings` read the same activations, and so get the same divisors."""
-    matrix, gram = weight.matrix_IO, seen.gram_II
-    if (divisors := smoothing(seen, [each.matrix_IO for each in siblings])) is not None:
-        assert gram is not None
-        matrix, gram = matrix * divisors[:, None], gram / np.outer(divisors, divisors)
-    if weight.lookups:
-        gram = None  # An embedding is read as it stands: it wants the nearest codes.
+def encode(
+    weight: Weight, format: Format, divisors_I: np.ndarray | None, gram_II: np.ndarray | None
+) -> Encoded:
+    matrix, gram = weight.matrix_IO, gram_II if format.uses_gptq(weight) else None
+    if divisors_I is not None:
+        matrix = matrix * divisors_I[:, None]
+        gram = None if gram is None else gram / np.outer(divisors_I, divisors_I)
     if format.in_blocks:
         bits, block = format.bits, _block_size(weight, format.bits)
     else:
         bits, block = PORTABLE_BITS if weight.products else 8, len(matrix)
     centred = bits > 4 or bool(weight.lookups)
-    rounded = round_matrix(matrix, bits, block, centred, gram if bits < 8 else None)
-    return Encoded(format, rounded, centred, divisors)
+    return Encoded(format, round_matrix(matrix, bits, block, centred, gram), centred, divisors_I)
 
 
 def _block_size(weight: Weight, bits: int) -> int:

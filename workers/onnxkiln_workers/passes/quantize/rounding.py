@@ -2,17 +2,17 @@
 
 Matrices are (inputs, outputs). Two things are learnt from the activations:
 
-- Smoothing: x @ W equals (x / s) @ (s * W). A few channels of x are often a hundred times the
+- SmoothQuant: x @ W equals (x / s) @ (s * W). A few channels of x are often a hundred times the
   rest, and take all of an 8-bit range; `s` moves them into the weights.
-- Compensation: inputs are correlated, so one row's rounding error can be offset by the rows that
-  are rounded after it.
+- GPTQ: inputs are correlated, so one row's rounding error can be offset by the rows that are
+  rounded after it. Their Gram matrix is what that paper calls the Hessian.
 """
 
 from dataclasses import dataclass, field
 
 import numpy as np
 
-# Added to the Gram matrix's diagonal. A share of its median keeps the compensation from fitting the
+# Added to the Gram matrix's diagonal. A share of its median keeps GPTQ from fitting the
 # few thousand tokens that it saw; a share of each entry covers the rounding of its fp32 sums.
 DAMPING, _ROUNDING = 0.05, 1e-4
 # Narrower ranges to try, as shares of the full one: clipping a rare large weight makes finer steps.
@@ -26,39 +26,39 @@ _TINY = 1e-12
 class Activations:
     """What calibration saw at the input of a product."""
 
+    # GPTQ alone needs the Gram matrix, which costs about half the model's own time and memory.
+    with_gram: bool = True
+    # For each input, the sum of its squares and its peak; None if no token came this way.
+    energy_I: np.ndarray | None = None
+    peak_I: np.ndarray | None = None
     _gram_II: np.ndarray | None = None
-    _peak_I: np.ndarray | None = None
     _pending: list[np.ndarray] = field(default_factory=list)
 
     def add(self, rows_TI: np.ndarray) -> None:
-        if rows_TI.size and np.isfinite(rows_TI).all():
-            self._pending.append(rows_TI)
-        if sum(map(len, self._pending)) >= _PENDING_ROWS:
-            self._settle()
-
-    @property
-    def gram_II(self) -> np.ndarray | None:
-        """The sum of each token's outer product; None if no token came this way."""
-        self._settle()
-        return self._gram_II
-
-    @property
-    def peak_I(self) -> np.ndarray | None:
-        self._settle()
-        return self._peak_I
-
-    def _settle(self) -> None:
-        if not self._pending:
+        with np.errstate(over="ignore"):
+            squares = np.square(rows_TI)
+            sizes = squares.mean(1, keepdims=True) + _TINY**2
+        if not len(sizes) or not np.isfinite(sizes).all():
             return
-        rows, self._pending = np.concatenate(self._pending), []
         # Each token is scaled by itself at run time, so only its channels' proportions set a range.
-        # The Gram matrix keeps their sizes: many models give their first token huge values, and
-        # the weights that meet those must be the most exact.
-        sizes = np.sqrt(np.square(rows).mean(1, keepdims=True)) + _TINY
-        gram, peak = rows.T @ rows, np.abs(rows / sizes).max(0)
-        if self._gram_II is not None and self._peak_I is not None:
-            gram, peak = gram + self._gram_II, np.maximum(peak, self._peak_I)
-        self._gram_II, self._peak_I = gram, peak
+        # The sums keep their sizes: many models give their first token huge values, and the
+        # weights that meet those must be the most exact.
+        energy, peak = squares.sum(0), np.sqrt(np.divide(squares, sizes, out=squares).max(0))
+        if self.energy_I is not None and self.peak_I is not None:
+            energy, peak = energy + self.energy_I, np.maximum(peak, self.peak_I)
+        self.energy_I, self.peak_I = energy, peak
+        if self.with_gram:
+            self._pending.append(rows_TI)
+            if sum(map(len, self._pending)) >= _PENDING_ROWS:
+                self._gram_II = self.take_gram()
+
+    def take_gram(self) -> np.ndarray | None:
+        """The sum of each token's outer product, which is then no longer held here."""
+        gram, self._gram_II = self._gram_II, None
+        if not self._pending:
+            return gram
+        rows, self._pending = np.concatenate(self._pending), []
+        return rows.T @ rows if gram is None else np.add(gram, rows.T @ rows, out=gram)
 
 
 @dataclass(frozen=True)
@@ -75,13 +75,13 @@ class Rounded:
         return exact.reshape(self.codes_IO.shape)
 
 
-def smoothing(seen: Activations, matrices_IO: list[np.ndarray]) -> np.ndarray | None:
+def smoothquant(seen: Activations, matrices_IO: list[np.ndarray]) -> np.ndarray | None:
     """For each input, the divisor that shares its range out between activations and weights."""
-    if seen.gram_II is None or seen.peak_I is None:
+    if seen.energy_I is None or seen.peak_I is None:
         return None
     # The peak sets a token's range, but is noisy; the typical size steadies it.
-    loudness = np.sqrt(_floored(seen.peak_I) * _floored(np.sqrt(np.diag(seen.gram_II))))
-    weights = _floored(np.sqrt(sum(np.square(matrix).sum(1) for matrix in matrices_IO)))
+    loudness = np.sqrt(_floored(seen.peak_I) * _floored(np.sqrt(seen.energy_I)))
+    weights = _floored(np.sqrt(sum(np.einsum("io,io->i", each, each) for each in matrices_IO)))
     return np.sqrt(loudness / weights).astype(np.float32)
 
 
@@ -109,7 +109,7 @@ def round_matrix(
     ]
     scales_BO, zeros_BO = (np.stack(part) for part in zip(*grids, strict=True))
     if gram_II is not None and importance_I.any():
-        codes = _compensated(matrix_IO, scales_BO, zeros_BO, bits, gram_II)
+        codes = _gptq(matrix_IO, scales_BO, zeros_BO, bits, gram_II)
     else:
         blocks = matrix_IO.reshape(len(grids), block, -1)
         codes = np.concatenate(
@@ -147,7 +147,7 @@ def _grid(
     return np.choose(np.argmin(errors, 0), scales), zero
 
 
-def _compensated(
+def _gptq(
     matrix_IO: np.ndarray,
     scales_BO: np.ndarray,
     zeros_BO: np.ndarray,

@@ -1,6 +1,8 @@
 """The accuracy check: a folder's answers on held-out samples, against the fp32 model's."""
 
+import random
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,12 +11,16 @@ import numpy as np
 
 from onnxkiln_workers.contract.accuracy import DISTANCES, Accuracy, Metric, MetricResult
 from onnxkiln_workers.exporters.bundle.accuracy import AccuracySet, Trial
+from onnxkiln_workers.exporters.bundle.agreement import HUGE
 from onnxkiln_workers.exporters.bundle.manifest import Graph
 from onnxkiln_workers.pipeline.quantize.metrics import Answer, Judge, answers
+from onnxkiln_workers.pipeline.runtime.progress import counted
 from onnxkiln_workers.pipeline.runtime.runner import GraphRunner
 from onnxkiln_workers.targets import Target
 
-Run = list[tuple[Trial, list[Answer]]]
+# A search may give up a try that is this many standard errors past a bound, on this many values
+# and this share of the batches at least. A text's tokens are not independent, hence so many.
+_HOPELESS_ERRORS, _LEAST_VALUES, _LEAST_SHARE = 6, 100, 0.1
 
 
 @dataclass
@@ -25,61 +31,88 @@ class AccuracyCheck:
     reference: Path
     graphs: tuple[Graph, ...]
     target: Target
+    scratch: Path
 
     def open(self, folder: Path) -> GraphRunner:
         return GraphRunner(folder, self.graphs, self.target)
 
-    @cached_property
-    def _runs(self) -> list[Run]:
-        model = self.open(self.reference)
-        return [self._answered(model, trials) for trials in self.samples.ways]
+    def judge(self, folder: Path, *, give_up: bool = False) -> tuple[Accuracy, bool]:
+        """And whether every sample was run: with `give_up`, a hopeless try ends early.
 
-    @cached_property
-    def _judge(self) -> Judge:
-        return Judge.of(self.samples.reading, [one for _, batch in self._runs[0] for one in batch])
-
-    def judge(self, folder: Path) -> Accuracy:
-        """Each metric is the worst over the ways in which the samples are run."""
+        Each metric is the worst over the ways in which the samples are run.
+        """
+        judge, bounds = self._judge, self.samples.bounds
         model = self.open(folder)
-        results = defaultdict(list)
-        for run in self._runs:
-            for metric, values in self._scores(model, run).items():
-                results[metric].append(_result(metric, values, self.samples.bounds[metric]))
-        metrics = [min(results[metric], key=_margin) for metric in self.samples.bounds]
-        return Accuracy(
-            passed=all(metric.passed for metric in metrics),
-            metrics=metrics,
+        scores: dict[tuple[Metric, int], np.ndarray] = defaultdict(lambda: np.empty(0))
+        for number, (way, trial) in enumerate(counted(self._judged, "sample batch")):
+            found = judge.scores(
+                self._answers(model, trial), self._expected(number), trial.is_generated
+            )
+            if self.samples.decoder == "causal" and trial.is_generated:
+                # A model is surer of its own words than of ours.
+                found = {"text_agreement": found["text_agreement"]}
+            for metric, values in found.items():
+                scores[metric, way] = np.append(scores[metric, way], values)
+            if (
+                give_up
+                and number + 1 >= _LEAST_SHARE * len(self._judged)
+                and any(_is_hopeless(m, values, bounds[m]) for (m, _), values in scores.items())
+            ):
+                break
+        results = [_result(m, values, bounds[m]) for (m, _), values in scores.items()]
+        worst = {result.metric: result for result in sorted(results, key=_margin, reverse=True)}
+        accuracy = Accuracy(
+            passed=all(result.passed for result in results),
+            metrics=[worst[metric] for metric in bounds if metric in worst],
             samples=self.samples.judged_samples,
             calibration_samples=self.samples.calibration_samples,
             source=self.samples.source,
         )
+        return accuracy, number + 1 == len(self._judged)
 
-    def damage(self, model: GraphRunner) -> float:
-        """On a few calibration samples, so that the search never learns from the judged ones."""
-        found = [one for trial, _ in self._probe for one in self._answers(model, trial)]
-        return self._judge.damage(found, [one for _, batch in self._probe for one in batch])
+    def damage(self, model: GraphRunner, trial: Trial, expected: list[Answer]) -> float:
+        pairs = zip(self._answers(model, trial), expected, strict=True)
+        harm = float(sum(self._judge.damage(*pair).sum() for pair in pairs))
+        return min(harm, HUGE) if np.isfinite(harm) else HUGE
+
+    def probe(self, model: GraphRunner) -> Iterator[tuple[Trial, list[Answer]]]:
+        """Calibration samples, so that the search never learns from the judged ones."""
+        return ((trial, self._answers(model, trial)) for trial in self.samples.probe)
 
     @cached_property
-    def _probe(self) -> Run:
-        return self._answered(self.open(self.reference), self.samples.probe)
+    def _judged(self) -> list[tuple[int, Trial]]:
+        """Shuffled: batches come sorted by length, and a part may have to stand for the whole."""
+        judged = [(way, trial) for way, trials in enumerate(self.samples.ways) for trial in trials]
+        return random.Random(0).sample(judged, len(judged))
 
-    def _scores(self, model: GraphRunner, run: Run) -> dict[Metric, np.ndarray]:
-        parts = defaultdict(list)
-        is_causal = self.samples.decoder == "causal"
-        for trial, expected in run:
-            scores = self._judge.scores(self._answers(model, trial), expected, trial.is_generated)
-            if is_causal and trial.is_generated:  # A model is surer of its own words than of ours.
-                scores = {"text_agreement": scores["text_agreement"]}
-            for metric, values in scores.items():
-                parts[metric].append(values)
-        return {metric: np.concatenate(values) for metric, values in parts.items()}
+    @cached_property
+    def _judge(self) -> Judge:
+        """Runs the reference. Its answers go to disk, as they can outweigh the model."""
+        model = self.open(self.reference)
+        for number, (_, trial) in enumerate(counted(self._judged, "fp32 sample batch")):
+            with (self.scratch / f"answers {number}").open("wb") as file:
+                for answer in self._answers(model, trial):
+                    np.save(file, answer)
+        numbers = [number for number, (way, _) in enumerate(self._judged) if way == 0]
+        return Judge.of(self.samples.reading, (a for n in numbers for a in self._expected(n)))
 
-    def _answered(self, model: GraphRunner, trials: list[Trial]) -> Run:
-        return [(trial, self._answers(model, trial)) for trial in trials]
+    def _expected(self, number: int) -> Iterator[Answer]:
+        with (path := self.scratch / f"answers {number}").open("rb") as file:
+            while file.tell() < path.stat().st_size:
+                yield np.load(file)
 
     def _answers(self, model: GraphRunner, trial: Trial) -> list[Answer]:
         calls = (call.outputs for call in model.run(trial.case))
         return answers(self.samples.reading, trial, calls)
+
+
+def _is_hopeless(metric: Metric, values: np.ndarray, bound: float) -> bool:
+    if not np.isfinite(values).all():
+        return True
+    miss = -_margin(_result(metric, values, bound))
+    return (
+        len(values) >= _LEAST_VALUES and miss > _HOPELESS_ERRORS * values.std() / len(values) ** 0.5
+    )
 
 
 def _result(metric: Metric, values: np.ndarray, bound: float) -> MetricResult:

@@ -1,7 +1,9 @@
 """Write the fp32 graphs again with each layer at a given precision."""
 
+import gc
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -10,14 +12,17 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkiln_workers.contract.accuracy import Layer, Precision
+from onnxkiln_workers.exporters.bundle.cases import Case
+from onnxkiln_workers.passes.editing.prune import prune
 from onnxkiln_workers.passes.half import to_half, watched_values
 from onnxkiln_workers.passes.quantize.encoding import Encoded, Format, encode
 from onnxkiln_workers.passes.quantize.rewrite import imitate_half, quantize
-from onnxkiln_workers.passes.quantize.rounding import Activations
+from onnxkiln_workers.passes.quantize.rounding import Activations, smoothquant
 from onnxkiln_workers.passes.quantize.watching import watch
 from onnxkiln_workers.passes.quantize.weights import Weight, find_weights
 from onnxkiln_workers.pipeline.quantize.accuracy import AccuracyCheck
-from onnxkiln_workers.pipeline.runtime.graph_files import load_graph, save_graph
+from onnxkiln_workers.pipeline.runtime.graph_files import MIN_EXTERNAL_BYTES, load_graph, save_graph
+from onnxkiln_workers.pipeline.runtime.progress import counted, doing
 
 Key = tuple[str, str]  # a file, and the name of a value in it
 Plan = Mapping[Key, Precision]  # a weight that it does not name stays in fp32
@@ -29,8 +34,13 @@ _OUT_OF_RANGE = "Its values leave fp16's range, or it has no fp16 kernel."
 class Converter:
     """Calibrates once, and rounds each weight once for each precision."""
 
-    def __init__(self, source: Path, check: AccuracyCheck, scratch: Path) -> None:
-        self._source, self._check, self._scratch = source, check, scratch
+    def __init__(self, source: Path, check: AccuracyCheck) -> None:
+        self._source, self._check = source, check
+        # Whether calibration is to gather Gram matrices even before a weight needs one.
+        self.expects_gptq = False
+        # By the first of the weights that read them. A Gram matrix waits on disk.
+        self._activations: dict[Key, Activations] = {}
+        self._grams: dict[Key, Path] = {}
         self._encoded: dict[tuple[Key, Precision], Encoded] = {}
 
     @cached_property
@@ -44,14 +54,17 @@ class Converter:
         }
 
     def build(self, precision: Precision, plan: Plan, folder: Path) -> list[Layer]:
-        layers = []
+        layers, peaks = [], self._peaks if precision == "fp16" else {}
+        if precision != "fp16":
+            self._round(plan)
         for file, model, weights in self._graphs():
             raised = {key for key in weights if plan.get(key, precision) != precision}
             if precision == "fp16":
                 keep = [name for key in raised for name in weights[key].readers]
-                to_half(model, keep, self._peaks[file], self._check.target)
+                to_half(model, keep, peaks[file], self._check.target)
             else:
-                quantize(model, self._encode(plan, weights))
+                quantize(model, self._codes(plan, weights))
+            doing(f"writing {file}")
             save_graph(model, folder / file)
             for key, weight in weights.items():
                 own, reason = plan.get(key, "fp32"), weight.obstacle
@@ -77,27 +90,52 @@ class Converter:
             if "fp16" in plan.values():
                 imitate_half(model, switches)
             else:
-                quantize(model, self._encode(plan, weights), switches)
-            save_graph(model, folder / file)
+                quantize(model, self._codes(plan, weights), switches)
+            _save_mapped(model, folder / file)
         return numbers
 
+    @cached_property
+    def _mapped(self) -> list[Path]:
+        """The source with its weights in another file, so that loading it again costs nothing."""
+        paths = []
+        for graph in self._check.graphs:
+            model = load_graph(path := self._source / graph.file)
+            tensors = (v.const_value for g in model.graphs() for v in g.initializers.values())
+            if not any(isinstance(tensor, ir.ExternalTensor) for tensor in tensors):
+                _save_mapped(model, path := self._check.scratch / graph.file)
+            paths.append(path)
+        return paths
+
     def _graphs(self) -> Iterator[tuple[str, ir.Model, dict[Key, Weight]]]:
-        for path in (self._source / graph.file for graph in self._check.graphs):
+        for path in self._mapped:
+            gc.collect()  # A graph is all cycles, and the last one still maps its weights.
             model = load_graph(path)
             weights = find_weights(model, self._check.target)
             yield path.name, model, {(path.name, str(each.value.name)): each for each in weights}
 
-    def _encode(self, plan: Plan, weights: dict[Key, Weight]) -> dict[Weight, Encoded]:
-        encoded = {}
-        for keys in _sharing_activations(weights):
-            siblings = [weights[key] for key in keys]
-            for key in (key for key in keys if plan.get(key, "fp32") != "fp32"):
-                if (key, plan[key]) not in self._encoded:
-                    format = self._format(key[0], weights[key], plan[key])
-                    seen = self._activations[keys[0]]
-                    self._encoded[key, plan[key]] = encode(weights[key], format, seen, siblings)
-                encoded[weights[key]] = self._encoded[key, plan[key]]
-        return encoded
+    def _codes(self, plan: Plan, weights: dict[Key, Weight]) -> dict[Weight, Encoded]:
+        lowered = (key for key in weights if plan.get(key, "fp32") != "fp32")
+        return {weights[key]: self._encoded[key, plan[key]] for key in lowered}
+
+    def _round(self, plan: Plan) -> None:
+        """The weights that have no codes yet at their planned precision."""
+        weights = {key: weight for _, _, each in self._graphs() for key, weight in each.items()}
+        formats = {
+            key: self._format(key[0], weights[key], precision)
+            for key, precision in plan.items()
+            if precision != "fp32" and (key, precision) not in self._encoded
+        }
+        with_gram = any(format.uses_gptq(weights[key]) for key, format in formats.items())
+        if not self._activations or with_gram > any(
+            a.with_gram for a in self._activations.values()
+        ):
+            self._calibrate(with_gram or self.expects_gptq)
+        siblings = {key: keys for keys in _sharing_activations(weights) for key in keys}
+        for key in counted(formats, "rounding layer"):
+            first, matrices = siblings[key][0], [weights[each].matrix_IO for each in siblings[key]]
+            divisors = smoothquant(self._activations.get(first, Activations()), matrices)
+            gram = np.load(self._grams[first]) if first in self._grams else None
+            self._encoded[key, plan[key]] = encode(weights[key], formats[key], divisors, gram)
 
     def _format(self, file: str, weight: Weight, precision: Precision) -> Format:
         # A merged decoder multiplies the encoder's states in its first call alone, all at once.
@@ -109,10 +147,8 @@ class Converter:
         in_blocks = in_steps or precision == "int4" or self._check.target.quantizes_in_blocks
         return Format(4 if precision == "int4" else 8, in_blocks)
 
-    @cached_property
-    def _activations(self) -> dict[Key, Activations]:
-        """By the first of the weights that read them."""
-        seen: dict[Key, Activations] = defaultdict(Activations)
+    def _calibrate(self, with_gram: bool) -> None:
+        seen: dict[Key, Activations] = defaultdict(lambda: Activations(with_gram))
         readers: dict[ir.Value, list[tuple[Key, int]]] = defaultdict(list)
 
         def choose(_: ir.Model, weights: dict[Key, Weight]) -> list[ir.Value]:
@@ -126,7 +162,11 @@ class Converter:
         for _, value, elements in self._observe(choose, peaks=False):
             for first, width in readers[value]:
                 seen[first].add(elements.reshape(-1, width))
-        return seen
+        self._activations = seen
+        for number, (first, activations) in enumerate(seen.items()):
+            if (gram := activations.take_gram()) is not None:
+                self._grams[first] = self._check.scratch / f"gram {number}.npy"
+                np.save(self._grams[first], gram)
 
     @cached_property
     def _peaks(self) -> dict[str, dict[str, float]]:
@@ -141,16 +181,42 @@ class Converter:
         self, choose: Callable[[ir.Model, dict[Key, Weight]], list[ir.Value]], peaks: bool
     ) -> Iterator[tuple[str, ir.Value, np.ndarray]]:
         """Run the calibration cases; give the chosen values of every call, each with its file."""
-        with TemporaryDirectory(dir=self._scratch) as folder:
+        with TemporaryDirectory(dir=self._check.scratch) as folder:
             outputs: dict[str, tuple[str, ir.Value]] = {}
             for file, model, weights in self._graphs():
                 watched = watch(model, choose(model, weights), f"watched {file}", peaks)
                 outputs |= {output: (file, value) for output, value in watched.items()}
-                save_graph(model, Path(folder, file))
+                if self._check.samples.reading.kind in ("tokens", "text"):
+                    _drop_outputs(model, self._check.samples.reading.outputs)
+                _save_mapped(model, Path(folder, file))
             runner = self._check.open(Path(folder))
-            cases = self._check.samples.calibration
-            for call in (call for case in cases for call in runner.run(case)):
+            cases = counted(self._check.samples.calibration, "calibration batch")
+            for call in (call for case in cases for call in runner.run(self._in_few_calls(case))):
                 yield from ((*outputs[n], got) for n, got in call.outputs.items() if n in outputs)
+
+    def _in_few_calls(self, case: Case) -> Case:
+        """A step on the cache shows nothing new where the same nodes serve every call."""
+        graph, *others = self._check.graphs
+        if case.decoding is None or others or any(i.meaning == "flag" for i in graph.inputs):
+            return case
+        return replace(case, decoding=replace(case.decoding, ends=case.decoding.ends[-1:]))
+
+
+def _save_mapped(model: ir.Model, path: Path) -> None:
+    """For scratch. Inline weights would be in memory twice while a session opens."""
+    ir.save(model, path, external_data=f"{path.name}_data", size_threshold_bytes=MIN_EXTERNAL_BYTES)
+
+
+def _drop_outputs(model: ir.Model, names: tuple[str, ...]) -> None:
+    """Leave placeholders. A vocabulary's logits are a fifth of a small model's work."""
+    for index, output in enumerate(model.graph.outputs):
+        if output.name in names and not output.uses():
+            node = ir.node("Constant", [], {"value": ir.tensor(np.zeros((1, 1, 1), np.float32))})
+            model.graph.append(node)
+            placeholder = model.graph.outputs[index] = node.outputs[0]
+            placeholder.name, output.name = output.name, f"unread {output.name}"
+            placeholder.dtype = ir.DataType.FLOAT
+    prune(model.graph)
 
 
 def _sharing_activations(weights: dict[Key, Weight]) -> list[list[Key]]:

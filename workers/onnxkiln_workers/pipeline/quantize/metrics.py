@@ -1,21 +1,25 @@
 """Read each sample's answer from a model's outputs, and measure it against the reference's."""
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
 from onnxkiln_workers.contract.accuracy import Metric
+from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.exporters.bundle.accuracy import Layout, Reading, Trial
-from onnxkiln_workers.exporters.bundle.agreement import Tensors
+from onnxkiln_workers.exporters.bundle.agreement import HUGE, Tensors
 
 # One sample's answer: a row for each vector, or for each set of scores to choose from.
 Answer = np.ndarray
 # For each metric, its value for every sample or token.
 Scores = dict[Metric, np.ndarray]
 _TINY = 1e-30
-# Neighbouring pixels say little more, and every sample's scores stay in memory.
+# Neighbouring pixels say little more, and every sample's scores are kept.
 _PIXELS_A_SIDE = 32
+# Of logits at a time, so that they and their exponentials stay in the processor's cache.
+_VALUES_AT_ONCE = 2**16
 
 
 def answers(reading: Reading, trial: Trial, calls: Iterable[Tensors]) -> list[Answer]:
@@ -24,11 +28,12 @@ def answers(reading: Reading, trial: Trial, calls: Iterable[Tensors]) -> list[An
     if decoding is not None:
         assert scored is not None
         (name,) = reading.outputs
-        logits = [outputs[name] for outputs in calls if name in outputs]
-        if reading.layout == "last position":
-            logits = [each[:, -1:] for each in logits]
-            scored = scored[:, np.array(decoding.ends) - 1]
-        return [row[real] for row, real in zip(np.concatenate(logits, 1), scored, strict=True)]
+        logits = (outputs[name] for outputs in calls if name in outputs)
+        parts = []
+        for (start, end), each in zip(decoding.spans(), logits, strict=True):
+            first = end - 1 if reading.layout == "last position" else start
+            parts.append(_at_positions(each[:, first - end :], scored[:, first:end]))
+        return [np.concatenate(row) if row[1:] else row[0] for row in zip(*parts, strict=True)]
 
     (outputs,) = calls
     if reading.kind == "vectors":
@@ -45,11 +50,18 @@ def answers(reading: Reading, trial: Trial, calls: Iterable[Tensors]) -> list[An
 
 
 def _vectors(layout: Layout, outputs: Tensors, scored: np.ndarray | None) -> list[Answer]:
-    floats = {n: v for n, v in outputs.items() if np.asarray(v).dtype.kind == "f" and np.size(v)}
+    floats = {name: value for name, value in outputs.items() if value.dtype.kind == "f"}
+    if not floats:
+        raise KilnError(
+            ErrorCode.UNSUPPORTED_TASK,
+            "The model has no float output for the accuracy check to compare. Give it one, such "
+            "as the scores behind its labels, or ask for fp32 without samples.",
+        )
+    if layout == "tensors":  # Each is an answer, so that many right ones do not hide a wrong one.
+        return [_centred(value.reshape(1, -1)) for value in floats.values()]
     embeddings = [value for name, value in floats.items() if name.endswith("_embeds")]
-    if layout != "embeddings":
-        # Scores, boxes and depths lie around an offset, which would keep any cosine near 1.
-        flat = [_centred(v.reshape(len(v) if layout == "rows" else 1, -1)) for v in floats.values()]
+    if layout == "rows":
+        flat = [_centred(value.reshape(len(value), -1)) for value in floats.values()]
     elif "sentence_embedding" in outputs:
         return list(outputs["sentence_embedding"][:, None])
     elif not embeddings and np.ndim(floats.get("last_hidden_state", 0)) == 3:
@@ -62,8 +74,12 @@ def _vectors(layout: Layout, outputs: Tensors, scored: np.ndarray | None) -> lis
 
 
 def _centred(rows: np.ndarray) -> np.ndarray:
-    """Of one or two values, no more than a sign would be left."""
-    return rows - rows.mean(1, keepdims=True) if rows.shape[1] > 2 else rows
+    """Scores, boxes and depths lie around an offset, which would keep any cosine near 1."""
+    if rows.shape[1] <= 2:  # No more than a sign would be left.
+        return rows
+    rows = rows.astype(np.float64)
+    usual = np.abs(rows) < HUGE
+    return rows - rows.sum(1, keepdims=True, where=usual) / usual.sum(1, keepdims=True).clip(1)
 
 
 def _at_positions(values: np.ndarray, scored: np.ndarray | None) -> list[Answer]:
@@ -71,7 +87,13 @@ def _at_positions(values: np.ndarray, scored: np.ndarray | None) -> list[Answer]
         return list(values)
     if (frames := values.shape[1]) != scored.shape[1]:  # as a clip's samples become fewer frames
         scored = np.arange(frames) < np.maximum(np.floor(frames * scored.mean(1, keepdims=True)), 1)
-    return [row[real] for row, real in zip(values, scored, strict=True)]
+    return [row[_index(real)] for row, real in zip(values, scored, strict=True)]
+
+
+def _index(marks: np.ndarray) -> slice | np.ndarray:
+    """A slice where one serves, as it copies nothing: a batch's logits can be a gigabyte."""
+    at = np.flatnonzero(marks)
+    return slice(at[0], at[-1] + 1) if len(at) and at[-1] - at[0] < len(at) else at
 
 
 @dataclass(frozen=True)
@@ -81,68 +103,66 @@ class Judge:
     score_range: float = 1.0
 
     @classmethod
-    def of(cls, reading: Reading, expected: Sequence[Answer]) -> "Judge":
+    def of(cls, reading: Reading, expected: Iterable[Answer]) -> "Judge":
         """`expected` are the answers to all samples: one batch has too narrow a range."""
         if reading.kind != "labels":
             return cls(reading)
-        lowest, highest = min(each.min() for each in expected), max(each.max() for each in expected)
-        return cls(reading, max(float(highest - lowest), 1.0))
+        return cls(reading, max(float(np.ptp([(e.min(), e.max()) for e in expected])), 1.0))
 
     def scores(
-        self, found: Sequence[Answer], expected: Sequence[Answer], generated: bool
+        self, found: Iterable[Answer], expected: Iterable[Answer], generated: bool
     ) -> Scores:
         """NaN wherever an answer is not finite."""
-        kind, pairs = self.reading.kind, list(zip(found, expected, strict=True))
+        parts = defaultdict(list)
         with np.errstate(all="ignore"):
-            if kind == "vectors":
-                cosines = np.array([_cosines(*pair).mean() for pair in pairs])
-                return {"mean_cosine": cosines, "min_cosine": cosines}
-            if kind == "labels":
-                return self._labels(pairs)
-            agree = [_same_choice(*pair) for pair in pairs]
-            scores: Scores = {
-                "top_token_agreement": np.concatenate(agree),
-                "kl_divergence": np.concatenate([_divergence(*pair) for pair in pairs]),
-            }
-            if generated:
-                # Up to its first other choice, greedy decoding sees the same tokens.
-                scores["text_agreement"] = np.array([row.cumprod().mean() for row in agree])
-            return scores
+            for ours, theirs in zip(found, expected, strict=True):
+                for metric, values in self._scores(ours, theirs, generated).items():
+                    parts[metric].append(values)
+        return {metric: np.concatenate(values) for metric, values in parts.items()}
 
-    def damage(self, found: Sequence[Answer], expected: Sequence[Answer]) -> float:
-        """A smooth measure of the same, which tells small harms apart on a few samples."""
-        kind, pairs = self.reading.kind, zip(found, expected, strict=True)
+    def damage(self, ours: Answer, theirs: Answer) -> np.ndarray:
+        """For each row, a smooth measure of the same, which tells small harms apart."""
         with np.errstate(all="ignore"):
-            if kind == "vectors":
-                harms = [1 - _cosines(*pair) for pair in pairs]
-            elif kind == "labels":
-                harms = [np.square(ours - theirs).mean(-1) for ours, theirs in pairs]
-            else:
-                harms = [_divergence(*pair) for pair in pairs]
-        harm = float(np.concatenate(harms).mean())
-        return max(harm, 0.0) if np.isfinite(harm) else np.inf
+            if self.reading.kind == "vectors":
+                return 1 - _cosines(ours, theirs)
+            if self.reading.kind == "labels":
+                return np.square(ours - theirs).mean(-1)
+            return _divergence(ours, theirs)
 
-    def _labels(self, pairs: list[tuple[Answer, Answer]]) -> Scores:
-        # A softmax over one label is always 1.
-        is_lone = self.reading.layout != "spans" and pairs[0][1].shape[-1] == 1
-        is_score = is_lone or self.reading.labels == "scores"
-        if is_score or self.reading.labels == "any":
-            ours, theirs = (np.concatenate(side) for side in zip(*pairs, strict=True))
-            shifts = np.abs(np.tanh(ours / 2) - np.tanh(theirs / 2)) / 2  # of the sigmoids
-            if is_score:  # Far from zero a sigmoid is flat, and would hide any change.
-                shifts = np.maximum(shifts, np.abs(ours - theirs) / self.score_range)
-            same = ((ours > 0) == (theirs > 0)).all(-1)
-            agree = np.where(np.isfinite(ours).all(-1), same, np.nan)
+    def _scores(self, ours: Answer, theirs: Answer, generated: bool) -> Scores:
+        if self.reading.kind == "vectors":
+            cosine = _cosines(ours, theirs).mean(keepdims=True)
+            return {"mean_cosine": cosine, "min_cosine": cosine}
+        if self.reading.kind == "labels":
+            agree, shifts = self._labels(ours, theirs)
             return {"label_agreement": agree, "probability_shift": shifts.max(-1)}
-        shifts = [np.abs(np.exp(_logs(ours)) - np.exp(_logs(theirs))) for ours, theirs in pairs]
-        return {
-            "label_agreement": np.concatenate([_same_choice(*pair) for pair in pairs]),
-            "probability_shift": np.concatenate([shift.max(-1) for shift in shifts]),
-        }
+        agree = _same_choice(ours, theirs)
+        scores: Scores = {"top_token_agreement": agree, "kl_divergence": _divergence(ours, theirs)}
+        if generated:
+            # Up to its first other choice, greedy decoding sees the same tokens.
+            scores["text_agreement"] = agree.cumprod().mean(keepdims=True)
+        return scores
+
+    def _labels(self, ours: Answer, theirs: Answer) -> tuple[np.ndarray, np.ndarray]:
+        # A softmax over one label is always 1.
+        is_lone = self.reading.layout != "spans" and theirs.shape[-1] == 1
+        if self.reading.labels == "one" and not is_lone:
+            return _same_choice(ours, theirs), np.abs(_softmax(ours) - _softmax(theirs))
+        shifts = np.abs(np.tanh(ours / 2) - np.tanh(theirs / 2)) / 2  # of the sigmoids
+        if is_lone or self.reading.labels == "scores":
+            # Far from zero a sigmoid is flat, and would hide any change.
+            shifts = np.maximum(shifts, np.abs(ours - theirs) / self.score_range)
+        same = ((ours > 0) == (theirs > 0)).all(-1)
+        return np.where(np.isfinite(ours).all(-1), same, np.nan), shifts
 
 
 def _cosines(ours: Answer, theirs: Answer) -> np.ndarray:
+    if ours.shape != theirs.shape:  # as when a threshold decides how many boxes there are
+        return np.zeros(len(theirs))
     a, b = ours.astype(np.float64), theirs.astype(np.float64)
+    # A NaN or a mask's infinity that the reference gives too is no difference.
+    shared = (np.isnan(a) & np.isnan(b)) | (np.minimum(a, b) >= HUGE) | (np.maximum(a, b) <= -HUGE)
+    a[shared] = b[shared] = 0
     norms = np.linalg.norm(a, axis=-1) * np.linalg.norm(b, axis=-1)
     return np.where((a == b).all(-1), 1.0, np.minimum((a * b).sum(-1) / (norms + _TINY), 1.0))
 
@@ -151,13 +171,19 @@ def _same_choice(ours: Answer, theirs: Answer) -> np.ndarray:
     return np.where(np.isfinite(ours.max(-1)), ours.argmax(-1) == theirs.argmax(-1), np.nan)
 
 
-def _logs(logits: Answer) -> np.ndarray:
-    shifted = logits - logits.max(-1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+def _softmax(logits: Answer) -> np.ndarray:
+    shares = np.exp(logits - logits.max(-1, keepdims=True))
+    return shares / shares.sum(-1, keepdims=True)
 
 
 def _divergence(ours: Answer, theirs: Answer) -> np.ndarray:
     """KL(theirs || ours) of each row, in nats."""
-    wanted = _logs(theirs)
-    shares = np.exp(wanted)
-    return np.maximum((shares * (wanted - _logs(ours))).sum(-1, where=shares > 0), 0)
+    result, step = np.empty(len(ours)), -(-_VALUES_AT_ONCE // ours.shape[-1])
+    for rows in (slice(start, start + step) for start in range(0, len(ours), step)):
+        found, wanted = (each[rows] - each[rows].max(-1, keepdims=True) for each in (ours, theirs))
+        shares = np.exp(wanted)
+        gaps = np.subtract(wanted, found, out=wanted)
+        gaps[shares == 0] = 0
+        total, our_total = shares.sum(-1), np.exp(found, out=found).sum(-1)
+        result[rows] = np.vecdot(shares, gaps) / total + np.log(our_total / total)
+    return np.maximum(result, 0)

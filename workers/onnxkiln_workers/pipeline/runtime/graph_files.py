@@ -8,7 +8,7 @@ import onnx_ir as ir
 # Protobuf holds 2 GiB; the rest is room for the graph itself.
 MAX_INLINE_BYTES = 2**31 - 2**26
 # onnxruntime's shape inference reads small tensors, and cannot read them from another file.
-_MIN_EXTERNAL_BYTES = 1024
+MIN_EXTERNAL_BYTES = 1024
 _GRAPH_TAG = bytes([onnx.ModelProto.GRAPH_FIELD_NUMBER << 3 | 2])
 
 
@@ -38,7 +38,7 @@ def save_graph(model: ir.Model, path: Path) -> list[Path]:
         if (tensor := value.const_value) is not None and not value.is_graph_input():
             value.dtype, value.shape = tensor.dtype, ir.Shape(tensor.shape.numpy())
     if sum(w.const_value.nbytes for w in weights if w.const_value is not None) > MAX_INLINE_BYTES:
-        ir.save(model, path, external_data=data.name, size_threshold_bytes=_MIN_EXTERNAL_BYTES)
+        ir.save(model, path, external_data=data.name, size_threshold_bytes=MIN_EXTERNAL_BYTES)
         return [path, data]
     for weight in weights:
         if isinstance(weight.const_value, ir.ExternalTensor) and weight.graph is not model.graph:
