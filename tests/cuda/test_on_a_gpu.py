@@ -16,7 +16,7 @@ from tests.cuda.test_lowering import cached, masked
 from tests.workers.passes import blocks as b
 from tests.workers.passes.graphs import apply, parse, run, session
 from tests.workers.passes.half.conversion import assert_close, halved
-from tests.workers.pipeline.precision.test_precisions import SOUND
+from tests.workers.pipeline.quantize.test_precisions import SOUND
 from tests.zoo import ZOO, build_model, save_model
 
 pytestmark = pytest.mark.cuda

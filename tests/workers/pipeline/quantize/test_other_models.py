@@ -5,7 +5,7 @@ import torch
 import transformers as tf
 
 from tests.checkpoints import optimized
-from tests.workers.pipeline.precision.test_precisions import TEXTS, assert_all_lowered, lowered
+from tests.workers.pipeline.quantize.test_precisions import TEXTS, assert_all_lowered, lowered
 from tests.zoo import build_preprocessor
 from tests.zoo.table import EOS, GROUPED, STACK, TEXT, TOKENS, VIT
 
