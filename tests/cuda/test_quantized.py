@@ -33,6 +33,7 @@ def test_calibrated_graphs_keep_to_the_rules(plain_export, tmp_path, monkeypatch
                 if node.op_type in ("MatMulNBits", "GatherBlockQuantized"):
                     node.outputs[0].dtype = node.inputs[2].dtype  # that of the scales
             # The others are checked in fp32, where their shapes can be inferred.
-            older = {n for n in model.graph.all_nodes() if not (n.name or "").startswith("kiln_q")}
+            before = {node.name for node in ir.load(full / path.name).graph.all_nodes()}
+            older = {node for node in model.graph.all_nodes() if node.name in before}
             assert all(node.op_type != "MatMulNBits" for node in older)
             assert broken_rules(model, but=older) == []

@@ -74,5 +74,16 @@ def test_smoothing_divides_the_loud_channel_most():
     assert smoothquant(Activations(), [normal(32, 64)]) is None
 
 
+def test_smoothing_needs_no_gram_matrix_and_batches_add_up():
+    rows, light = correlated(3000, seed=1), Activations(with_gram=False)
+    light.add(rows)
+    light.add(np.full((2, 128), np.nan, np.float32))
+
+    assert light.take_gram() is None
+    np.testing.assert_allclose(seen(rows).take_gram(), rows.T @ rows, rtol=1e-3, atol=0.1)
+    divisors = (smoothquant(each, [normal(128, 8)]) for each in (light, seen(rows)))
+    np.testing.assert_allclose(*divisors, rtol=1e-4)
+
+
 def test_the_first_of_two_codes_takes_the_low_half():
     assert packed(np.array([[1, 2, 15]]), 4).tolist() == [[0x21, 0x0F]]

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
-from onnxkiln_workers.exporters.bundle.accuracy import Trial
+from onnxkiln_workers.exporters.bundle.accuracy import Reading, Trial
 from onnxkiln_workers.exporters.bundle.cases import Case
 from onnxkiln_workers.exporters.inputs.bounds import bounds_for, reading_of
 from onnxkiln_workers.exporters.optimum.torch_model import TorchModel
@@ -53,6 +53,47 @@ def test_an_offset_does_not_hide_wrong_scores_and_every_output_counts():
 
     found = scores(detector, read([1, 0, -1]), read([-1, 0, 1]))
     assert found["mean_cosine"] == pytest.approx([0], abs=1e-6)
+
+
+def whole(**outputs):
+    given = {name: np.array(value) for name, value in outputs.items()}
+    return answers(Reading(), Trial(Case("sample")), [given])
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "cosine"),
+    [
+        ([[101.0], [100], [99]], [[99.0], [100], [101]], -1),
+        (2.0, 3.0, 1),
+        ([np.nan, -np.inf, -3e38, 1, 2, 3], [np.nan, -np.inf, -3e38, 3, 2, 1], -1),
+        ([np.nan, 1, 2, 3], [2.0, 1, 2, 3], np.nan),
+        ([1.0, 2, 3], [1.0, 2, 3, 4], 0),
+        (np.empty((0, 4)), np.empty((0, 4)), 1),
+    ],
+    ids=["no batch axis", "a scalar", "shared NaN and masks", "a new NaN", "another size", "empty"],
+)
+def test_each_float_output_of_a_bare_graph_is_judged_whole(ours, theirs, cosine):
+    found, expected = (whole(y=y, same=[1.0, 5, 2], label=[7]) for y in (ours, theirs))
+    measured = Judge(Reading()).scores(found, expected, False)
+    assert measured["min_cosine"] == pytest.approx([cosine, 1], nan_ok=True)
+
+
+def test_a_graph_without_a_float_output_cannot_pass_unjudged():
+    with pytest.raises(KilnError, match="no float output"):
+        whole(label=[7])
+
+
+def test_the_divergence_of_wide_rows_is_that_of_its_definition():
+    ours, theirs = np.random.default_rng(0).normal(20, 3, (2, 7, 30_000))
+    ours[:, 5] = theirs[:, 5] = -np.inf
+    wanted, found = (np.exp(x) / np.exp(x).sum(-1, keepdims=True) for x in (theirs, ours))
+    wanted, found = np.delete(wanted, 5, 1), np.delete(found, 5, 1)
+
+    measured = scores(source("bert", "fill-mask"), [ours], [theirs])
+
+    assert measured["kl_divergence"] == pytest.approx(
+        (wanted * np.log(wanted / found)).sum(-1), 1e-5
+    )
 
 
 def test_generated_text_agrees_up_to_its_first_other_token():

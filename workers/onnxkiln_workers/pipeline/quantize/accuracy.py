@@ -14,6 +14,7 @@ from onnxkiln_workers.exporters.bundle.accuracy import AccuracySet, Trial
 from onnxkiln_workers.exporters.bundle.agreement import HUGE
 from onnxkiln_workers.exporters.bundle.manifest import Graph
 from onnxkiln_workers.pipeline.quantize.metrics import Answer, Judge, answers
+from onnxkiln_workers.pipeline.runtime.machine import release_free_memory
 from onnxkiln_workers.pipeline.runtime.progress import counted
 from onnxkiln_workers.pipeline.runtime.runner import GraphRunner
 from onnxkiln_workers.targets import Target
@@ -34,6 +35,7 @@ class AccuracyCheck:
     scratch: Path
 
     def open(self, folder: Path) -> GraphRunner:
+        release_free_memory()  # A graph is all cycles, and the last one still maps its weights.
         return GraphRunner(folder, self.graphs, self.target)
 
     def judge(self, folder: Path, *, give_up: bool = False) -> tuple[Accuracy, bool]:

@@ -1,6 +1,5 @@
 """Write the fp32 graphs again with each layer at a given precision."""
 
-import gc
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -22,6 +21,7 @@ from onnxkiln_workers.passes.quantize.watching import watch
 from onnxkiln_workers.passes.quantize.weights import Weight, find_weights
 from onnxkiln_workers.pipeline.quantize.accuracy import AccuracyCheck
 from onnxkiln_workers.pipeline.runtime.graph_files import MIN_EXTERNAL_BYTES, load_graph, save_graph
+from onnxkiln_workers.pipeline.runtime.machine import release_free_memory
 from onnxkiln_workers.pipeline.runtime.progress import counted, doing
 
 Key = tuple[str, str]  # a file, and the name of a value in it
@@ -57,6 +57,7 @@ class Converter:
         layers, peaks = [], self._peaks if precision == "fp16" else {}
         if precision != "fp16":
             self._round(plan)
+            release_free_memory()
         for file, model, weights in self._graphs():
             raised = {key for key in weights if plan.get(key, precision) != precision}
             if precision == "fp16":
@@ -98,7 +99,7 @@ class Converter:
     def _mapped(self) -> list[Path]:
         """The source with its weights in another file, so that loading it again costs nothing."""
         paths = []
-        for graph in self._check.graphs:
+        for graph in counted(self._check.graphs, "reading graph"):
             model = load_graph(path := self._source / graph.file)
             tensors = (v.const_value for g in model.graphs() for v in g.initializers.values())
             if not any(isinstance(tensor, ir.ExternalTensor) for tensor in tensors):
@@ -108,7 +109,6 @@ class Converter:
 
     def _graphs(self) -> Iterator[tuple[str, ir.Model, dict[Key, Weight]]]:
         for path in self._mapped:
-            gc.collect()  # A graph is all cycles, and the last one still maps its weights.
             model = load_graph(path)
             weights = find_weights(model, self._check.target)
             yield path.name, model, {(path.name, str(each.value.name)): each for each in weights}
@@ -126,9 +126,8 @@ class Converter:
             if precision != "fp32" and (key, precision) not in self._encoded
         }
         with_gram = any(format.uses_gptq(weights[key]) for key, format in formats.items())
-        if not self._activations or with_gram > any(
-            a.with_gram for a in self._activations.values()
-        ):
+        has_gram = any(each.with_gram for each in self._activations.values())
+        if not self._activations or (with_gram and not has_gram):
             self._calibrate(with_gram or self.expects_gptq)
         siblings = {key: keys for keys in _sharing_activations(weights) for key in keys}
         for key in counted(formats, "rounding layer"):

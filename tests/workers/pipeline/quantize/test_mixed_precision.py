@@ -1,0 +1,56 @@
+"""The search over layers, on a bare graph whose sensitive layers are known."""
+
+import onnx
+import pytest
+
+from onnxkiln_workers.exporters.bundle.accuracy import AccuracySet, Reading, Trial
+from onnxkiln_workers.exporters.bundle.cases import Case
+from onnxkiln_workers.exporters.bundle.manifest import Graph
+from onnxkiln_workers.pipeline.quantize.mixed_precision import Quantizer
+from onnxkiln_workers.pipeline.runtime.progress import telling_steps
+from onnxkiln_workers.targets import CPU
+from tests.workers.passes.graphs import normal, parse
+
+LAYERS, LOUD, BATCHES, ROWS = 60, {7, 41}, 10, 64
+
+
+def lower(folder, bound):
+    """A sum of products. The loud ones are nearly all of it, and so of its error."""
+    products = " ".join(f"[layer{n}] p{n} = MatMul(x, W{n})" for n in range(LAYERS))
+    terms = ", ".join(f"p{n}" for n in range(LAYERS))
+    model = parse(f"(float[b, 32] x) => (float[b, 32] y) {{ {products} y = Sum({terms}) }}")
+    for n in range(LAYERS):
+        matrix = normal(32, 32, seed=n) * (100 if n in LOUD else 1)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(matrix, f"W{n}"))
+    onnx.save(model, folder / "model.onnx")
+
+    cases = [Case("rows", {"x": normal(ROWS, 32, seed=100 + n)}) for n in range(BATCHES + 3)]
+    judged, probe = ([Trial(case) for case in part] for part in (cases[3:], cases[:3]))
+    reading, bounds = Reading("vectors", "rows"), {"mean_cosine": bound, "min_cosine": 0}
+    samples = AccuracySet(reading, bounds, [judged], cases[:3], probe, BATCHES * ROWS, 0, "request")
+    graphs, events = (Graph("model.onnx", "model", ()),), []
+    quantizer = Quantizer(samples, folder, folder, graphs, CPU, folder / "scratch", events.append)
+    with telling_steps(events.append):
+        layers, accuracy = quantizer.lower("int4", folder / "int4")
+    assert accuracy == quantizer.judge(folder / "int4")
+    return layers, accuracy, events
+
+
+def test_the_sensitive_layers_are_found_without_measuring_every_layer_on_every_batch(tmp_path):
+    layers, accuracy, events = lower(tmp_path, 0.9995)
+
+    assert {each.name for each in layers if each.precision == "int8"} == {f"layer{n}" for n in LOUD}
+    assert (accuracy.passed, accuracy.metrics[0].count) == (True, BATCHES * ROWS)
+    steps = [event.step for event in events if event.step]
+    measured = [s.total for s in steps if (s.name, s.number) == ("sensitivity of layer", 1)]
+    assert measured == [60, 30, 24]
+    assert {"calibration batch", "rounding layer", "sample batch"} <= {step.name for step in steps}
+    assert sum("given up" in event.message for event in events) == 1
+
+
+def test_a_miss_is_reported_on_every_sample_though_its_try_was_given_up(tmp_path):
+    _, accuracy, events = lower(tmp_path, 1)
+
+    assert "given up" in [event.message for event in events if not event.step][-1]
+    assert (accuracy.passed, accuracy.metrics[0].count) == (False, BATCHES * ROWS)
+    assert accuracy.metrics[0].value == pytest.approx(1, abs=1e-3)
