@@ -7,6 +7,7 @@ from optimum.exporters.onnx import onnx_export_from_model
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.exporters.optimum.export import export_model
+from onnxkiln_workers.pipeline.runtime.progress import telling_steps
 from tests.zoo import ZOO, build_model
 
 
@@ -84,3 +85,24 @@ def test_a_model_that_cannot_be_traced_fails_with_the_cause(tmp_path):
         export_model(model, "feature-extraction", tmp_path)
     assert caught.value.code == ErrorCode.EXPORT_FAILED
     assert list(tmp_path.iterdir()) == []
+
+
+def test_optimum_never_loads_a_graph_with_its_weights(tmp_path, monkeypatch):
+    """Each such load is one more copy of the model in memory."""
+    load, sizes = onnx.load, []
+
+    def measured(*args, **kwargs):
+        sizes.append((proto := load(*args, **kwargs)).ByteSize())
+        return proto
+
+    monkeypatch.setattr(onnx, "load", measured)
+    (path,) = export_model(build_model("bert", vocab_size=50_000), "feature-extraction", tmp_path)
+    assert 0 < max(sizes) < path.stat().st_size / 10
+
+
+def test_each_graph_is_a_step_of_its_own(tmp_path):
+    steps = []
+    with telling_steps(lambda event: steps.append(event.message)):
+        export_model(build_model("bart"), "text2text-generation", tmp_path)
+    assert steps[:3] == [f"tracing graph {number} of 3" for number in (1, 2, 3)]
+    assert "merging the decoders" in steps

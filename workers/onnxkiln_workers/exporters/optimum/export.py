@@ -95,7 +95,8 @@ def _trace(
 
     opset, shapes = config.DEFAULT_ONNX_OPSET, _dummy_shapes(model, task)
     for name in counted(parts, "tracing graph"):
-        trace_graph(*parts[name], folder / f"{name}.onnx", opset, shapes)
+        part, part_config = parts[name]
+        trace_graph(part, part_config, folder / f"{name}.onnx", opset, shapes)
     return [f"{name}.onnx" for name in parts]
 
 

@@ -36,20 +36,27 @@ def trace_graph(
     """
     data = path.with_suffix(".weights")
     spans: dict[str, tuple[torch.Size, int, int]] = {}
-    # The exporter's last step before it serialises.
-    last_pass = "_jit_pass_onnx_deduplicate_initializers"
-    deduplicate = getattr(torch._C, last_pass)
+    deduplicate = torch._C._jit_pass_onnx_deduplicate_initializers  # the last step before saving
+    infer = torch._C._jit_pass_onnx_graph_shape_type_inference
+
+    def infer_shapes(graph: Any, weights: dict[str, torch.Tensor], opset: int) -> None:
+        """It copies each weight that it is given, and needs only their shapes, which it has."""
+        infer(graph, {name: w for name, w in weights.items() if not _is_external(w)}, opset)
 
     def write_weights(*args: Any) -> dict[str, torch.Tensor]:
         weights = deduplicate(*args)
         with data.open("wb") as file:
             for name, weight in weights.items():
-                if weight.dtype == torch.float32 and weight.nbytes >= _MIN_EXTERNAL_BYTES:
+                if _is_external(weight):
                     spans[name] = weight.shape, file.tell(), weight.nbytes
                     file.write(weight.detach().contiguous().numpy().data)
         return weights | dict.fromkeys(spans, torch.empty(0, dtype=torch.float32))
 
-    with mock.patch.object(torch._C, last_pass, write_weights):
+    with mock.patch.multiple(
+        torch._C,
+        _jit_pass_onnx_deduplicate_initializers=write_weights,
+        _jit_pass_onnx_graph_shape_type_inference=infer_shapes,
+    ):
         export(model, config, path, opset, input_shapes=shapes, disable_dynamic_axes_fix=True)
     proto = onnx.load(path, load_external_data=False)
     for tensor in (tensor for tensor in proto.graph.initializer if tensor.name in spans):
@@ -63,7 +70,10 @@ def trace_graph(
     options.add_session_config_entry("session.disable_prepacking", "1")  # It is one more copy.
     with within_the_cpu_limit(), mock.patch("onnxruntime.SessionOptions", lambda: options):
         config.fix_dynamic_axes(path, input_shapes=shapes, dtype="fp32")
-    release_free_memory()
+
+
+def _is_external(weight: torch.Tensor) -> bool:
+    return weight.dtype == torch.float32 and weight.nbytes >= _MIN_EXTERNAL_BYTES
 
 
 def trace_on_a_real_cache(model: PreTrainedModel, config: OnnxConfig) -> None:
