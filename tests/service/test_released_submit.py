@@ -85,7 +85,7 @@ def test_it_shows_the_candidates_of_auto(submit, model, tmp_path):
 
 
 def test_it_shows_the_report_of_a_job_that_missed_its_accuracy(submit, model, tmp_path):
-    flags = ("--precision", "int4", "--accuracy", "kl_divergence=0", "--markdown", "job.md")
+    flags = ("--precision", "int4", "--accuracy", "mean_cosine=1", "--markdown", "job.md")
     result = submit(model, *QUICK, *flags, cwd=tmp_path)
     assert_refused(result, 1, "accuracy_failed")
     assert "Accuracy   FAILED" in result.stdout

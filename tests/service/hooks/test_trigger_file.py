@@ -94,3 +94,12 @@ def test_two_jobs_for_one_commit_never_share_a_status(tmp_path):
     rules = load(tmp_path, RULE + RULE.removeprefix("triggers:\n") + "    task: fill-mask\n")
     jobs = started(rules, "github", "a/b", "refs/heads/x", github_token="token")
     assert [job.commit_status.context for job in jobs] == ["onnxkiln/a/b", "onnxkiln/a/b (2)"]
+
+
+def test_a_rule_may_choose_a_graph_and_leave_the_benchmark_out(tmp_path):
+    fields = "    subfolder: ./small\n    onnx_file: onnx/model_q4.onnx\n    benchmark: false\n"
+    [one] = started(load(tmp_path, RULE + fields), "github", "a/b", "refs/heads/main")
+    chosen = (one.request.subfolder, one.request.onnx_file, one.request.benchmark)
+    assert chosen == ("small", "onnx/model_q4.onnx", False)
+    with pytest.raises(KilnError, match=r":9: gates: min_speedup judges the benchmark"):
+        load(tmp_path, RULE + fields + "    gates: {min_speedup: 1}\n")

@@ -5,7 +5,8 @@ import pytest
 
 from onnxkiln_workers.contract.errors import KilnError
 from onnxkiln_workers.jobs.deployment import open_deployment
-from onnxkiln_workers.jobs.storage.backends import Bucket
+from onnxkiln_workers.jobs.storage.backends import Bucket, StorageError
+from tests.relay import relay_to
 
 LARGE = 20 << 20  # More than one part of an upload.
 
@@ -97,3 +98,18 @@ def test_a_wrong_endpoint_is_refused_by_name(monkeypatch, endpoint):
     with pytest.raises(KilnError, match="AWS_ENDPOINT_URL_S3 is wrong") as refusal:
         Bucket("s3://kiln")
     assert "hush" not in refusal.value.message
+
+
+@pytest.mark.wide
+def test_a_bucket_that_goes_away_during_a_read_is_an_outage(shared_backend, tmp_path, monkeypatch):
+    (tmp_path / "file").write_bytes(bytes(LARGE))
+    # The relay runs on threads of this process, so a read that kept the interpreter would hang.
+    with relay_to(shared_backend.servers.storage_port) as relay:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{relay.port}")
+        with open_deployment(shared_backend.settings()) as home:
+            home.artifacts.put("key", tmp_path / "file")
+            chunks = home.artifacts.find("key").stream()
+            assert len(next(chunks)) == 4 << 20
+            with relay.cut(), pytest.raises(StorageError) as outage:
+                list(chunks)
+    assert not outage.value.lasting
