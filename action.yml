@@ -8,8 +8,12 @@ inputs:
   api-key:
     description: One of the service's ONNXKILN_API_KEYS.
   model:
-    description: A Hub id, a Hub URL, or a folder's path on the server.
+    description: A Hub id or URL, a path on the server, or an ONNX file or ./folder to upload.
     required: true
+  subfolder:
+    description: Where in the repository or folder the model lies.
+  onnx-file:
+    description: The ONNX graph to take, where there are several.
   revision:
     description: A branch, tag or commit of the model.
   task:
@@ -22,12 +26,14 @@ inputs:
     description: A file or folder of samples for the accuracy check, or the id of an upload.
   accuracy:
     description: Bounds of the accuracy check, such as mean_cosine=0.99, one on each line.
+  benchmark:
+    description: false leaves the timing out.
   force:
     description: true runs the job again even if the service could reuse a result.
   output:
     description: A folder for the artifact. Without it, nothing is downloaded.
   min-speedup:
-    description: The least speed-up over the plain export.
+    description: The least speed-up over the plain export, or over the input graph.
   max-latency-ms:
     description: The highest median latency.
   max-size-bytes:
@@ -81,11 +87,14 @@ runs:
         ONNXKILN_API_KEY: ${{ inputs.api-key }}
         MODEL: ${{ inputs.model }}
         REVISION: ${{ inputs.revision }}
+        SUBFOLDER: ${{ inputs.subfolder }}
+        ONNX_FILE: ${{ inputs.onnx-file }}
         TASK: ${{ inputs.task }}
         PRECISION: ${{ inputs.precision }}
         PROVIDER: ${{ inputs.provider }}
         SAMPLES: ${{ inputs.samples }}
         ACCURACY: ${{ inputs.accuracy }}
+        BENCHMARK: ${{ inputs.benchmark }}
         FORCE: ${{ inputs.force }}
         OUTPUT: ${{ inputs.output }}
         MIN_SPEEDUP: ${{ inputs.min-speedup }}
@@ -101,6 +110,8 @@ runs:
         flags=(--wait --json --markdown "$results/report.md")
         add() { if [ -n "$2" ]; then flags+=("--$1=$2"); fi; }
         add revision "$REVISION"
+        add subfolder "$SUBFOLDER"
+        add onnx-file "$ONNX_FILE"
         add task "$TASK"
         add precision "$PRECISION"
         add provider "$PROVIDER"
@@ -110,6 +121,11 @@ runs:
           true | True | TRUE) flags+=(--force) ;;
           false | False | FALSE | "") ;;
           *) echo "error [invalid_value]: force should be true or false." >&2; exit 2 ;;
+        esac
+        case "$BENCHMARK" in
+          false | False | FALSE) flags+=(--no-benchmark) ;;
+          true | True | TRUE | "") ;;
+          *) echo "error [invalid_value]: benchmark should be true or false." >&2; exit 2 ;;
         esac
         add output "$OUTPUT"
         add min-speedup "$MIN_SPEEDUP"

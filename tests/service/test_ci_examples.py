@@ -56,6 +56,9 @@ def test_the_action_follows_the_verdict(service, runner_temp, tmp_path, limit, s
         "samples": "my texts.txt",
         "accuracy": "mean_cosine=0.99\nmin_cosine=0.9\n",
         "force": "true",
+        "benchmark": "true",
+        "subfolder": "my part",
+        "onnx-file": "a b.onnx",
         "min-speedup": limit,
         "arguments": '--workload\n{"name": "a b", "lengths": [8]}\n\n--logits=last\n',
     }
@@ -71,6 +74,7 @@ def test_the_action_follows_the_verdict(service, runner_temp, tmp_path, limit, s
     request = service.job(outputs["job-id"])["request"]
     assert (request["revision"], request["workloads"][0]["name"]) == ("5$(exit)", "a b")
     assert (request["precision"], request["force"], request["logits"]) == ("int8", True, "last")
+    assert (request["subfolder"], request["onnx_file"]) == ("my part", "a b.onnx")
     assert request["accuracy"] == {"mean_cosine": 0.99, "min_cosine": 0.9}
     assert service.http.get(f"/samples/{request['samples']}").json()["count"] == 2
     assert f"onnxkiln {verdict}" in files["GITHUB_STEP_SUMMARY"].read_text()

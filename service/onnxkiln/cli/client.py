@@ -7,8 +7,8 @@ import json
 import operator
 import time
 import uuid
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from copy import copy
 from dataclasses import dataclass
 from enum import Enum
@@ -25,9 +25,12 @@ from onnxkiln.cli.failures import WrongUsage
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.gates import GateResult
 from onnxkiln_workers.contract.progress import Download, Emit, Log, Progress
+from onnxkiln_workers.reporting.captions import plural, size
 
 # The event stream has a ping every 15 s, so a longer silence means a dead connection.
 _TIMEOUT = httpx.Timeout(60, connect=10)
+# The service answers an upload when it has hashed and stored it, which may be gigabytes.
+_STORING_TIMEOUT = httpx.Timeout(60, connect=10, read=1800)
 _PAUSE_SECONDS = 1
 # Until the service has been reached once, a wrong URL is likelier than a restart.
 _FIRST_CONTACT_SECONDS = 5
@@ -35,7 +38,7 @@ _AWAY = (408, 502, 503, 504)
 _RATE_LIMITED = "A proxy before the service asks for fewer requests (HTTP 429)."
 _TOO_LARGE_FOR_PROXY = (
     "A proxy before the service refuses a request of this size (HTTP 413). "
-    "Send fewer samples, or raise its limit."
+    "Send less, or raise its limit."
 )
 
 T = TypeVar("T")
@@ -115,14 +118,27 @@ class Client:
 
     def upload(self, name: str, content: bytes) -> str:
         """Returns the id of the samples, which is the same however often they are sent."""
-        files = {"files": (name, content)}
-        body = self._persist(lambda: self._read("POST", "/samples", files=files))
-        try:
-            upload = _Upload.model_validate_json(body)
-        except ValidationError:
-            raise self._foreign("with something that is not an upload") from None
+        upload = self._upload("/samples", files={"files": (name, content)})
         self.emit(Log(message=f"Uploaded {upload.count:,} samples ({upload.kind}): {upload.id}"))
         return upload.id
+
+    def upload_model(self, files: Mapping[str, Path]) -> str:
+        """Streams them from the disk, and returns the model's id."""
+        total = size(sum(file.stat().st_size for file in files.values()))
+        self.emit(Log(message=f"Uploading {plural(len(files), 'file')} ({total})"))
+        with ExitStack() as stack:
+            opened = {name: stack.enter_context(file.open("rb")) for name, file in files.items()}
+            parts = [("files", part) for part in opened.items()]
+            upload = self._upload("/models", files=parts, timeout=_STORING_TIMEOUT)
+        self.emit(Log(message=f"Uploaded the model: {upload.id}"))
+        return upload.id
+
+    def _upload(self, path: str, **options: Any) -> _Upload:
+        body = self._persist(lambda: self._read("POST", path, **options))
+        try:
+            return _Upload.model_validate_json(body)
+        except ValidationError:
+            raise self._foreign("with something that is not an upload") from None
 
     def submit(self, body: dict[str, Any]) -> RemoteJob:
         headers = {"Idempotency-Key": uuid.uuid4().hex}  # The answer may get lost, not the job.
@@ -260,6 +276,8 @@ class Client:
             error.message = "The service needs a valid API key. Set ONNXKILN_API_KEY to one."
         if error.code == ErrorCode.ROUTE_NOT_FOUND:
             error.message += " Give --url the service's root."
+            if response.url.path.endswith("/models"):
+                error.message += " If it is, upgrade the service: it takes no ONNX models yet."
         return error.as_error(WrongUsage if submitting and status < 500 else KilnError)
 
     def _foreign(self, answer: str) -> KilnError:

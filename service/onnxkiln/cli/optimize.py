@@ -25,7 +25,7 @@ from onnxkiln.cli.results import (
 from onnxkiln.cli.uploads import data_files, samples_path
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.gates import verdict_of
-from onnxkiln_workers.contract.model_id import is_local
+from onnxkiln_workers.contract.model_id import is_graph, is_local
 from onnxkiln_workers.contract.orders import Failed, Optimized, OptimizeOrder
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.contract.settings import load_settings
@@ -91,7 +91,7 @@ def _locate(model: str, output: Path) -> str:
         if text and os.path.isdir(folder) and (looks_like_path or folder != output):  # noqa: PTH112
             return str(folder)
     if os.path.isfile(folder):  # noqa: PTH113
-        if model.strip().lower().endswith(".onnx"):
+        if is_graph(model.strip()):
             return str(beside_link(model.strip()))
         if looks_like_path or folder.suffix in (".safetensors", ".bin", ".json"):
             advice = "Give the folder that holds config.json, or an .onnx file."

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from onnxkiln.cli.failures import WrongUsage
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
-from onnxkiln_workers.contract.model_id import is_local
+from onnxkiln_workers.contract.model_id import model_name
 from onnxkiln_workers.jobs.storage.scratch import claimed_folder, sweep
 
 _REPORT = "report.json"
@@ -31,8 +31,13 @@ def beside_link(file: Path | str) -> Path:
     return real_path(Path(file).parent) / Path(file).name
 
 
-def check_output(output: Path, model_id: str, sources: Iterable[Path]) -> None:
-    """Before the work. `sources` are the model's files or its folder, if they lie here."""
+def check_output(
+    output: Path, model_id: str | None, sources: Iterable[Path], staging: Path | None = None
+) -> None:
+    """Before the work. `sources` are the model's files or its folder, if they lie here.
+
+    Without a `model_id`, the artifact of any model passes.
+    """
     if any(place.is_relative_to(output) for file in sources for place in (file, real_path(file))):
         raise KilnError(
             ErrorCode.OUTPUT_NOT_EMPTY,
@@ -40,7 +45,7 @@ def check_output(output: Path, model_id: str, sources: Iterable[Path]) -> None:
         )
     with writing_to(output):
         _sweep_staging(output)
-        _replaceable_entries(output, model_id)
+        _replaceable_entries(output, model_id, staging)
 
 
 def _sweep_staging(folder: Path) -> None:
@@ -84,7 +89,7 @@ def _interrupt(number: int, frame: object) -> None:
     raise SystemExit(128 + number)
 
 
-def _replaceable_entries(output: Path, model_id: str, staging: Path | None = None) -> list[Path]:
+def _replaceable_entries(output: Path, model_id: str | None, staging: Path | None) -> list[Path]:
     """What the folder holds, if all of it may go; else an error that names what is in the way."""
     if not output.exists():
         return []
@@ -120,12 +125,11 @@ def publish(artifact: Path, output: Path, model_id: str, staging: Path) -> None:
         entry.rename(output / entry.name)
 
 
-def _earlier_artifact(output: Path, model_id: str) -> dict[Path, str | None]:
+def _earlier_artifact(output: Path, model_id: str | None) -> dict[Path, str | None]:
     """The files that the folder's report lists, with their hashes."""
-    name = Path(model_id).name if is_local(model_id) else model_id
     try:
         report = json.loads((output / _REPORT).read_bytes())
-        if report["source"]["model_id"] != name:
+        if model_id and report["source"]["model_id"] != model_name(model_id):
             return {}
         listed = {output / file["path"]: file["sha256"] for file in report["files"]}
     except (OSError, ValueError, KeyError, TypeError):

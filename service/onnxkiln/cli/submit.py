@@ -15,6 +15,7 @@ from pydantic import ValidationError
 from onnxkiln.cli.client import Client, RemoteJob, connect, tolerant
 from onnxkiln.cli.failures import checking_usage
 from onnxkiln.cli.output_folder import (
+    beside_link,
     check_output,
     ignore_interruptions,
     publish,
@@ -24,8 +25,9 @@ from onnxkiln.cli.output_folder import (
 from onnxkiln.cli.progress import showing_progress
 from onnxkiln.cli.results import check_destination, missed_gates, write_markdown
 from onnxkiln.cli.unpacking import unpack
-from onnxkiln.cli.uploads import upload_or_id
+from onnxkiln.cli.uploads import model_files, upload_or_id
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
+from onnxkiln_workers.contract.model_id import is_graph
 from onnxkiln_workers.contract.progress import Log
 from onnxkiln_workers.contract.report import Report
 from onnxkiln_workers.contract.request import OptimizeRequest
@@ -62,8 +64,9 @@ def run_submit(
         if math.isnan(reconnect_seconds):
             raise KilnError(ErrorCode.INVALID_VALUE, "Give --reconnect-seconds a number.")
         check_destination(markdown, output)
-        if output:
-            check_output(output, request.model_id, ())
+        files = model_files(request)
+        if output:  # An upload's name is not known yet.
+            check_output(output, None if files else request.model_id, files.values())
         samples = None if fields["samples"] is None else upload_or_id(fields["samples"])
 
     got, waits = _Progress(), bool(wait or output or markdown)
@@ -72,6 +75,11 @@ def run_submit(
         emit = stack.enter_context(showing_progress())
         client = stack.enter_context(connect(url, key, reconnect_seconds, emit))
         try:
+            if files:
+                request = request.model_copy(update={"model_id": client.upload_model(files)})
+            if files and output:
+                with checking_usage():
+                    check_output(output, request.model_id, (), staging)
             # Without the defaults, of which an older service may not know every one.
             body = request.model_dump(mode="json", exclude_defaults=True)
             if samples:
@@ -138,7 +146,9 @@ def _page(url: str, job: RemoteJob) -> str:
 
 
 def _locate(model: str) -> str:
-    """The service reads a folder from its own disk, so only what is written as a path is one."""
+    """Only an .onnx file, or what is written as a path, is one: `gpt2` is always the Hub's."""
+    if is_graph(model) and os.path.isfile(real_path(model)):  # noqa: PTH113
+        return str(beside_link(model))
     return str(real_path(model)) if model.startswith(("./", "../", "~")) or model == "." else model
 
 

@@ -8,11 +8,17 @@ import mmap
 import os
 import re
 import zipfile
+from collections.abc import Iterator
+from fnmatch import fnmatch
 from pathlib import Path
 
 from onnxkiln.cli.output_folder import real_path
+from onnxkiln_workers.contract import companions
+from onnxkiln_workers.contract.errors import ErrorCode, KilnError
+from onnxkiln_workers.contract.model_id import is_graph, is_local
+from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.reporting.captions import size
-from onnxkiln_workers.samples.folders import files_in, reading
+from onnxkiln_workers.samples.folders import files_in, is_clutter, reading
 from onnxkiln_workers.samples.refusals import invalid
 from onnxkiln_workers.samples.value import NamedFile
 
@@ -20,6 +26,14 @@ from onnxkiln_workers.samples.value import NamedFile
 _MAX_UPLOAD_BYTES = 2 * 10**9
 # A tensor's external data entry as protobuf writes it: the key, then the length of the value.
 _LOCATION = re.compile(rb"\x0a\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01-\x20])")
+_COMPANIONS = (
+    *("config.json", "modules.json", "[0-9]*_*/config.json", "readme.md"),
+    *companions.VOCABULARIES,
+    *companions.SETTINGS,
+    *companions.OTHERS,
+)
+_CHECKPOINT_WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
+_OPTIMUM_NAME = re.compile(r"((encoder|decoder|decoder_with_past|text|vision)_)?model[_.-]")
 
 
 def samples_path(text: str) -> Path:
@@ -51,6 +65,86 @@ def upload_or_id(text: str) -> NamedFile | str:
 
 def _encodable(name: str) -> str:
     return name.encode(errors="replace").decode()
+
+
+def model_files(request: OptimizeRequest) -> dict[str, Path]:
+    """The files to upload, by their paths. None of a checkpoint: that is the server's to read."""
+    source = Path(request.model_id)
+    if not (is_local(request.model_id) and os.path.exists(source)):  # noqa: PTH110
+        return {}
+    try:
+        root = real_path(source) if source.is_dir() else source.parent
+        found = _folder_files(root, request) if source.is_dir() else _graph_files(source)
+        files = {file.relative_to(root).as_posix(): _confined(file, root) for file in found}
+    except OSError as error:
+        raise _cannot_send(error.filename, f"it cannot be read ({error.strerror})") from None
+    # The service names the model after the folder that holds all of its files.
+    top = re.sub(r"[^\w.+-]+", "-", root.name).strip(".") or "model"
+    return {f"{top}/{_encodable(name)}": file for name, file in sorted(files.items())}
+
+
+def _graph_files(graph: Path) -> list[Path]:
+    if not (is_graph(graph.name) and graph.is_file()):
+        return []
+    # A config.json in a folder of assorted graphs may describe any of them, or none.
+    belongs = _OPTIMUM_NAME.match(graph.name) or _graphs_in(graph.parent) == [graph]
+    return [graph, *_data_beside(graph), *(_companions(graph.parent) if belongs else ())]
+
+
+def _folder_files(root: Path, request: OptimizeRequest) -> list[Path]:
+    """Only from the folders in which the service looks for graphs."""
+    inside = root / (request.subfolder or "")
+    named = Path(request.onnx_file or "").parent
+    folders = {inside / named, inside / "onnx" / named}
+    graphs = [graph for folder in folders for graph in _graphs_in(folder)]
+    data = [file for graph in graphs for file in _data_beside(graph)]
+    weights = {file for pattern in _CHECKPOINT_WEIGHTS for file in inside.glob(pattern)}
+    if not graphs or weights - set(data):
+        return []
+    folders |= {folder.parent for folder in folders if folder.name == "onnx" and folder != root}
+    return [*graphs, *data, *(file for folder in folders for file in _companions(folder))]
+
+
+def _graphs_in(folder: Path) -> list[Path]:
+    named = (file for file in folder.glob("*") if is_graph(file.name) and not is_clutter(file.name))
+    return [file for file in named if file.is_file()]
+
+
+def _companions(folder: Path) -> Iterator[Path]:
+    for file in (*folder.glob("*"), *folder.glob("*/*")):
+        name = file.relative_to(folder).as_posix().lower()
+        patterns = (one for one in _COMPANIONS if one.count("/") == name.count("/"))
+        if any(fnmatch(name, one) for one in patterns) and file.is_file():
+            yield file
+
+
+def _data_beside(graph: Path) -> Iterator[Path]:
+    for location in map(Path, sorted(data_locations(graph))):
+        if location.is_absolute() or ".." in location.parts:
+            cause = "outside its folder. Save the graph again with its data beside it"
+        elif not (graph.parent / location).is_file():
+            cause = "which is missing. Put that file beside the graph"
+        else:
+            yield graph.parent / location
+            continue
+        raise KilnError(
+            ErrorCode.BAD_EXTERNAL_DATA,
+            f"{graph.name} keeps weights in {str(location)[:200]!r}, {cause}.",
+        )
+
+
+def _confined(file: Path, root: Path) -> Path:
+    """A link may not lead out of the folder, but for the Hub cache's links to its own blobs."""
+    caches = (above.parent / "blobs" for above in root.parents if above.name == "snapshots")
+    if not any(real_path(file).is_relative_to(place) for place in (root, *caches)):
+        raise _cannot_send(file, "it links to a file outside the model's folder. Copy that in")
+    if not os.access(file, os.R_OK):
+        raise _cannot_send(file, "it cannot be read. Check its permissions")
+    return file
+
+
+def _cannot_send(file: Path | str, why: str) -> KilnError:
+    return KilnError(ErrorCode.INVALID_UPLOAD, f"Cannot upload {file}: {why}.")
 
 
 def data_locations(graph: Path) -> set[str]:

@@ -4,7 +4,7 @@ from onnxkiln_workers.contract.errors import ErrorCode as Code
 
 _ADVICE = {
     (Code.MODEL_NOT_FOUND, Code.REVISION_NOT_FOUND): (
-        "Open the model's page on the Hub, and paste its address into a new request."
+        "Edit the request: paste the address of the model's page on the Hub, or upload it again."
     ),
     (Code.MODEL_PRIVATE, Code.MODEL_GATED): (
         "The token is the service's, not the browser's: restart the service with an HF_TOKEN "
@@ -24,14 +24,17 @@ _ADVICE = {
         Code.NEEDS_REMOTE_CODE,
     ): (
         "Running it again will not help. If you can export the model to ONNX yourself, "
-        "'onnxkiln rewrite' optimizes that file."
+        "upload that file in a new request."
     ),
     (Code.NO_WEIGHTS, Code.CORRUPT_WEIGHTS, Code.INVALID_MODEL_FILE): (
         "Check the model's files, or edit the request and name a revision in which they are whole."
     ),
+    (Code.NOT_ONNX, Code.BAD_EXTERNAL_DATA, Code.UNRUNNABLE_MODEL): (
+        "Check that onnxruntime runs the graph, and send it with every file of its external data."
+    ),
     (Code.PARITY_FAILED,): (
         "The parity table below shows which cases differ. No artifact is kept from such a run; "
-        "another task or revision of the model may export correctly."
+        "another task or revision of the model may pass."
     ),
     (Code.ACCURACY_FAILED,): (
         "The accuracy check below has the figures. No artifact is kept from such a run. Edit the "

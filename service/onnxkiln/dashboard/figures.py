@@ -80,11 +80,12 @@ def short_name(model_id: str) -> str:
 _OWN = (number, scientific, change, signed, share, duration, run_time, ago, shape, short_name)
 _CAPTIONS = (
     "allowed artifact_bytes basis device measured metric_in_sentence outcome parity_stage plural "
-    "ratio reference size span task_and_precision trend"
+    "ratio reference size span trend"
 )
 FILTERS: dict[str, Callable[..., Any]] = {
     **{function.__name__: function for function in _OWN},
     **{name: getattr(captions, name) for name in _CAPTIONS.split()},
     "metric_label": captions.METRIC_LABELS.get,
+    "known": lambda task: None if task == "unknown" else task,
     "count": "{:,}".format,
 }

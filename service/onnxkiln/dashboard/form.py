@@ -10,7 +10,7 @@ from urllib.parse import parse_qsl
 from fastapi import Depends, Request
 
 from onnxkiln.api.bodies import read_body
-from onnxkiln_workers.contract.accuracy import METRICS
+from onnxkiln_workers.contract.accuracy import METRICS, highest_bound
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.graphs import PASS_NAMES
 from onnxkiln_workers.contract.request import OptimizeRequest, Workload
@@ -21,7 +21,7 @@ Values = Mapping[str, str]
 
 # Ours have under 50. The sign-in form is read before anyone has shown a key.
 _MAX_FIELDS = 1000
-_TEXT_FIELDS = ("model_id", "revision", "task", "callback_url")
+_TEXT_FIELDS = ("model_id", "revision", "subfolder", "onnx_file", "task", "callback_url")
 _CHOICES = {"precision": "fp32", "provider": "cpu", "logits": "all"}  # with their defaults
 _WORKLOAD = re.compile(
     r"(?P<name>.+):\s*(?:batch\s+(?P<batch>[0-9]{1,9})|(?P<lengths>[0-9]{1,9}(?:[ ,]+[0-9]{1,9})*))"
@@ -105,10 +105,12 @@ def read_form(values: Values) -> Submission:
         body["accuracy"] = bounds
     if gates := _read_gates(values, mistakes):
         body["gates"] = gates
+    if "no_benchmark" in values:
+        body["benchmark"] = False
     if "force" in values:
         body["force"] = True
     if "model_id" not in body:
-        mistakes["model_id"] = "Enter a model id, such as facebook/bart-base, or its Hub URL."
+        mistakes["model_id"] = "Enter a model id, such as facebook/bart-base, or upload a model."
     try:
         request = validate(OptimizeRequest, body)
     except InvalidInput as error:
@@ -131,6 +133,7 @@ def fill_form(request: OptimizeRequest) -> Values:
     values = {name: getattr(request, name) or "" for name in (*_TEXT_FIELDS, *_CHOICES)}
     values |= {f"pass.{name}": "on" for name in request.passes.names()}
     values["workloads"] = "\n".join(map(_workload_line, request.workloads or ()))
+    values["no_benchmark"] = "" if request.benchmark else "on"
     values["force"] = "on" if request.force else ""
     if isinstance(request.samples, str):  # A stored request names its samples by their upload.
         values["upload"] = request.samples
@@ -150,10 +153,7 @@ def _root(path: str) -> str:
 
 def _field_meant(message: str) -> str:
     """For a mistake that lies between fields, or that only the server's settings make one."""
-    for word, name in (("callback_url", "callback_url"), ("gates", "gates")):
-        if message.startswith(word):
-            return name
-    return "model_id"
+    return next((one for one in ("callback_url", "gates") if message.startswith(one)), "model_id")
 
 
 def _read_workloads(text: str, mistakes: dict[str, str]) -> list[dict[str, Any]]:
@@ -204,11 +204,11 @@ def _read_bounds(values: Values, mistakes: dict[str, str]) -> dict[str, float]:
         name = f"accuracy.{metric}"
         if name not in values:
             continue
-        typed, open_ended = _number(values[name]), metric == "kl_divergence"
-        if 0 <= typed < math.inf and (open_ended or typed <= 1):
+        typed, most = _number(values[name]), highest_bound(metric)
+        if 0 <= typed <= most and math.isfinite(typed):
             bounds[metric] = typed
         else:
-            span = "from 0 up, such as 0.05" if open_ended else "from 0 to 1; 95% is 0.95"
+            span = "from 0 up, such as 0.05" if most > 1 else "from 0 to 1; 95% is 0.95"
             mistakes[name] = f"Enter a number {span}."
     return bounds
 

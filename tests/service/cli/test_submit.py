@@ -9,6 +9,7 @@ import pytest
 
 from onnxkiln_workers.contract.gates import Gates
 from onnxkiln_workers.samples import from_request, id_of, read_samples
+from tests.service.cli.test_rewrite import weights_in
 from tests.service.processes import (
     SCRIPTED,
     assert_refused,
@@ -64,6 +65,7 @@ def test_every_request_field_has_a_flag_and_the_job_is_alone_on_stdout(service, 
             *("--passes", "clean-up", "--workload", '{"name": "single", "lengths": [8]}'),
             *("--min-speedup", "1.5", "--max-latency-ms", "6", "--max-size-bytes", "99999"),
             *("--min-fused-share", ".75", "--max-regression", "0", "--gate-workload", "single"),
+            *("--subfolder", "small", "--onnx-file", "onnx/model.onnx"),
             *("--callback-url", f"{receiver.url}/done"),
         )
         assert result.returncode == 0, result.stderr
@@ -74,6 +76,9 @@ def test_every_request_field_has_a_flag_and_the_job_is_alone_on_stdout(service, 
     assert job["request"] == {
         "model_id": "test/measured",
         "revision": "5a",
+        "subfolder": "small",
+        "onnx_file": "onnx/model.onnx",
+        "benchmark": True,
         "task": "text-generation",
         "precision": "auto",
         "samples": id_of(from_request(["café"]).packed()),
@@ -104,6 +109,25 @@ def test_a_folder_of_samples_reaches_the_pipeline_and_its_id_reuses_the_run(subm
         assert f"the run of job {json.loads(first.stdout)['id']}" in text
     unawaited = submit(model, "--samples", upload)
     assert re.fullmatch(r"[\w-]+\n", unawaited.stdout)
+
+
+def test_an_onnx_file_is_uploaded_with_its_data_and_its_artifact_may_be_replaced(
+    service, submit, tmp_path
+):
+    (tmp_path / "mine.onnx").write_bytes(weights_in("data/weights"))
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/weights").write_bytes(bytes(3 << 20))
+    traced = (sys.executable, "-X", "importtime", "-m", "onnxkiln.cli")
+    result = submit("mine.onnx", "--no-benchmark", "-o", "out", "--json", command=traced)
+    request = json.loads(result.stdout)["request"]
+    assert re.fullmatch(r"upload:\w{64}/mine.onnx", request["model_id"])
+    assert (request["benchmark"], names(tmp_path / "out")) == (False, ARTIFACT)
+    assert not set(re.findall(r"\|\s+(\w+)$", result.stderr, re.MULTILINE)) & {"onnx", "numpy"}
+    stored = service.http.get(f"/models/{request['model_id']}").json()
+    assert stored["count"] == 2 and stored["size_bytes"] > 3 << 20
+    assert submit("mine.onnx", "-o", "out").returncode == 0
+    (tmp_path / "other.onnx").write_bytes(b"another graph")
+    assert_refused(submit("other.onnx", "-o", "out"), 2, "output_not_empty")
 
 
 def test_an_impossible_speedup_exits_1_with_the_artifact_and_the_reason(submit, tmp_path):

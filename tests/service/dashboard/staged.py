@@ -123,3 +123,10 @@ def a_report(speedup=1.5, size=75_000_000, commit="a" * 40, error=2e-6, text="wo
         usage=text,
         notes=[text],
     )
+
+
+def of_a_graph(report, timed=True):
+    """As of an ONNX file whose task is not known."""
+    source = report.source.model_copy(update={"format": "onnx", "task": "unknown", "commit": None})
+    benchmark = report.benchmark if timed else None
+    return report.model_copy(update={"source": source, "benchmark": benchmark})

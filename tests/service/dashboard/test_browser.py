@@ -7,6 +7,7 @@ import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
+import numpy as np
 import pytest
 from PIL import Image
 from playwright.sync_api import expect
@@ -14,7 +15,7 @@ from playwright.sync_api import expect
 from onnxkiln_workers.contract.progress import Download, Log, StageFinished, StageStarted, Step
 from onnxkiln_workers.jobs.db.listing import notable_events
 from tests.lowered import lowered, missed
-from tests.service.dashboard.staged import HOSTILE, a_report, staging
+from tests.service.dashboard.staged import HOSTILE, a_report, of_a_graph, staging
 from tests.service.processes import SCRIPTED, serving
 
 pytestmark = pytest.mark.wide
@@ -383,4 +384,48 @@ def test_the_reference_shows_every_route_and_calls_one_for_whoever_signed_in(pag
         button(page, "Try it out").click()
         button(page, "Execute").click()
         expect(page.locator(".live-responses-table .response-col_status").last).to_have_text("202")
+        page.close()
+
+
+def test_an_uploaded_model_starts_a_job_that_curl_and_run_again_repeat(page, stage, tmp_path):
+    for name in ("mine.onnx", "mine.onnx_data"):
+        (tmp_path / name).write_bytes(name.encode())
+    np.savez(tmp_path / "inputs.npz", x=np.ones((2, 3), "float32"))
+    page.goto(stage.url)
+    page.get_by_label("Or upload an ONNX model").set_input_files(sorted(tmp_path.glob("mine.*")))
+    expect(page.locator("#model-state")).to_have_text("Uploaded 2 files.")
+    for fold in ("Options", "The same request as curl"):
+        page.get_by_text(fold, exact=True).click()
+    page.get_by_label("Or upload files").set_input_files(tmp_path / "inputs.npz")
+    page.get_by_label("ONNX file").fill("mine.onnx")
+    page.get_by_label("Run it even if").check()
+    page.get_by_label("Skip the benchmark").check()
+    expect(page.locator("#command")).to_contain_text('"benchmark": false')
+    command = page.locator("#command").text_content()
+    by_curl = json.loads(subprocess.check_output(["sh", "-c", command], cwd=tmp_path))["request"]
+    button(page, "Optimize").click()
+    first = job_shown(page)
+    assert stage.service.job(first)["request"] == by_curl
+    assert (by_curl["onnx_file"], by_curl["benchmark"]) == ("mine.onnx", False)
+    assert stage.service.http.get(f"/models/{by_curl['model_id']}").json()["count"] == 2
+    assert stage.service.http.get(f"/samples/{by_curl['samples']}").json()["kind"] == "tensors"
+
+    stage.succeed(stage.take(first), of_a_graph(a_report(), timed=False))
+    expect(page.locator("#sentence")).to_have_text(
+        "The optimized model matches the input graph to 2.0e-6."
+    )
+    button(page, "Run again").click()
+    expect(page.locator("#queue")).to_be_visible()
+    assert job_shown(page) != first and stage.service.job(job_shown(page))["request"] == by_curl
+
+
+def test_a_model_that_is_refused_says_why_and_leaves_no_id(page, tmp_path, expected_errors):
+    expected_errors.append("status of 422")
+    with staging(tmp_path, ONNXKILN_MAX_UPLOAD_BYTES="20kB") as stage:
+        page.goto(f"{stage.url}/?model=test/model")
+        for name, size, cause in (("a.onnx", 30_000, "20,000 bytes"), ("a.txt", 9, "no .onnx")):
+            file = {"name": name, "mimeType": "application/octet-stream", "buffer": bytes(size)}
+            page.get_by_label("Or upload an ONNX model").set_input_files(file)
+            expect(page.locator("#model-state")).to_contain_text(cause)
+            expect(page.get_by_label("Optimize a model")).to_have_value("")
         page.close()

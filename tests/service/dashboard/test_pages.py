@@ -8,7 +8,7 @@ from onnxkiln.dashboard.signature import BLANK
 
 from onnxkiln.dashboard.pages.home import PAGE_SIZE
 from onnxkiln_workers.contract.progress import Download, StageFinished, StageStarted
-from tests.service.dashboard.staged import a_report
+from tests.service.dashboard.staged import a_report, of_a_graph
 
 
 def text(stage, path, **query):
@@ -156,3 +156,16 @@ def test_serving_pages_loads_no_model_library(stage):
     text(stage, f"/ui/jobs/{stage.succeeded()}")
     loaded = [part.path for part in psutil.Process(stage.service.process.pid).memory_maps()]
     assert not [path for path in loaded if re.search("/(torch|onnx|onnxruntime)/", path)]
+
+
+def test_the_pages_of_a_graph_name_it_as_the_reference_with_or_without_a_benchmark(stage):
+    timed = stage.succeeded("test/graph", of_a_graph(a_report()))
+    untimed = stage.succeeded("test/graph", of_a_graph(a_report(), timed=False), benchmark=False)
+    job = stage.words(f"/ui/jobs/{timed}")
+    assert "faster than the input graph" in job and "Parity with the input graph" in job
+    history = stage.words("/ui/history", model="test/graph")
+    assert untimed[:8] in history and timed[:8] not in history and "no benchmark" in history
+    compared = stage.words("/ui/compare", job=[timed, untimed])
+    assert "Only jobs with a benchmark" in compared and "different machines" not in compared
+    for words in (job, history, compared, stage.words("/ui/history"), stage.words("/", q="graph")):
+        assert not re.search("PyTorch|[Pp]lain export|unknown", words)

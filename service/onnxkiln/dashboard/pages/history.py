@@ -15,8 +15,10 @@ _MAX_POINTS = 40
 _MAX_LABELS = 4  # As many commits as fit side by side on a phone.
 _TOP, _BOTTOM = 12, 172
 # Samples and bounds decide which layers stay at a higher precision, and so the speed and the size.
-_SHAPING = {"precision", "provider", "logits", "workloads", "samples", "accuracy"}
-_SHAPING |= {"subfolder", "onnx_file"}
+_SHAPING = {
+    *("subfolder", "onnx_file", "precision", "provider", "logits"),
+    *("workloads", "samples", "accuracy"),
+}
 
 router = page_router()
 
@@ -24,13 +26,13 @@ router = page_router()
 @router.get("/ui/history")
 def show_history(request: Request, jobs: Jobs, model: str = "", like: str = "") -> Response:
     found = jobs.page(["succeeded"], None, _MAX_JOBS, model_id=model or None).jobs
-    measured = [job for job in found if job.summary and job.summary.speedup]
+    summarized = [job for job in found if job.summary]
     if not model:
         models: dict[str, list[Job]] = {}
-        for job in measured:
+        for job in summarized:
             models.setdefault(job.request.model_id, []).append(job)
         return render(request, "models.html", models=models)
-    groups = by_options(measured)
+    groups = by_options(summarized)
     liked = (group for group in groups if any(job.id == like for job in group))
     group = next(liked, groups[0] if groups else [])
     points = revisions(group)[-_MAX_POINTS:]
@@ -55,7 +57,8 @@ def by_options(jobs: Sequence[Job]) -> list[list[Job]]:
     for job in jobs:
         request = job.request
         options = request.model_dump_json(include=_SHAPING)
-        key = (options, request.passes.names(), job.summary and job.summary.task)
+        found = job.summary and (job.summary.task, job.summary.speedup is None)
+        key = (options, request.passes.names(), found)
         groups.setdefault(key, []).append(job)
     return list(groups.values())
 

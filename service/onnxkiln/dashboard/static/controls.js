@@ -99,7 +99,7 @@
       limitSize(texts, [texts.value.replaceAll("\n", "\r\n")], "ONNXKILN_MAX_REQUEST_BYTES");
       limitSize(picker, [...new FormData(submit).values()], "ONNXKILN_MAX_SAMPLES_BYTES");
     };
-    submit.addEventListener("invalid", () => (byId("options").open = true), true);
+    submit.addEventListener("invalid", ({ target }) => target.closest("#options")?.setAttribute("open", ""), true);
     let latest = 0;
     const showCommand = afterPause(async () => {
       const turn = ++latest;
