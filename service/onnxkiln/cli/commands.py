@@ -45,7 +45,7 @@ def optimize(
     verbose: flags.Verbose = False,
 ) -> None:
     """Optimize, check and benchmark a model: a checkpoint, which is exported first, or ONNX."""
-    from onnxkiln.cli.optimize import run_optimize
+    from onnxkiln.cli.local_runs import run_optimize
 
     run_optimize(model, fields, output, markdown, as_json=json, verbose=verbose)
 
@@ -134,7 +134,7 @@ def rewrite(
 
     skip-padding zeroes the outputs at padded positions, so it runs only when --passes names it.
     """
-    from onnxkiln.cli.rewrite import run_rewrite
+    from onnxkiln.cli.local_runs import run_rewrite
 
     fields = {
         "passes": flags.pass_selection(passes, skip_passes),

@@ -2,12 +2,13 @@
 
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import typer
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError, disk_full, is_disk_full
+from onnxkiln_workers.contract.gates import GateResult
 from onnxkiln_workers.reporting.captions import printable
 
 FAILED = 1
@@ -54,3 +55,8 @@ def _explain(error: Exception) -> KilnError:
         f"onnxkiln met an error that it did not expect ({type(error).__name__}: {error}). "
         "Please report it.",
     )
+
+
+def missed_gates(gates: Sequence[GateResult]) -> KilnError:
+    missed = (f"{gate.gate}: {gate.message}" for gate in gates if gate.verdict == "failed")
+    return KilnError(ErrorCode.GATE_FAILED, " ".join(["The artifact missed a gate.", *missed]))

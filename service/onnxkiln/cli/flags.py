@@ -15,72 +15,12 @@ from typer import Argument, BadParameter, Option
 Model = Annotated[
     str, Argument(metavar="MODEL", help="A Hub id, a Hub URL, a local folder or an .onnx file.")
 ]
-Subfolder = Annotated[
-    str | None, Option(metavar="DIR", help="Where in the repository or folder the model lies.")
-]
-OnnxFile = Annotated[
-    str | None, Option(metavar="PATH", help="The ONNX graph to take, where there are several.")
-]
-NoBenchmark = Annotated[bool, Option("--no-benchmark", help="Leave the timing out.")]
-Task = Annotated[
-    str | None, Option(metavar="T", help="Such as text-classification. Default: inferred.")
-]
-Revision = Annotated[str | None, Option(metavar="R", help="A branch, tag or commit.")]
-Precision = Annotated[
-    str,
-    Option(
-        metavar="P",
-        help="The type of the weights: fp32, fp16, int8, int4, or auto for the fastest of them "
-        "that passes the accuracy check.",
-    ),
-]
-Samples = Annotated[
-    str | None,
-    Option(
-        metavar="FILE",
-        help="For calibration and the accuracy check: text, JSON Lines, CSV or TSV; a folder "
-        "of images or audio; or an .npz of an ONNX graph's inputs. Default: a small built-in set.",
-    ),
-]
-Accuracy = Annotated[
-    list[str] | None,
-    Option(
-        metavar="METRIC=BOUND",
-        help="A bound of the accuracy check, such as mean_cosine=0.99. May be repeated.",
-    ),
-]
 Provider = Annotated[str, Option(metavar="cpu|cuda", help="Where the result will run.")]
-Logits = Annotated[
-    str,
-    Option(metavar="all|last", help="For text generation: every token's logits, or the last's."),
-]
 Passes = Annotated[
     list[str] | None,
     Option(metavar="A,B", help="Run only these passes, such as attention-fusion,expand-removal."),
 ]
 SkipPasses = Annotated[list[str] | None, Option(metavar="A,B", help="Run every pass but these.")]
-Workloads = Annotated[
-    list[str] | None,
-    Option(
-        "--workload",
-        metavar="JSON",
-        help='A shape to benchmark, such as \'{"name": "pair", "lengths": [128, 20]}\'. '
-        "May be repeated.",
-    ),
-]
-MinSpeedup = Annotated[
-    float | None, Option(metavar="X", help="Gate: the least speed-up over the unoptimized graph.")
-]
-MaxLatency = Annotated[
-    float | None, Option(metavar="MS", help="Gate: the highest median latency, in milliseconds.")
-]
-MaxSize = Annotated[int | None, Option(metavar="N", help="Gate: the artifact's largest size.")]
-MinFusedShare = Annotated[
-    float | None, Option(metavar="0..1", help="Gate: the least share of attention blocks fused.")
-]
-GateWorkload = Annotated[
-    str | None, Option(metavar="NAME", help="The workload that speed gates judge. Default: all.")
-]
 Markdown = Annotated[
     Path | None,
     Option(metavar="FILE", readable=False, help="Also write the result there as Markdown."),
@@ -90,24 +30,78 @@ Verbose = Annotated[bool, Option("--verbose", help="Also show what the libraries
 
 
 def request_fields(
-    task: Task = None,
-    revision: Revision = None,
-    subfolder: Subfolder = None,
-    onnx_file: OnnxFile = None,
-    precision: Precision = "fp32",
-    samples: Samples = None,
-    accuracy: Accuracy = None,
-    logits: Logits = "all",
+    task: Annotated[
+        str | None, Option(metavar="T", help="Such as text-classification. Default: inferred.")
+    ] = None,
+    revision: Annotated[str | None, Option(metavar="R", help="A branch, tag or commit.")] = None,
+    subfolder: Annotated[
+        str | None, Option(metavar="DIR", help="Where in the repository or folder the model lies.")
+    ] = None,
+    onnx_file: Annotated[
+        str | None, Option(metavar="PATH", help="The ONNX graph to take, where there are several.")
+    ] = None,
+    precision: Annotated[
+        str,
+        Option(
+            metavar="P",
+            help="The type of the weights: fp32, fp16, int8, int4, or auto for the fastest of "
+            "them that passes the accuracy check.",
+        ),
+    ] = "fp32",
+    samples: Annotated[
+        str | None,
+        Option(
+            metavar="FILE",
+            help="For calibration and the accuracy check: text, JSON Lines, CSV or TSV; a "
+            "folder of images or audio; or an .npz of an ONNX graph's inputs. "
+            "Default: a small built-in set.",
+        ),
+    ] = None,
+    accuracy: Annotated[
+        list[str] | None,
+        Option(
+            metavar="METRIC=BOUND",
+            help="A bound of the accuracy check, such as mean_cosine=0.99. May be repeated.",
+        ),
+    ] = None,
+    logits: Annotated[
+        str,
+        Option(
+            metavar="all|last", help="For text generation: every token's logits, or the last's."
+        ),
+    ] = "all",
     provider: Provider = "cpu",
     passes: Passes = None,
     skip_passes: SkipPasses = None,
-    workload: Workloads = None,
-    no_benchmark: NoBenchmark = False,
-    min_speedup: MinSpeedup = None,
-    max_latency_ms: MaxLatency = None,
-    max_size_bytes: MaxSize = None,
-    min_fused_share: MinFusedShare = None,
-    gate_workload: GateWorkload = None,
+    workload: Annotated[
+        list[str] | None,
+        Option(
+            "--workload",
+            metavar="JSON",
+            help='A shape to benchmark, such as \'{"name": "pair", "lengths": [128, 20]}\'. '
+            "May be repeated.",
+        ),
+    ] = None,
+    no_benchmark: Annotated[bool, Option("--no-benchmark", help="Leave the timing out.")] = False,
+    min_speedup: Annotated[
+        float | None,
+        Option(metavar="X", help="Gate: the least speed-up over the unoptimized graph."),
+    ] = None,
+    max_latency_ms: Annotated[
+        float | None,
+        Option(metavar="MS", help="Gate: the highest median latency, in milliseconds."),
+    ] = None,
+    max_size_bytes: Annotated[
+        int | None, Option(metavar="N", help="Gate: the artifact's largest size.")
+    ] = None,
+    min_fused_share: Annotated[
+        float | None,
+        Option(metavar="0..1", help="Gate: the least share of attention blocks fused."),
+    ] = None,
+    gate_workload: Annotated[
+        str | None,
+        Option(metavar="NAME", help="The workload that speed gates judge. Default: all."),
+    ] = None,
 ) -> dict[str, Any]:
     """The flags that `optimize` and `submit` share. `samples` is still a path, as it was typed."""
     return {

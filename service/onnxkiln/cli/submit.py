@@ -13,7 +13,8 @@ import typer
 from pydantic import ValidationError
 
 from onnxkiln.cli.client import Client, RemoteJob, connect, tolerant
-from onnxkiln.cli.failures import checking_usage
+from onnxkiln.cli.failures import checking_usage, missed_gates
+from onnxkiln.cli.markdown_file import check_destination, write_markdown
 from onnxkiln.cli.output_folder import (
     beside_link,
     check_output,
@@ -23,7 +24,6 @@ from onnxkiln.cli.output_folder import (
     staging_folder,
 )
 from onnxkiln.cli.progress import showing_progress
-from onnxkiln.cli.results import check_destination, missed_gates, write_markdown
 from onnxkiln.cli.unpacking import unpack
 from onnxkiln.cli.uploads import model_files, upload_or_id
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError

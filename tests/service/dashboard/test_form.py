@@ -1,6 +1,6 @@
 import pytest
-from onnxkiln.dashboard.signature import BLANK, fill_form, read_form
 
+from onnxkiln.dashboard.form import BLANK, fill_form, read_form
 from onnxkiln_workers.contract.request import OptimizeRequest
 
 MODEL = {**BLANK, "model_id": "test/model"}
@@ -16,6 +16,9 @@ def test_every_field_of_a_request_survives_the_form():
     fields = {
         "model_id": "test/model",
         "revision": "v2",
+        "subfolder": "small",
+        "onnx_file": "onnx/model_fp16.onnx",
+        "benchmark": True,
         "task": "text-generation",
         "precision": "auto",
         "provider": "cuda",
@@ -41,6 +44,8 @@ def test_every_field_of_a_request_survives_the_form():
     assert set(fields) == set(OptimizeRequest.model_fields), "the form lacks a new field"
     request = OptimizeRequest(**fields)
     assert read_form(fill_form(request)).request == request
+    untimed = OptimizeRequest(model_id="test/model", benchmark=False)
+    assert read_form(fill_form(untimed)).request == untimed
 
 
 @pytest.mark.parametrize(
@@ -48,6 +53,8 @@ def test_every_field_of_a_request_survives_the_form():
     [
         ("model_id", "not a model", "model_id"),
         ("revision", "two words", "revision"),
+        ("subfolder", "../up", "subfolder"),
+        ("onnx_file", "notes.txt", "onnx_file"),
         ("task", "juggling", "task"),
         ("provider", "tpu", "provider"),
         ("precision", "int2", "precision"),

@@ -2,20 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, get_args
+from typing import Annotated, Any, get_args
 
-from fastapi import Request, Response
+from fastapi import Depends, Request, Response
 
 from onnxkiln.api.state import Deployed
-from onnxkiln.dashboard import attachments, form
+from onnxkiln.api.uploads import read_multipart
+from onnxkiln.dashboard import form
 from onnxkiln.dashboard.commands import submit_command
 from onnxkiln.dashboard.rendering import go_to, page_router, render
 from onnxkiln_workers.contract.accuracy import DISTANCES, METRICS, RequestedPrecision
-from onnxkiln_workers.contract.errors import KilnError
+from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.graphs import PASS_NAMES
+from onnxkiln_workers.contract.job import Upload
 from onnxkiln_workers.contract.task_names import TASKS
 from onnxkiln_workers.jobs.deployment import Deployment
 from onnxkiln_workers.jobs.queue.heartbeats import living_workers
+from onnxkiln_workers.jobs.submit.job_store import JobStore
 
 PAGE_SIZE = 25
 EXAMPLES = {
@@ -34,7 +37,17 @@ FILTERS: dict[str, tuple[str, Any, Any]] = {
     "cancelled": ("Cancelled", ("cancelled",), None),
 }
 
+_Sent = tuple[form.Values, list[tuple[str, bytes]]]
+
 router = page_router()
+
+
+async def _posted(request: Request) -> _Sent:
+    if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        return await form.posted(request), []
+    fields, files = await read_multipart(request)
+    # A file field in which nothing was chosen is sent as a file without a name.
+    return form.filled(fields), [(name, data) for name, data in files if name or data]
 
 
 @router.get("/")
@@ -46,8 +59,16 @@ def show_home(request: Request, deployment: Deployed, edit: str = "", model: str
 
 
 @router.post("/")
-def submit(request: Request, deployment: Deployed, sent: attachments.Posted) -> Response:
-    values, refusal = attachments.store(sent, deployment.jobs)
+def submit(
+    request: Request, deployment: Deployed, sent: Annotated[_Sent, Depends(_posted)]
+) -> Response:
+    """A browser never fills a file field again. So files are stored even if the rest of the form
+    is wrong, and the form that comes back names their upload."""
+    (values, files), refusal = sent, None
+    try:
+        values = {**values, "upload": deployment.jobs.uploads.add(files).id} if files else values
+    except KilnError as error:
+        refusal = error.message
     submission = form.read_form(values)
     if refusal:
         submission = replace(submission, mistakes=submission.mistakes | {"files": refusal})
@@ -70,6 +91,16 @@ def _command(request: Request, submission: form.Submission, files: Sequence[str]
     return submit_command(request, {"model_id": "ORG/MODEL", **submission.body}, files)
 
 
+def _kept_upload(values: form.Values, jobs: JobStore) -> tuple[Upload | None, str | None]:
+    """The upload that the form names, or why it cannot be used."""
+    try:
+        return jobs.uploads.get(values["upload"]) if "upload" in values else None, None
+    except KilnError as error:
+        if error.code != ErrorCode.SAMPLES_NOT_FOUND:
+            raise
+        return None, "The earlier samples are no longer stored. Upload them again."
+
+
 def _page(
     request: Request, deployment: Deployment, values: form.Values, submission: form.Submission
 ) -> Response:
@@ -78,7 +109,7 @@ def _page(
     shown = query.get("show", "") if query.get("show") in FILTERS else ""
     _, statuses, verdict = FILTERS[shown]
     page = deployment.jobs.page(statuses, cursor, PAGE_SIZE, search=search, verdict=verdict)
-    upload, gone = attachments.kept(values, deployment.jobs)
+    upload, gone = _kept_upload(values, deployment.jobs)
     mistakes = {"files": gone, **submission.mistakes} if gone else submission.mistakes
     return render(
         request,
