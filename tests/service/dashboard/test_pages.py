@@ -4,8 +4,8 @@ import re
 
 import psutil
 import pytest
-from onnxkiln.dashboard.signature import BLANK
 
+from onnxkiln.dashboard.form import BLANK
 from onnxkiln.dashboard.pages.home import PAGE_SIZE
 from onnxkiln_workers.contract.progress import Download, StageFinished, StageStarted
 from tests.service.dashboard.staged import a_report, of_a_graph

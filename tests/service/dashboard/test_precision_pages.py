@@ -5,8 +5,8 @@ import re
 import subprocess
 
 import pytest
-from onnxkiln.dashboard.signature import BLANK
 
+from onnxkiln.dashboard.form import BLANK
 from tests.lowered import check, lowered, missed, result
 from tests.service.dashboard.staged import a_report
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import transformers
 
+from onnxkiln_workers.contract.companions import OTHERS, SETTINGS, VOCABULARIES
 from onnxkiln_workers.contract.errors import KilnError, first_line
 from onnxkiln_workers.exporters.checkpoint.architectures import check_preprocessor_class
 from onnxkiln_workers.exporters.checkpoint.repository import Repository, invalid_file, write_json
@@ -14,19 +15,6 @@ from onnxkiln_workers.exporters.checkpoint.transformers5.preprocessors import (
     translate_preprocessors,
 )
 
-_VOCABULARIES = (
-    *("tokenizer.json", "*vocab*.json", "vocab*.txt", "merges.txt", "dict.txt", "bpe.codes"),
-    *("*.model", "*.spm", "*.tokenizer"),
-)
-_SETTINGS = (
-    *("generation_config.json", "tokenizer_config.json", "special_tokens_map.json"),
-    *("preprocessor_config.json", "processor_config.json"),
-    *("sentence_*_config.json", "config_sentence_transformers.json"),
-)
-_OTHERS = (
-    *("added_tokens.json", "normalizer.json", "emoji.json", "chat_template.*"),
-    *("additional_chat_templates/*.jinja", "licen[cs]e*", "notice", "notice.*"),
-)
 # Settings whose value a tokenizer or processor would open. The paths belong to another machine.
 _PATHS = (
     *("*_file", "*_files", "*_file_*", "*_path", "*_dir", "*_spm", "*_ckpt"),
@@ -37,11 +25,11 @@ _NESTED = ("*_kwargs", "*_processor", "feature_extractor")
 
 def stage_companions(repository: Repository, folder: Path) -> None:
     for file in sorted(repository.files):
-        if _matches(file, _SETTINGS):
+        if _matches(file, SETTINGS):
             kept = _without_paths(repository.read_json(file))
             check_preprocessor_class(repository.name, kept)
             write_json(folder / file, kept)
-        elif _matches(file, _VOCABULARIES + _OTHERS):
+        elif _matches(file, VOCABULARIES + OTHERS):
             (folder / file).parent.mkdir(exist_ok=True)
             shutil.copyfile(repository.fetch(file), folder / file)
 
@@ -70,7 +58,7 @@ def load_preprocessors(name: str, folder: Path) -> tuple[Any, Any, list[str]]:
 
 
 def _tokenizer(folder: Path) -> tuple[Any, list[str]]:
-    has_vocabulary = any(_matches(path.name, _VOCABULARIES) for path in folder.iterdir())
+    has_vocabulary = any(_matches(path.name, VOCABULARIES) for path in folder.iterdir())
     if not has_vocabulary and not (folder / "tokenizer_config.json").exists():
         return None, []
     try:
