@@ -14,7 +14,7 @@ from pathlib import Path
 
 from onnxkiln.cli.failures import WrongUsage
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
-from onnxkiln_workers.contract.model_id import model_name
+from onnxkiln_workers.contract.model_id import model_name, upload_hash, upload_name
 from onnxkiln_workers.jobs.storage.scratch import claimed_folder, sweep
 
 _REPORT = "report.json"
@@ -129,7 +129,10 @@ def _earlier_artifact(output: Path, model_id: str | None) -> dict[Path, str | No
     """The files that the folder's report lists, with their hashes."""
     try:
         report = json.loads((output / _REPORT).read_bytes())
-        if model_id and report["source"]["model_id"] != model_name(model_id):
+        name = report["source"]["model_id"]
+        if model_id and model_name(model_id) != (
+            upload_name(name) if upload_hash(model_id) else name
+        ):
             return {}
         listed = {output / file["path"]: file["sha256"] for file in report["files"]}
     except (OSError, ValueError, KeyError, TypeError):

@@ -15,7 +15,7 @@ from pathlib import Path
 from onnxkiln.cli.output_folder import real_path
 from onnxkiln_workers.contract import companions
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
-from onnxkiln_workers.contract.model_id import is_graph, is_local
+from onnxkiln_workers.contract.model_id import is_graph, is_local, upload_name
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.reporting.captions import size
 from onnxkiln_workers.samples.folders import files_in, is_clutter, reading
@@ -79,7 +79,7 @@ def model_files(request: OptimizeRequest) -> dict[str, Path]:
     except OSError as error:
         raise _cannot_send(error.filename, f"it cannot be read ({error.strerror})") from None
     # The service names the model after the folder that holds all of its files.
-    top = re.sub(r"[^\w.+-]+", "-", root.name).strip(".") or "model"
+    top = upload_name(root.name)
     return {f"{top}/{_encodable(name)}": file for name, file in sorted(files.items())}
 
 

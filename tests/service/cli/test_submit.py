@@ -114,18 +114,18 @@ def test_a_folder_of_samples_reaches_the_pipeline_and_its_id_reuses_the_run(subm
 def test_an_onnx_file_is_uploaded_with_its_data_and_its_artifact_may_be_replaced(
     service, submit, tmp_path
 ):
-    (tmp_path / "mine.onnx").write_bytes(weights_in("data/weights"))
+    (tmp_path / "my own.onnx").write_bytes(weights_in("data/weights"))
     (tmp_path / "data").mkdir()
     (tmp_path / "data/weights").write_bytes(bytes(3 << 20))
     traced = (sys.executable, "-X", "importtime", "-m", "onnxkiln.cli")
-    result = submit("mine.onnx", "--no-benchmark", "-o", "out", "--json", command=traced)
+    result = submit("my own.onnx", "--no-benchmark", "-o", "out", "--json", command=traced)
     request = json.loads(result.stdout)["request"]
-    assert re.fullmatch(r"upload:\w{64}/mine.onnx", request["model_id"])
+    assert re.fullmatch(r"upload:\w{64}/my-own.onnx", request["model_id"])
     assert (request["benchmark"], names(tmp_path / "out")) == (False, ARTIFACT)
     assert not set(re.findall(r"\|\s+(\w+)$", result.stderr, re.MULTILINE)) & {"onnx", "numpy"}
     stored = service.http.get(f"/models/{request['model_id']}").json()
     assert stored["count"] == 2 and stored["size_bytes"] > 3 << 20
-    assert submit("mine.onnx", "-o", "out").returncode == 0
+    assert submit("my own.onnx", "-o", "out").returncode == 0
     (tmp_path / "other.onnx").write_bytes(b"another graph")
     assert_refused(submit("other.onnx", "-o", "out"), 2, "output_not_empty")
 

@@ -18,6 +18,7 @@ from scripted_figures import attention, benchmark
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.graphs import EXACT_PASSES
 from onnxkiln_workers.contract.measurements import Parity, ParityCase
+from onnxkiln_workers.contract.model_id import model_name
 from onnxkiln_workers.contract.progress import STAGES, Log, StageFinished, StageStarted, Step
 from onnxkiln_workers.contract.report import (
     CheckFailed,
@@ -58,7 +59,9 @@ def run_pipeline(request, output, scratch, emit, samples=None):
     emit(StageStarted(stage="verify"))
     report = Report(
         created_at=datetime.now(UTC),
-        source=Source(model_id=request.model_id, commit=None, task="fill-mask", model_type="bert"),
+        source=Source(
+            model_id=model_name(request.model_id), commit=None, task="fill-mask", model_type="bert"
+        ),
         precision="fp32",
         versions={},
         machine=Machine(cpu="any", cores=1, memory_bytes=1, platform="any"),

@@ -46,6 +46,11 @@ def model_name(model_id: str) -> str:
     return PurePosixPath(model_id).name if named else model_id
 
 
+def upload_name(name: str) -> str:
+    """A file's or a folder's name, as the end of an upload's id."""
+    return re.sub(r"[^\w.+-]+", "-", name).lstrip(".") or "model"
+
+
 def is_graph(path: str) -> bool:
     return path.lower().endswith(".onnx")
 

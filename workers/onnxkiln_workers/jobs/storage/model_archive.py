@@ -5,7 +5,6 @@ No graph is parsed here. The pipeline reads it, and confines its external data t
 
 import hashlib
 import json
-import re
 import stat
 import zipfile
 import zlib
@@ -18,7 +17,7 @@ from typing import IO, Any
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.job import ModelUpload
-from onnxkiln_workers.contract.model_id import UPLOAD_PREFIX, is_graph, model_name
+from onnxkiln_workers.contract.model_id import UPLOAD_PREFIX, is_graph, model_name, upload_name
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.contract.settings import Settings
 from onnxkiln_workers.jobs.storage.backends import CHUNK_BYTES, Checkpoint, copy_file
@@ -133,7 +132,7 @@ def _checked(sent: Sequence[_Member], settings: Settings) -> tuple[str, dict[str
         name = PurePosixPath(graph).name
     else:
         name = top if shared else PurePosixPath(min(filter(is_graph, members))).stem
-    return re.sub(r"[^\w.+-]+", "-", name).lstrip(".") or "model", members
+    return upload_name(name), members
 
 
 def _relative(name: str) -> str:
