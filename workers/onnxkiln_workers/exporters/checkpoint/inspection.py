@@ -10,18 +10,13 @@ from onnxkiln_workers.exporters.checkpoint.architectures import (
     FEATURES,
     check_architecture,
     check_preprocessor_class,
+    needs_remote_code,
 )
 from onnxkiln_workers.exporters.checkpoint.repository import (
     Repository,
     corrupt,
     invalid_file,
     stays_inside,
-)
-from onnxkiln_workers.exporters.checkpoint.sentence_modules import (
-    Module,
-    check_modules,
-    embeds_sentences,
-    read_modules,
 )
 from onnxkiln_workers.exporters.checkpoint.task_choice import choose_task
 from onnxkiln_workers.exporters.checkpoint.transformers5.config import translate_config
@@ -40,7 +35,19 @@ _INSTEAD = {
     ".h5": "It has TensorFlow weights: load them with from_tf=True and save the model again.",
     ".msgpack": "It has Flax weights: load them with from_flax=True and save the model again.",
 }
+_AFTER_POOLING = {"Dense", "Dropout", "LayerNorm", "Normalize"}
 _PREPROCESSORS = {"tokenizer_config.json", "preprocessor_config.json", "processor_config.json"}
+
+
+@dataclass(frozen=True)
+class Module:
+    name: str
+    type: str
+    path: str
+
+    @property
+    def kind(self) -> str:
+        return self.type.rpartition(".")[2]
 
 
 @dataclass(frozen=True)
@@ -71,7 +78,7 @@ class Inspection:
 
 
 def inspect_checkpoint(whole: Repository, request: OptimizeRequest) -> Inspection:
-    modules = read_modules(whole)
+    modules = _read_modules(whole)
     repository = _encoder_folder(whole, modules)
     name, settings = repository.name, _read_config(repository)
     check_architecture(name, settings)
@@ -79,10 +86,11 @@ def inspect_checkpoint(whole: Repository, request: OptimizeRequest) -> Inspectio
         settings = translate_config(settings)
     except (AttributeError, KeyError, TypeError) as error:  # a setting of the wrong type
         raise invalid_file(name, "config.json", f"is not valid ({first_line(error)})") from error
-    task = choose_task(repository, settings, request.task, embeds_sentences(modules))
+    embeds = any(module.kind == "Pooling" for module in modules)
+    task = choose_task(repository, settings, request.task, embeds)
     check_logits(request.logits, task)
-    if has_head := embeds_sentences(modules) and task == FEATURES:
-        check_modules(whole, modules)
+    if has_head := embeds and task == FEATURES:
+        _check_modules(whole, modules)
 
     weights = choose_weights(repository)
     variant = _VARIANT.search(weights.file)
@@ -95,7 +103,7 @@ def inspect_checkpoint(whole: Repository, request: OptimizeRequest) -> Inspectio
 
 
 def has_weights(whole: Repository) -> bool:
-    return _weights_file(_encoder_folder(whole, read_modules(whole))) is not None
+    return _weights_file(_encoder_folder(whole, _read_modules(whole))) is not None
 
 
 def choose_weights(repository: Repository) -> Weights:
@@ -108,6 +116,38 @@ def choose_weights(repository: Repository) -> Weights:
         ErrorCode.NO_WEIGHTS,
         f"{repository.place} has no model.safetensors or pytorch_model.bin, whole or in shards. "
         + next(hints, "Name a model saved with save_pretrained, or an ONNX graph."),
+    )
+
+
+def _read_modules(repository: Repository) -> list[Module]:
+    """A sentence-transformers model's; empty for any other."""
+    if "modules.json" not in repository.files:
+        return []
+    modules = []
+    for index, entry in enumerate(repository.read_json("modules.json", list)):
+        if not isinstance(entry, dict) or "type" not in entry:
+            raise invalid_file(repository.name, "modules.json", "lists a module with no type")
+        if not stays_inside(path := str(entry.get("path") or "")):
+            raise invalid_file(
+                repository.name, "modules.json", f"names {path!r}, outside its folder"
+            )
+        modules.append(Module(str(entry.get("name", index)), str(entry["type"]), path))
+    return modules
+
+
+def _check_modules(repository: Repository, modules: list[Module]) -> None:
+    for index, module in enumerate(modules):
+        if not module.type.startswith("sentence_transformers."):
+            raise needs_remote_code(repository.name, module.type)
+        if module.kind not in ({"Transformer"}, {"Pooling"}, _AFTER_POOLING)[min(index, 2)]:
+            raise unsupported_module(repository, f"the module {module.kind} at position {index}")
+
+
+def unsupported_module(repository: Repository, what: str) -> KilnError:
+    return KilnError(
+        ErrorCode.UNSUPPORTED_ARCHITECTURE,
+        f"{repository.name} is a sentence-transformers model with {what}, which cannot be "
+        "exported. To export its encoder alone, name a copy of its folder without modules.json.",
     )
 
 

@@ -10,9 +10,12 @@ from torch import Tensor
 
 from onnxkiln_workers.contract.errors import first_line
 from onnxkiln_workers.exporters.checkpoint.architectures import needs_remote_code
-from onnxkiln_workers.exporters.checkpoint.inspection import choose_weights
+from onnxkiln_workers.exporters.checkpoint.inspection import (
+    Module,
+    choose_weights,
+    unsupported_module,
+)
 from onnxkiln_workers.exporters.checkpoint.repository import Repository, invalid_file, write_json
-from onnxkiln_workers.exporters.checkpoint.sentence_modules import Module, unsupported_module
 from onnxkiln_workers.exporters.checkpoint.weights import read_weights
 
 # Older configs have a flag for each pooling; their outputs are joined in this order.

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
+from onnxkiln_workers.contract.model_id import is_graph
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.exporters.checkpoint.repository import Repository, stays_inside
 from onnxkiln_workers.exporters.onnx_source.onnx_file import data_locations
@@ -54,7 +55,7 @@ class Selection:
 
 
 def graphs_in(repository: Repository) -> list[str]:
-    return sorted(file for file in repository.files if file.lower().endswith(".onnx"))
+    return sorted(filter(is_graph, repository.files))
 
 
 def select_graphs(repository: Repository, request: OptimizeRequest) -> Selection:

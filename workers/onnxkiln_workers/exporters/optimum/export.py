@@ -9,7 +9,6 @@ from typing import Any
 
 import onnx_ir as ir
 import torch
-from optimum.exporters.onnx.utils import _get_submodels_and_onnx_configs
 from optimum.utils import DEFAULT_DUMMY_SHAPES
 from transformers import PreTrainedModel
 
@@ -18,7 +17,7 @@ from onnxkiln_workers.exporters.checkpoint.architectures import exported_task
 from onnxkiln_workers.exporters.checkpoint.loading import encoder_alone_config, quiet, save_configs
 from onnxkiln_workers.exporters.inputs.signature import signature_of
 from onnxkiln_workers.exporters.optimum.merging import merge_decoders, share_tied_weights
-from onnxkiln_workers.exporters.optimum.torch_model import TorchModel
+from onnxkiln_workers.exporters.optimum.torch_model import TorchModel, split_for_export
 from onnxkiln_workers.exporters.optimum.tracing import (
     add_sentence_embedding,
     trace_at_the_configured_image_size,
@@ -73,16 +72,8 @@ def _trace(
     sentence_head: torch.nn.Module | None,
     preprocessors: list[Any] | None,
 ) -> list[str]:
-    config, parts = _get_submodels_and_onnx_configs(
-        model=model,
-        task=exported_task(model.config.model_type, task),
-        monolith=False,
-        custom_onnx_configs={},
-        custom_architecture=False,
-        _variant="default",
-        library_name="transformers",
-        preprocessors=preprocessors,
-    )
+    asked = exported_task(model.config.model_type, task)
+    config, parts = split_for_export(model, asked, preprocessors)
     for part, part_config in parts.values():
         if getattr(part_config, "use_past_in_inputs", False):
             trace_on_a_real_cache(part, part_config)

@@ -66,7 +66,7 @@ def export(checkpoint: Checkpoint, source: TorchModel, bundle: Bundle) -> None:
         source.model,
         source.task,
         bundle.plain,
-        sentence_head=checkpoint.sentence_head,
+        sentence_head=source.sentence_head,
         preprocessors=source.preprocessors,
     )
     bundle.files.mkdir()

@@ -1,5 +1,6 @@
 """From a repository to a checked folder that transformers 4 reads rightly."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,10 +23,8 @@ from onnxkiln_workers.exporters.checkpoint.loading import (
     quiet,
 )
 from onnxkiln_workers.exporters.checkpoint.preprocessors import load_preprocessors, stage_companions
-from onnxkiln_workers.exporters.checkpoint.repository import (
-    Repository,
-)
-from onnxkiln_workers.exporters.checkpoint.sentence_head import SentenceHead, stage_sentence_head
+from onnxkiln_workers.exporters.checkpoint.repository import Repository
+from onnxkiln_workers.exporters.checkpoint.sentence_head import stage_sentence_head
 from onnxkiln_workers.exporters.checkpoint.transformers5.config import (
     saved_by_version_5,
     settle_output_head,
@@ -42,34 +41,10 @@ class Checkpoint:
     folder: Path
     # The files in `folder` that go into the artifact as they are.
     companions: list[Path]
-    config: PretrainedConfig
     tokenizer: Any
     processor: Any
-    sentence_head: SentenceHead | None
-    head_from_embeddings: bool
-    eager: bool
     notes: list[str]
-
-    @quiet()
-    def load(self) -> TorchModel:
-        doing("loading the model")
-        model = load_model(
-            self.source.model_id,
-            self.folder,
-            self.config,
-            self.source.task,
-            embeds_sentences=self.sentence_head is not None,
-            head_from_embeddings=self.head_from_embeddings,
-            eager=self.eager,
-        )
-        return TorchModel(
-            model,
-            self.source.task,
-            self.tokenizer,
-            self.processor,
-            self.sentence_head,
-            onnx_config=encoder_alone_config(model),
-        )
+    load: Callable[[], TorchModel]
 
 
 @quiet()
@@ -113,18 +88,22 @@ def resolve(request: OptimizeRequest, repository: Repository, folder: Path) -> C
         model_type=config.model_type,
         license=_license(whole) or _license(top),
     )
-    return Checkpoint(
-        source,
-        folder,
-        companions,
-        config,
-        tokenizer,
-        processor,
-        head,
-        head_from_embeddings,
-        eager,
-        notes,
-    )
+
+    @quiet()
+    def load() -> TorchModel:
+        doing("loading the model")
+        model = load_model(
+            name,
+            folder,
+            config,
+            task,
+            embeds_sentences=head is not None,
+            head_from_embeddings=head_from_embeddings,
+            eager=eager,
+        )
+        return TorchModel(model, task, tokenizer, processor, head, encoder_alone_config(model))
+
+    return Checkpoint(source, folder, companions, tokenizer, processor, notes, load)
 
 
 def _ensure_pad_token(config: PretrainedConfig, task: str, tokenizer: Any) -> list[str]:

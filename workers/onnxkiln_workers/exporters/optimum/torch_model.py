@@ -89,16 +89,7 @@ class TorchModel:
 
     def parts(self) -> dict[str, tuple[Any, Any]]:
         """For each file of the export, the module that it is traced from, and its description."""
-        _, parts = _get_submodels_and_onnx_configs(
-            model=self.model,
-            task=self.task,
-            monolith=False,
-            custom_onnx_configs={},
-            custom_architecture=False,
-            _variant="default",
-            library_name="transformers",
-            preprocessors=self.preprocessors,
-        )
+        _, parts = split_for_export(self.model, self.task, self.preprocessors)
         return {f"{name}.onnx": part for name, part in parts.items()}
 
     def dummy_cases(self, name: str, batch: int) -> list[Case]:
@@ -132,6 +123,20 @@ class TorchModel:
             inputs = onnx_config.generate_dummy_inputs(framework="pt", **shapes)
         inputs = onnx_config.rename_ambiguous_inputs(inputs)
         return {name: value.numpy() for name, value in inputs.items() if torch.is_tensor(value)}
+
+
+def split_for_export(model: PreTrainedModel, task: str, preprocessors: list[Any] | None) -> Any:
+    """Optimum's description of the whole model, and its parts by name."""
+    return _get_submodels_and_onnx_configs(
+        model,
+        task,
+        monolith=False,
+        custom_onnx_configs={},
+        custom_architecture=False,
+        _variant="default",
+        library_name="transformers",
+        preprocessors=preprocessors,
+    )
 
 
 def as_torch(inputs: Tensors) -> dict[str, torch.Tensor]:
