@@ -15,7 +15,7 @@ from enum import Enum
 from functools import cache, reduce
 from pathlib import Path
 from types import UnionType
-from typing import Any, Literal, NoReturn, TypeVar, Union, get_args, get_origin
+from typing import Any, Literal, NoReturn, TypeVar, Union, cast, get_args, get_origin
 
 import httpx
 import tenacity
@@ -56,7 +56,7 @@ def tolerant(kind: Any) -> Any:
         return origin[tuple(map(tolerant, arguments))]
     if isinstance(kind, type) and issubclass(kind, BaseModel):
         fields: dict[str, Any] = {
-            name: (tolerant(field.annotation), copy(field))
+            name: (tolerant(cast(Any, field.annotation)), copy(field))
             for name, field in kind.model_fields.items()
         }
         options = {"extra": "ignore"}

@@ -46,7 +46,7 @@ def showing_progress() -> Iterator[Emit]:
                         downloads.add(file)
                         say(f"  fetching {file}" + (f" ({size(total)})" if total else ""))
                 case Log(step=Step(), message=message) if console.is_terminal:
-                    spinner.update(Text(printable(running + message.removeprefix(running))))
+                    spinner.update(Text(printable(running + message)))
                 case Log(level="warning", message=message):
                     say(f"  warning: {message}", "yellow")
                 case Log(message=message):

@@ -27,7 +27,7 @@ from onnxkiln.cli.progress import showing_progress
 from onnxkiln.cli.unpacking import unpack
 from onnxkiln.cli.uploads import model_files, upload_or_id
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
-from onnxkiln_workers.contract.model_id import is_graph
+from onnxkiln_workers.contract.model_id import is_graph, is_local
 from onnxkiln_workers.contract.progress import Log
 from onnxkiln_workers.contract.report import Report
 from onnxkiln_workers.contract.request import OptimizeRequest
@@ -74,6 +74,9 @@ def run_submit(
         staging = output and stack.enter_context(staging_folder(output))
         emit = stack.enter_context(showing_progress())
         client = stack.enter_context(connect(url, key, reconnect_seconds, emit))
+        if not is_local(request.model_id) and os.path.isdir(model) and real_path(model) != output:  # noqa: PTH112
+            hint = f"{model} is taken as a Hub id. For the folder here, write ./{model}."
+            emit(Log(level="warning", message=hint))
         try:
             if files:
                 request = request.model_copy(update={"model_id": client.upload_model(files)})

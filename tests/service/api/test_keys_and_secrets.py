@@ -26,7 +26,7 @@ SECRETS = {
     "HF_TOKEN": "hf_averysecrettoken",
 }
 # What the sign-in page needs, and the health checks.
-OPEN = {"/healthz", "/readyz", "/ui/sign-in", "/ui/sign-out", "/ui/static"}
+OPEN = {"/healthz", "/readyz", "/ui/sign-in", "/ui/sign-out", "/ui/static", "/ui/static/swagger"}
 
 
 @pytest.fixture(scope="module")

@@ -2,9 +2,11 @@
 
 import json
 
+import numpy as np
 import onnx
 import pytest
 
+from onnxkiln_workers.samples import id_of, read_samples
 from tests.service.processes import SCRIPTED, assert_refused, onnxkiln
 
 
@@ -37,6 +39,12 @@ def test_the_flags_reach_the_pipeline_and_external_data_lands_beside_the_graph(r
     }
     assert set(contents(tmp_path / "new")) == {"out.onnx", "out.onnx_data"}
     assert rewrite("in.onnx", "-o", "new/out.onnx").returncode == 0
+
+
+def test_samples_reach_the_pipeline(rewrite, tmp_path):
+    np.savez(tmp_path / "inputs.npz", x=np.ones((2, 3), "float32"))
+    result = rewrite("in.onnx", "-o", "out.onnx", "--samples", "inputs.npz")
+    assert f"samples {id_of(read_samples(tmp_path / 'inputs.npz').packed())}" in result.stderr
 
 
 @pytest.mark.parametrize(

@@ -130,6 +130,16 @@ def test_an_onnx_file_is_uploaded_with_its_data_and_its_artifact_may_be_replaced
     assert_refused(submit("other.onnx", "-o", "out"), 2, "output_not_empty")
 
 
+def test_a_folder_of_graphs_is_uploaded_only_when_it_is_written_as_a_path(submit, tmp_path):
+    (tmp_path / "works").mkdir()
+    for name in ("model.onnx", "config.json"):
+        (tmp_path / "works" / name).write_text("{}")
+    by_name, by_path = (submit(model, "--json") for model in ("works", "./works"))
+    assert json.loads(by_name.stdout)["request"]["model_id"] == "works"
+    assert "write ./works" in by_name.stderr and "warning" not in by_path.stderr
+    assert re.fullmatch(r"upload:\w{64}/works", json.loads(by_path.stdout)["request"]["model_id"])
+
+
 def test_an_impossible_speedup_exits_1_with_the_artifact_and_the_reason(submit, tmp_path):
     summary = tmp_path / "summary"
     summary.write_text("What the step wrote before.\n")

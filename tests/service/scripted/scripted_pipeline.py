@@ -101,6 +101,8 @@ def rewrite_file(order, emit):
     options = order.model_dump(include={"provider", "num_heads", "hidden_size"})
     options["passes"] = order.passes.names(default=EXACT_PASSES)
     target.write_bytes(source.read_bytes().replace(b"one.onnx_data", b"out.onnx_data"))
+    if order.samples:
+        emit(Log(message=f"samples {hashlib.sha256(order.samples.read_bytes()).hexdigest()}"))
     misbehave(source.stem, emit)
     target.with_name(f"{target.name}_data").write_text("new weights")
     return RewriteReport(
