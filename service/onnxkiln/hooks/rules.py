@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
-from onnxkiln.hooks.push import Ignored, Push, Update
+from onnxkiln.hooks.senders import Ignored, Push, Update
 from onnxkiln_workers.contract.job import Trigger
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.contract.settings import Settings

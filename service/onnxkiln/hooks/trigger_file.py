@@ -9,8 +9,8 @@ from typing import Any
 import yaml
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from onnxkiln.hooks.push import Update
 from onnxkiln.hooks.rules import PLACEHOLDERS, Rule
+from onnxkiln.hooks.senders import Update
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.contract.settings import Settings

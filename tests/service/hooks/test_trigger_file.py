@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from onnxkiln.hooks.push import Ignored, Push, Update
 from onnxkiln.hooks.rules import submissions_for
+from onnxkiln.hooks.senders import Ignored, Push, Update
 from onnxkiln.hooks.trigger_file import load_rules
 from onnxkiln_workers.contract.errors import KilnError
 from onnxkiln_workers.contract.settings import Settings

@@ -45,6 +45,7 @@ def run_pipeline(request, output, scratch, emit, samples=None):
     name = request.model_id.rpartition("/")[2]
     require_provider(request.provider)
     print("a library's noise, on standard output")
+    emit(Log(message="Starting."))
     if samples:
         emit(Log(message=f"samples {hashlib.sha256(samples.read_bytes()).hexdigest()}"))
     if (source := Path(request.model_id)).is_relative_to(scratch.parent):  # An upload.
