@@ -21,3 +21,9 @@ def save_graph(path, nodes, inputs, outputs, weights=None):
 
 def run(path, feed):
     return ort.InferenceSession(path, providers=["CPUExecutionProvider"]).run(None, feed)
+
+
+def parsed(path, text):
+    """From ONNX's text form, beginning at the graph's inputs."""
+    onnx.save(onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 18]> g {text}'), path)
+    return path

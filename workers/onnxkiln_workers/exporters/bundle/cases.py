@@ -50,6 +50,21 @@ class Case:
     # The source's names for the inputs that the graph names otherwise.
     source_names: dict[str, str] = field(default_factory=dict)
 
+    def labels(self) -> Iterator[str]:
+        """Of its calls, in the report."""
+        if self.decoding is None:
+            yield self.name
+            return
+        if self.inputs:
+            yield f"{self.name}: encoder"
+        for start, end in self.decoding.spans():
+            if start == 0:
+                yield f"{self.name}: prefill"
+            elif end - start == 1:
+                yield f"{self.name}: cached steps"
+            else:
+                yield f"{self.name}: {end - start} new tokens on the cache"
+
 
 # A line of the report: a case with its kind of call, and an output.
 Line = tuple[str, str]

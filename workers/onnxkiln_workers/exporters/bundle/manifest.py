@@ -13,7 +13,9 @@ Role = Literal["model", "encoder", "decoder", "first decoder", "cached decoder"]
 Meaning = Literal[
     "data",
     "ids",
+    "token types",
     "mask",
+    "global mask",  # the tokens that attend everywhere
     "positions",  # which count real tokens only
     "cache positions",  # which count padding too
     "lengths",
@@ -34,6 +36,11 @@ class Input:
     dims: tuple[int | str | None, ...]
     # For a cache, the output that feeds it; for a decoder's view of the encoder, that tensor.
     fed_by: str | None = None
+    table: int | None = None  # the rows of the smallest table that its values index
+    is_sound: bool = False  # a waveform, hundreds of whose samples make one position
+    is_sequence: bool = False  # of such tensors
+    is_optional: bool = False
+    has_any_rank: bool = False
 
     @property
     def is_cache(self) -> bool:

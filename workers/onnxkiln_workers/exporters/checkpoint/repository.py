@@ -3,10 +3,14 @@
 import json
 import os
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
+
+import yaml
+from huggingface_hub import metadata_load
 
 from onnxkiln_workers.contract.cache_ledger import hold_if_cached
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError, first_line
@@ -166,3 +170,13 @@ def _portable(content: Any) -> Any:
     if isinstance(content, dict):
         return {k: _portable(v) for k, v in content.items() if k not in _LOCAL_KEYS}
     return content
+
+
+def license_of(repository: Repository) -> str | None:
+    if repository.license or "README.md" not in repository.files:
+        return repository.license
+    with suppress(KilnError, ValueError, yaml.YAMLError):  # A broken card must not fail the job.
+        stated = (metadata_load(repository.fetch("README.md")) or {}).get("license")
+        names = stated if isinstance(stated, list) else [stated]
+        return ", ".join(name for name in names if isinstance(name, str)) or None
+    return None

@@ -1,6 +1,6 @@
 """The parity cases of each kind of model. The export is traced at 2 x 16; none has that shape."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,6 +9,7 @@ import numpy as np
 from onnxkiln_workers.exporters.bundle.agreement import Tensors
 from onnxkiln_workers.exporters.bundle.cases import Case, Decoding
 from onnxkiln_workers.exporters.bundle.masks import PADDING_WORDS, padding_mask
+from onnxkiln_workers.exporters.inputs.generator import BATCH, PADDED, SHORTEST, SINGLE, Shape
 from onnxkiln_workers.exporters.inputs.media import audio_inputs, image_inputs
 from onnxkiln_workers.exporters.inputs.signature import Signature, part_config, signature_of
 from onnxkiln_workers.exporters.inputs.source_model import SourceModel
@@ -21,7 +22,6 @@ from onnxkiln_workers.exporters.inputs.text import (
 )
 
 ONE_TOKEN = "one token"
-BATCH, LENGTH, SINGLE_LENGTH = 3, 77, 33
 # After the prefill: two steps of one token, then three tokens at once.
 STEPS = (1, 1, 3)
 
@@ -155,31 +155,28 @@ def longest_length(source: SourceModel, limit: int | None, window: int | None = 
     return min(length, limit or length)
 
 
+def _named_masks(room: int) -> Iterator[tuple[Shape, str, np.ndarray]]:
+    for shape in (SHORTEST, SINGLE, *PADDED):
+        length = min(shape.length, room)
+        words = f", {PADDING_WORDS[shape.padding]}" if shape in PADDED else ""
+        name = ONE_TOKEN if shape is SHORTEST else f"{shape.batch} x {length}{words}"
+        yield shape, name, padding_mask(shape.batch, length, shape.padding)
+
+
 def _text_cases(sampler: Sampler) -> list[Case]:
-    signature = sampler.signature
-    longest = longest_length(sampler.source, signature.max_length, signature.window)
-    single, length = min(SINGLE_LENGTH, longest), min(LENGTH, longest)
-
-    def unpadded(tokens: int) -> Tensors:
-        return sampler.text(padding_mask(1, tokens, "none"))
-
-    cases = [
-        sampler.case(ONE_TOKEN, unpadded(1), 1, 1),
-        sampler.case(f"1 x {single}", unpadded(single), 1, *STEPS),
-    ]
-    for index, (padding, words) in enumerate(PADDING_WORDS.items()):
-        inputs = sampler.text(padding_mask(BATCH, length, padding))
-        cases.append(sampler.case(f"{BATCH} x {length}, {words}", inputs, 1 + 3 * index, *STEPS))
-    decoded = (
-        longest_length(sampler.source, signature.max_decoder_length) if signature.decoder else 0
-    )
-    return [*cases, sampler.case(f"1 x {longest}", unpadded(longest), decoded - 1, 1)]
+    signature, source, cases = sampler.signature, sampler.source, []
+    longest = longest_length(source, signature.max_length, signature.window)
+    for shape, name, mask in _named_masks(longest):
+        prefill = 1 + 3 * PADDED.index(shape) if shape in PADDED else 1
+        steps = (1,) if shape is SHORTEST else STEPS
+        cases.append(sampler.case(name, sampler.text(mask), prefill, *steps))
+    decoded = longest_length(source, signature.max_decoder_length) if signature.decoder else 0
+    inputs = sampler.text(padding_mask(1, longest, "none"))
+    return [*cases, sampler.case(f"1 x {longest}", inputs, decoded - 1, 1)]
 
 
 def _causal_cases(sampler: Sampler) -> list[Case]:
     longest = longest_length(sampler.source, sampler.signature.max_length, sampler.signature.window)
-    room = max(1, longest - sum(STEPS))
-    single, length = min(SINGLE_LENGTH, room), min(LENGTH, room)
 
     def case(name: str, prompt: np.ndarray, steps: tuple[int, ...], hole: bool = False) -> Case:
         mask = np.pad(prompt, [(0, 0), (0, sum(steps))], constant_values=1)
@@ -188,17 +185,8 @@ def _causal_cases(sampler: Sampler) -> list[Case]:
         ends = np.cumsum((prompt.shape[1], *steps)).tolist()
         return Case(name, decoding=sampler.decoding(mask, *ends))
 
-    return [
-        case(ONE_TOKEN, padding_mask(1, 1, "none"), (1, 1)),
-        case(f"1 x {single}", padding_mask(1, single, "none"), STEPS),
-        *(
-            case(
-                f"{BATCH} x {length}, {words}",
-                padding_mask(BATCH, length, padding),
-                STEPS,
-                hole=padding == "holes",
-            )
-            for padding, words in PADDING_WORDS.items()
-        ),
-        case(f"1 x {longest}", padding_mask(1, longest - 1, "none"), (1,)),
+    cases = [
+        case(name, mask, (1, 1) if shape is SHORTEST else STEPS, shape.padding == "holes")
+        for shape, name, mask in _named_masks(max(1, longest - sum(STEPS)))
     ]
+    return [*cases, case(f"1 x {longest}", padding_mask(1, longest - 1, "none"), (1,))]

@@ -6,6 +6,7 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxkiln_workers.exporters.bundle.manifest import Graph, Input, Meaning, Role
+from onnxkiln_workers.exporters.inputs.generator import MEANINGS
 from onnxkiln_workers.exporters.inputs.signature import signature_of
 from onnxkiln_workers.exporters.inputs.source_model import SourceModel
 from onnxkiln_workers.pipeline.runtime.graph_files import load_graph
@@ -16,16 +17,6 @@ _ROLES: dict[str, Role] = {
     "decoder_model_merged.onnx": "decoder",
     "decoder_model.onnx": "first decoder",
     "decoder_with_past_model.onnx": "cached decoder",
-}
-MEANINGS: dict[str, Meaning] = {
-    "input_ids": "ids",
-    "attention_mask": "mask",
-    "decoder_attention_mask": "mask",
-    "position_ids": "positions",
-    "cache_position": "cache positions",
-    "use_cache_branch": "flag",
-    "encoder_hidden_states": "encoder states",
-    "encoder_attention_mask": "encoder mask",
 }
 _FED_BY = {"encoder_hidden_states": "last_hidden_state", "encoder_attention_mask": "attention_mask"}
 

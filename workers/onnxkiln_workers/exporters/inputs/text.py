@@ -8,7 +8,8 @@ from typing import Any, Literal
 import numpy as np
 
 from onnxkiln_workers.exporters.bundle.agreement import Tensors
-from onnxkiln_workers.exporters.bundle.masks import positions_of
+from onnxkiln_workers.exporters.bundle.manifest import Input
+from onnxkiln_workers.exporters.inputs.generator import MEANINGS, Content, fill
 from onnxkiln_workers.exporters.inputs.signature import part_config
 from onnxkiln_workers.exporters.inputs.source_model import SourceModel
 
@@ -26,6 +27,10 @@ PROSE = (
 # Fewer distinct tokens than this make too dull a sample: the tokenizer does not know this prose.
 MIN_DISTINCT_TOKENS = 16
 ROW_STRIDE = 37  # each row starts at another place in the prose
+TEXT_INPUTS = (
+    *("input_ids", "attention_mask", "token_type_ids", "position_ids", "global_attention_mask"),
+    *("decoder_input_ids", "decoder_attention_mask"),
+)
 
 Part = Literal["encoder", "decoder"]
 
@@ -76,19 +81,13 @@ def text_inputs(
 def inputs_around(
     source: SourceModel, ids: np.ndarray, mask: np.ndarray, names: Collection[str]
 ) -> Tensors:
-    inputs = {"input_ids": ids}
-    if "attention_mask" in names or source.accepts("attention_mask"):
-        inputs["attention_mask"] = mask
-    second_half = positions_of(mask) * 2 >= mask.sum(-1, keepdims=True)
-    has_types = (getattr(source.config, "type_vocab_size", None) or 0) > 1
-    optional = {
-        "token_type_ids": mask * second_half * has_types,
-        "position_ids": positions_of(mask),
-        "decoder_input_ids": ids,
-        "decoder_attention_mask": np.ones_like(mask),
-        "global_attention_mask": mask * (positions_of(mask) == 0),
-    }
-    return inputs | {name: value for name, value in optional.items() if name in names}
+    wanted = {"input_ids", *names, *filter(source.accepts, ["attention_mask"])}
+    types, inputs = getattr(source.config, "type_vocab_size", None), {}
+    for name in (name for name in TEXT_INPUTS if name in wanted):
+        content = Content(np.ones_like(mask) if name.startswith("decoder") else mask, ids)
+        item = Input(name, MEANINGS[name], "int64", (None, None), table=types)
+        inputs[name] = fill(item, mask.shape, content)
+    return inputs
 
 
 def token_ids(source: SourceModel, part: Part, text: str = PROSE) -> list[int]:

@@ -64,19 +64,23 @@ class AccuracyPlan:
     calibrates: bool
 
 
+def samples_of(request: OptimizeRequest, upload: Path | None) -> sample_files.Samples | None:
+    if upload is not None:
+        return sample_files.load(upload)
+    if isinstance(request.samples, str):
+        raise KilnError(ErrorCode.SAMPLES_NOT_FOUND, "The upload is missing. Send it again.")
+    if request.samples is not None:
+        return sample_files.from_request(request.samples, _NO_LIMITS)
+    return None
+
+
 def plan_accuracy(
     request: OptimizeRequest, source: SourceModel, upload: Path | None
 ) -> AccuracyPlan | None:
     """None if there is nothing to judge. Unsuitable samples or bounds are refused here."""
     if request.precision == "fp32" and not (upload or request.samples or request.accuracy):
         return None
-    samples = None
-    if upload is not None:
-        samples = sample_files.load(upload)
-    elif isinstance(request.samples, str):
-        raise KilnError(ErrorCode.SAMPLES_NOT_FOUND, "The upload is missing. Send it again.")
-    elif request.samples is not None:
-        samples = sample_files.from_request(request.samples, _NO_LIMITS)
+    samples = samples_of(request, upload)
     bounds = bounds_for(source, request.precision, request.accuracy)
     with _reading_samples():
         examples = split_samples(source, samples)

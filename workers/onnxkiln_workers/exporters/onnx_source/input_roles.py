@@ -4,12 +4,13 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-Role = Literal["data", "ids", "positions", "lengths", "mask", "cache", "flag"]
+from onnxkiln_workers.exporters.bundle.manifest import Input, Meaning
+from onnxkiln_workers.passes.analysis.nodes import BROADCASTING
 
 # Operators that hand an input's values on, give or take an offset.
 FORWARDING = {
@@ -17,61 +18,60 @@ FORWARDING = {
     *("Slice", "Squeeze", "Sub", "Transpose", "Unsqueeze"),
 }
 CACHE_NAME = re.compile(r"past|(^|[._])(k|v|kv|key|value)_?cache|^cache", re.IGNORECASE)
-# For ids that reach no table that we can see.
-UNKNOWN_TABLE = 100
 # Sizes that images, spectrograms and sounds commonly have, for when the graph gives no hint.
 COMMON_SIZES = (224, 256, 384, 128, 64, 32, 512, 3000, 16000)
 MAX_SIZE_HINTS, MAX_SIDE = 12, 1100
-MAX_TRACED_SIZES, MAX_TRACED_SIZE = 5, 1024
+MAX_FIXED_SIZES, MAX_FIXED_SIZE = 6, 16384
 
 
 @dataclass(frozen=True)
-class Slot:
-    name: str
-    dtype: np.dtype
-    # A size, a symbol or an expression of symbols, or None where the axis has no name.
-    dims: tuple[int | str | None, ...]
-    role: Role
-    # For `ids`: the rows of the smallest table that they index.
-    table: int = UNKNOWN_TABLE
-    # A waveform: convolutions turn hundreds of its samples into one position.
-    is_sound: bool = False
+class SizeHints:
+    """For axes that are declared free, though only some sizes work."""
+
+    extents: list[int]  # of images and sounds
+    fixed: list[int]  # of any axis
 
 
-def slots_of(model: ir.Model) -> list[Slot]:
-    """The inputs that a caller must feed."""
-    outputs = {value.name: value for value in model.graph.outputs}
-    slots = []
-    for value in model.graph.inputs:
-        if value.is_initializer():
-            continue
-        if not isinstance(value.type, ir.TensorType):
-            raise ValueError(f"its input {value.name!r} is not a tensor")
-        name, dtype, dims = value.name or "", value.type.dtype.numpy(), _dims(value)
-        uses = list(_uses(model, value))
-        tables = [size for node, index in uses if (size := _table_size(model, node, index))]
-        role = _role(name.lower(), dtype, dims, bool(tables))
-        if role == "cache" and (twin := outputs.get(name.replace("past_key_values", "present"))):
-            dims = _filled(dims, _dims(twin))
-        for node, index in uses:
-            if (
-                node.op_type == "Conv"
-                and index == 0
-                and len(dims) == len(_dims(node.inputs[1])) > 2
-            ):
-                groups = node.attributes.get_int("group", 1)
-                channels = _dims(node.inputs[1])[1]
-                if isinstance(channels, int) and not isinstance(dims[1], int):
-                    dims = (dims[0], channels * groups, *dims[2:])
-        is_sound = len(dims) == 2 and role == "data" and any(n.op_type == "Conv" for n, _ in uses)
-        slots.append(Slot(name, dtype, dims, role, min(tables, default=UNKNOWN_TABLE), is_sound))
-    return slots
+def inputs_of(model: ir.Model) -> tuple[Input, ...]:
+    """Those that a caller must feed."""
+    return tuple(_input(model, v) for v in model.graph.inputs if not v.is_initializer())
 
 
-def size_hints(model: ir.Model, slots: Iterable[Slot]) -> list[int]:
-    """Sizes to try for an axis that is declared dynamic, though only one size works.
+def hints_of(model: ir.Model, inputs: Iterable[Input]) -> SizeHints:
+    return SizeHints(_extents(model, inputs), _fixed_sizes(model))
 
-    A graph that cuts its input into patches adds a table with a row for each patch, so the
+
+def _input(model: ir.Model, value: ir.Value) -> Input:
+    name, dims, kind = value.name or "", _dims(value), value.type
+    if kind is None:
+        raise ValueError(f"its input {name!r} has no type")
+    inner = kind.elem_type if isinstance(kind, ir.OptionalType) else kind
+    dtype, uses = kind.dtype.numpy(), list(_uses(model, value))
+    tables = [size for node, index in uses if (size := _table_size(model, node, index))]
+    meaning = _meaning(name.lower(), dtype, dims, bool(tables))
+    twins = [v for v in model.graph.outputs if v.name == name.replace("past_key_values", "present")]
+    if meaning == "cache" and twins:
+        dims = _filled(dims, _dims(twins[0]))
+    for node, index in uses:
+        if node.op_type == "Conv" and index == 0 and len(dims) == len(_dims(node.inputs[1])) > 2:
+            channels = _dims(node.inputs[1])[1]
+            if isinstance(channels, int) and not isinstance(dims[1], int):
+                dims = (dims[0], channels * node.attributes.get_int("group", 1), *dims[2:])
+    return Input(
+        name,
+        meaning,
+        dtype.name,
+        dims,
+        table=min(tables, default=None),
+        is_sound=len(dims) == 2 and meaning == "data" and any(n.op_type == "Conv" for n, _ in uses),
+        is_sequence=isinstance(inner, ir.SequenceType),
+        is_optional=inner is not kind,
+        has_any_rank=value.shape is None,
+    )
+
+
+def _extents(model: ir.Model, inputs: Iterable[Input]) -> list[int]:
+    """A graph that cuts its input into patches adds a table with a row for each patch, so the
     input's size is the table's length, or its root, times the stride of the convolutions.
     """
     strides, rows = [1], set()
@@ -82,7 +82,7 @@ def size_hints(model: ir.Model, slots: Iterable[Slot]) -> list[int]:
             dims = _dims(value) if value is not None and _is_constant(value) else ()
             if len(dims) in (2, 3) and isinstance(dims[-2], int) and dims[-2] > 3:
                 rows.add(dims[-2])
-    square = any(slot.role == "data" and len(slot.dims) >= 4 for slot in slots)
+    square = any(item.meaning == "data" and len(item.dims) >= 4 for item in inputs)
     hints = [
         stride * (math.isqrt(count) if square else count)
         for stride in reversed(strides[1:])
@@ -92,17 +92,23 @@ def size_hints(model: ir.Model, slots: Iterable[Slot]) -> list[int]:
     return [size for size in sizes if not square or size <= MAX_SIDE]
 
 
-def traced_sizes(model: ir.Model) -> list[int]:
-    """The fixed sizes in Reshape targets, those of leading axes first.
+def _fixed_sizes(model: ir.Model) -> list[int]:
+    """Those in targets, leading axes first, then those of the constants that an input meets.
 
     A trace can write its own length or batch there, though the inputs are declared dynamic.
     """
+    met: list[Any] = []
+    for node, _ in (use for value in model.graph.inputs for use in _uses(model, value)):
+        if node.op_type in (*BROADCASTING, "Concat", "Gemm", "MatMul"):
+            constants = [value for value in node.inputs if value and _is_constant(value)]
+            met += [size for value in constants for size in _dims(value) if size not in met]
     found: list[tuple[int, int]] = []
     for node in all_nodes(model):
-        if node.op_type == "Reshape" and len(node.inputs) > 1:
+        if node.op_type in ("Reshape", "Expand") and len(node.inputs) > 1:
             found += enumerate(_fixed_parts(node.inputs[1]))
-    sizes = dict.fromkeys(size for _, size in sorted(found) if 1 < size <= MAX_TRACED_SIZE)
-    return list(sizes)[:MAX_TRACED_SIZES]
+    in_targets = list(dict.fromkeys(size for _, size in sorted(found) if size > 1))
+    sizes = dict.fromkeys([*in_targets[:MAX_FIXED_SIZES], *met[:MAX_FIXED_SIZES]])
+    return [size for size in sizes if 1 < size <= MAX_FIXED_SIZE]
 
 
 def _fixed_parts(target: ir.Value | None) -> list[int]:
@@ -125,7 +131,7 @@ def all_nodes(model: ir.Model) -> list[ir.Node]:
     return [*model.graph.all_nodes(), *inner]
 
 
-def _role(name: str, dtype: np.dtype, dims: tuple, indexes_a_table: bool) -> Role:
+def _meaning(name: str, dtype: np.dtype, dims: tuple, indexes_a_table: bool) -> Meaning:
     if dtype.kind == "b":
         return "flag" if all(size == 1 for size in dims) else "mask"
     if "mask" in name and len(dims) > 1:

@@ -1,77 +1,266 @@
-"""From graphs that are ONNX already to a bundle. The input graph is the reference."""
+"""From graphs that are ONNX already to a bundle. The input graphs are the reference."""
 
+import re
+import shutil
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
 
-from onnxkiln_workers.contract.graphs import EXACT_PASSES
-from onnxkiln_workers.contract.progress import Emit, StageStarted
+from onnxkiln_workers.contract.errors import KilnError
+from onnxkiln_workers.contract.graphs import EXACT_PASSES, PASS_NAMES
+from onnxkiln_workers.contract.progress import Emit, Log, StageStarted
 from onnxkiln_workers.contract.report import Source
-from onnxkiln_workers.exporters.bundle.agreement import BOUND, compare
+from onnxkiln_workers.exporters.bundle.accuracy import AccuracySet
+from onnxkiln_workers.exporters.bundle.agreement import compare
+from onnxkiln_workers.exporters.bundle.cases import Load
 from onnxkiln_workers.exporters.bundle.folder import Bundle
 from onnxkiln_workers.exporters.bundle.manifest import Graph, Manifest
 from onnxkiln_workers.exporters.bundle.orders import Noise, ProducerOrder, Usage
-from onnxkiln_workers.exporters.inputs.snippets import run_snippet
+from onnxkiln_workers.exporters.checkpoint.hub import open_repository
+from onnxkiln_workers.exporters.checkpoint.repository import Repository, license_of
+from onnxkiln_workers.exporters.inputs.cases import case_notes
+from onnxkiln_workers.exporters.inputs.plan import InputPlan
+from onnxkiln_workers.exporters.inputs.snippets import bare_sessions, run_snippet
+from onnxkiln_workers.exporters.inputs.trials import samples_of
+from onnxkiln_workers.exporters.onnx_source.bare_graphs import BareGraphs
 from onnxkiln_workers.exporters.onnx_source.onnx_file import read_model
-from onnxkiln_workers.exporters.onnx_source.reference import run_original, save_jittered
+from onnxkiln_workers.exporters.onnx_source.probing import Prober
+from onnxkiln_workers.exporters.onnx_source.reference import NoTask, save_jittered, unrunnable
+from onnxkiln_workers.exporters.onnx_source.selection import select_graphs
+from onnxkiln_workers.exporters.onnx_source.survey import Survey, survey_of
 from onnxkiln_workers.pipeline.runtime.graph_files import load_graph, save_graph
 from onnxkiln_workers.pipeline.runtime.host_lock import heavy_work
-from onnxkiln_workers.pipeline.runtime.progress import counted
+from onnxkiln_workers.pipeline.runtime.progress import counted, doing
 from onnxkiln_workers.pipeline.runtime.runner import GraphRunner
+from onnxkiln_workers.samples import Samples
 from onnxkiln_workers.targets import TARGETS
+
+if TYPE_CHECKING:
+    from onnxkiln_workers.exporters.onnx_source.graph_model import GraphModel
+
+# One rounding step of fp16 is 1e-3, and of int8 4e-3. Fused operators round at other places.
+COARSE_BOUND = 2e-2
+# A value that lands on the next integer moves all after it. A quantized graph may be this many
+# times further off than its own rounding moves it, and never further than the cap.
+QUANTIZED_MARGIN, MAX_QUANTIZED_BOUND = 2, 0.25
+UNKNOWN = "unknown"
+# What travels even where transformers reads none of it.
+_COMPANIONS = re.compile(
+    r"(\w+_)?config\.json|tokenizer\.json|modules\.json|\d+_\w+/(config\.json|model\.safetensors)"
+    r"|(licen[cs]e|notice)[^/]*",
+    re.IGNORECASE,
+)
+_PREPROCESSORS = {"tokenizer.json", "tokenizer_config.json", "preprocessor_config.json"}
+RANDOM_NOTE = (
+    "The graph draws random numbers. It was checked with the same draws on both sides, and the "
+    "result still draws its own."
+)
 
 
 def produce(order: ProducerOrder, bundle: Bundle, emit: Emit) -> None:
-    assert order.graph is not None
-    model, _ = read_model(order.graph)
-    emit(StageStarted(stage="export"))
-    with heavy_work(emit):
-        original = run_original(order.graph, model, order.request.provider)
-        bundle.plain.mkdir(parents=True)
-        bundle.files.mkdir()
-        save_graph(model, bundle.plain / order.file)
-    cases, peaks = bundle.write_references(original.references)
-    notes = original.notes
-    if original.bound != BOUND:
-        notes.append(f"The graph computes in 16 bits, so the bound is {original.bound:g}.")
-    graph = Graph(order.file, "model", (), num_heads=order.num_heads, hidden_size=order.hidden_size)
-    source = Source(
-        model_id=order.graph.name, commit=None, task="unknown", model_type="unknown", format="onnx"
-    )
+    request = order.request
+    bundle.plain.mkdir(parents=True)
+    bundle.files.mkdir()
+    samples = samples_of(request, order.samples)
+    source, paths, companions = _fetch(order, bundle, emit)
+    surveys = [_take(path, bundle.plain / file) for file, path in paths.items()]
+    probers = [
+        _prober(order, source, bundle, file, survey, among_others=len(paths) > 1)
+        for file, survey in zip(paths, surveys, strict=True)
+    ]
     manifest = Manifest(
         "onnx_source",
         source,
-        (graph,),
-        cases,
-        peaks,
-        "",
-        original.bound,
+        tuple(prober.graph for prober in probers),
+        (),
+        {},
+        "" if order.graph else bare_sessions(request.provider),
         passes=EXACT_PASSES,
-        notes=tuple(notes),
     )
-    bundle.write("manifest", manifest, Manifest)
+    started = StageStarted(stage="export")
+    try:
+        model = _graph_model(order, companions, bundle, probers, surveys, samples)
+        plan = InputPlan.of(request, model, order.samples)
+        emit(Log(message=f"{source.model_id}: ONNX, {model.config.model_type}, {model.task}"))
+        emit(started)
+        with heavy_work(emit):
+            manifest = _with_a_task(order, model, plan, manifest, bundle)
+    except NoTask as why:
+        graphs = BareGraphs.of(request, probers, samples, str(why))
+        emit(started)
+        with heavy_work(emit):
+            manifest = _without_a_task(order, graphs, str(why), manifest, bundle)
+    with heavy_work(emit):
+        bundle.write("manifest", _with_its_bound(order, manifest, surveys, bundle), Manifest)
 
 
 def measure_noise(order: ProducerOrder, bundle: Bundle, emit: Emit) -> Noise:
-    graphs, noise = bundle.manifest.graphs, Noise()
-    with TemporaryDirectory(dir=bundle.folder) as folder:
-        for graph in graphs:
-            save_jittered(load_graph(bundle.plain / graph.file), Path(folder, graph.file))
-        runner = GraphRunner(Path(folder), graphs, TARGETS[order.request.provider])
-        for key in counted(order.cases, "rounding of case"):
-            reference = bundle.reference(key)
-            noise[key] = [
-                (
-                    output.line,
-                    compare(call.outputs[name], output.expected, bundle.usual_peak(key, name)),
-                )
-                for call, (_, outputs) in zip(
-                    runner.run(reference.case), reference.calls, strict=True
-                )
-                for name, output in outputs.items()
-                if output.expected and name in call.outputs
-            ]
-    return noise
+    return _noise(order, bundle, bundle.manifest, order.cases)
 
 
 def use(order: ProducerOrder, bundle: Bundle) -> Usage:
     return Usage([run_snippet(bundle.manifest.snippet, order.folder)[0]])
+
+
+def _fetch(
+    order: ProducerOrder, bundle: Bundle, emit: Emit
+) -> tuple[Source, dict[str, Path], Repository | None]:
+    """The graphs by their names in the artifact, and where their config may lie."""
+    source = Source(model_id="", commit=None, task=UNKNOWN, model_type=UNKNOWN, format="onnx")
+    if order.graph:
+        source.model_id = order.graph.name
+        return source, {order.file: order.graph}, None
+    repository = open_repository(order.request, emit)
+    selection = select_graphs(repository, order.request)
+    source.model_id, source.commit = repository.name, repository.commit
+    if companions := selection.companions:
+        source.license = license_of(companions) or license_of(repository)
+        for file in filter(_COMPANIONS.fullmatch, sorted(companions.files)):
+            (bundle.files / file).parent.mkdir(exist_ok=True)
+            shutil.copyfile(companions.fetch(file), bundle.files / file)
+    return source, selection.fetch(), companions
+
+
+def _take(path: Path, target: Path) -> Survey:
+    doing(f"reading {path.name}")
+    model, data = read_model(path)
+    try:
+        survey = survey_of(model)
+    except (TypeError, ValueError) as error:
+        raise unrunnable(path.name, str(error)) from error
+    if data:
+        save_graph(model, target)  # with its data under a name of its own, and nothing else's
+    else:
+        shutil.copyfile(path, target)
+    return survey
+
+
+def _prober(
+    order: ProducerOrder,
+    source: Source,
+    bundle: Bundle,
+    file: str,
+    survey: Survey,
+    among_others: bool,
+) -> Prober:
+    graph = Graph(
+        file,
+        "model",
+        survey.inputs,
+        tuple(survey.outputs),
+        num_heads=order.num_heads,
+        hidden_size=order.hidden_size,
+        draws_random=survey.draws_random,
+    )
+    target, suffix = TARGETS[order.request.provider], f", {file}" if among_others else ""
+    return Prober(source.model_id, bundle.plain, graph, survey.hints, target, suffix)
+
+
+def _graph_model(
+    order: ProducerOrder,
+    companions: Repository | None,
+    bundle: Bundle,
+    probers: list[Prober],
+    surveys: list[Survey],
+    samples: Samples | None,
+) -> "GraphModel":
+    if samples and samples.kind == "tensors":
+        raise NoTask("its samples are tensors")
+    settings = {}
+    if companions and "config.json" in companions.files and _PREPROCESSORS & companions.files:
+        with suppress(KilnError):  # It has been fetched, so it is no JSON object.
+            settings = companions.read_json("config.json")
+    if not companions or "model_type" not in settings:
+        raise NoTask("it has no config.json with a tokenizer or processor beside it")
+    doing("loading the libraries")
+    from onnxkiln_workers.exporters.onnx_source.graph_model import load_graph_model
+
+    return load_graph_model(order.request, companions, bundle.files, probers, surveys)
+
+
+def _with_a_task(
+    order: ProducerOrder, model: "GraphModel", plan: InputPlan, manifest: Manifest, bundle: Bundle
+) -> Manifest:
+    signature = model.sampler.signature
+    if signature.reads == "dummy" and not signature.decoder:
+        graphs = BareGraphs(order.request, model.probers, [])
+        cases, peaks = bundle.write_references(graphs.references())
+        notes = [f"A {model.task} model is checked and timed on generated inputs.", *graphs.notes]
+    else:
+        cases, peaks = bundle.write_references(model.references())
+        notes = case_notes(model) if signature.reads != "dummy" else []
+        manifest = replace(manifest, passes=PASS_NAMES)
+    plan.write(model.sampler, bundle)
+    named = {"task": model.task, "model_type": str(model.config.model_type)}
+    return replace(
+        manifest,
+        source=manifest.source.model_copy(update=named),
+        graphs=model.graphs,
+        cases=cases,
+        peaks=peaks,
+        last_logits=order.request.logits == "last",
+        notes=(*model.notes, *notes),
+    )
+
+
+def _without_a_task(
+    order: ProducerOrder, graphs: BareGraphs, why: str, manifest: Manifest, bundle: Bundle
+) -> Manifest:
+    cases, peaks = bundle.write_references(graphs.references())
+    notes = graphs.notes
+    bundle.write("loads", graphs.loads() if order.request.benchmark else [], list[Load])
+    if not order.graph and graphs.feeds:
+        bundle.write("accuracy", graphs.accuracy(), AccuracySet)
+    elif not order.graph:
+        notes.append(
+            f"The model was checked on generated inputs, as {why}. Real ones check and time it "
+            "better: give them as --samples FILE.npz."
+        )
+    return replace(manifest, cases=cases, peaks=peaks, notes=tuple(notes))
+
+
+def _with_its_bound(
+    order: ProducerOrder, manifest: Manifest, surveys: Sequence[Survey], bundle: Bundle
+) -> Manifest:
+    notes = [RANDOM_NOTE] if any(survey.draws_random for survey in surveys) else []
+    if any(survey.is_quantized for survey in surveys):
+        noise = _noise(order, bundle, manifest, manifest.cases).values()
+        worst = max(finding.error or 0 for case in noise for _, finding in case)
+        bound = float(
+            f"{min(max(COARSE_BOUND, QUANTIZED_MARGIN * worst), MAX_QUANTIZED_BOUND):.2g}"
+        )
+        notes.append(
+            f"The graph is quantized already, and stays so. Rounding alone moves its outputs by "
+            f"{worst:.1e}, so the bound is {bound:g}."
+        )
+        # Its scales are taken over whole tensors, so leaving positions out would change the rest.
+        manifest = replace(manifest, bound=bound, passes=EXACT_PASSES)
+    elif any(survey.is_half for survey in surveys):
+        notes.append(f"The graph computes in 16 bits, so the bound is {COARSE_BOUND:g}.")
+        manifest = replace(manifest, bound=COARSE_BOUND)
+    return replace(manifest, notes=(*manifest.notes, *notes))
+
+
+def _noise(order: ProducerOrder, bundle: Bundle, manifest: Manifest, cases: Sequence[str]) -> Noise:
+    noise = Noise()
+    with TemporaryDirectory(dir=bundle.folder) as folder:
+        for graph in manifest.graphs:
+            save_jittered(load_graph(bundle.plain / graph.file), Path(folder, graph.file))
+        runner = GraphRunner(Path(folder), manifest.graphs, TARGETS[order.request.provider])
+        for key in counted(cases, "rounding of case"):
+            reference, noise[key] = bundle.reference(key), []
+            for (_, outputs), call in zip(
+                reference.calls, runner.run(reference.case), strict=False
+            ):
+                moved = call.outputs
+                if manifest.last_logits:
+                    moved = moved | {"logits": moved["logits"][:, -1:]}
+                noise[key] += [
+                    (output.line, compare(moved[name], output.expected, manifest.peaks[name]))
+                    for name, output in outputs.items()
+                    if output.expected and name in moved
+                ]
+    return noise

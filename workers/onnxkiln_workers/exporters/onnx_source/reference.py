@@ -1,100 +1,83 @@
-"""Run an input graph on generated inputs, and keep what its builds are compared with."""
+"""What the input graphs answer, kept for their builds to be compared with."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from itertools import chain
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
-import onnxruntime as ort
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError, one_line
-from onnxkiln_workers.contract.graphs import Provider
-from onnxkiln_workers.exporters.bundle.agreement import (
-    BOUND,
-    JITTER,
-    MAX_KEPT_VALUES,
-    Tensors,
-    expect,
-)
+from onnxkiln_workers.exporters.bundle.agreement import JITTER, MAX_KEPT_VALUES, Tensors, expect
 from onnxkiln_workers.exporters.bundle.cases import Case, Output, Reference
-from onnxkiln_workers.exporters.onnx_source.input_roles import (
-    Slot,
-    all_nodes,
-    size_hints,
-    slots_of,
-    traced_sizes,
-)
-from onnxkiln_workers.exporters.onnx_source.probes import (
-    Plan,
-    Probe,
-    plans_for,
-    probe_of,
-    readings,
-    traced_readings,
-)
+from onnxkiln_workers.exporters.bundle.manifest import Graph
+from onnxkiln_workers.exporters.onnx_source.input_roles import all_nodes
 from onnxkiln_workers.pipeline.runtime.graph_files import save_graph
-from onnxkiln_workers.pipeline.runtime.runner import outputs_of
-from onnxkiln_workers.pipeline.runtime.sessions import open_session
+from onnxkiln_workers.pipeline.runtime.runner import GraphRunner
+from onnxkiln_workers.targets import Target
 
-# One rounding step of fp16 is 1e-3, and fused operators round at other places.
-HALF_PRECISION_BOUND = 2e-2
-HALF_PRECISION = {ir.DataType.FLOAT16, ir.DataType.BFLOAT16}
 # The operators whose long sums make most of a graph's rounding.
-ROUNDING = {"Conv", "Gemm", "LayerNormalization", "MatMul", "Softmax"}
+ROUNDING = {"Conv", "Gemm", "LayerNormalization", "MatMul", "ReduceMean", "Softmax"}
 
 
-@dataclass(frozen=True)
-class Original:
-    """What the input graph answered."""
-
-    references: list[Reference]
-    bound: float
-    notes: list[str]
+class NoTask(Exception):
+    """Why the graphs cannot be given a task's inputs. They are checked without, then."""
 
 
-def run_original(source: Path, model: ir.Model, provider: Provider) -> Original:
+def open_graphs(
+    name: str, folder: Path, graphs: Sequence[Graph], target: Target, max_bytes: int | None = None
+) -> GraphRunner:
     try:
-        session = open_session(source, provider)
-        slots = slots_of(model)
+        return GraphRunner(folder, graphs, target, max_bytes=max_bytes)
     except (KilnError, MemoryError):
         raise
     except Exception as error:
-        raise _unrunnable(source, f"onnxruntime cannot use it ({one_line(error)})") from error
-    extents, traced = size_hints(model, slots), traced_sizes(model)
-    probes, ran, refusals = {}, set(), {}
-    for plan in plans_for(slots):
-        tries = chain(readings(plan, slots, extents), traced_readings(plan, slots, traced))
-        answer = _first_reading(session, tries, slots)
-        if isinstance(answer, str):
-            refusals[plan] = answer
-            continue
-        probe, outputs = answer
-        if plan.length > 1 or plan.past:  # attention over one token checks next to nothing
-            ran.add(plan.flag)
-        key = (probe.name, plan.padding, plan.length if _is_static(slots) else 0)
-        probes[key] = probe, reference_of(probe, outputs)
+        cause = one_line(error).replace(f"{folder}/", "")
+        raise unrunnable(name, f"onnxruntime cannot load it ({cause})") from error
 
-    switched = any(slot.role == "flag" for slot in slots)
-    for plan, cause in refusals.items():
-        if not ran or (switched and plan.flag not in ran):
-            raise _unrunnable(source, f"it refuses the inputs generated for it ({cause})")
-    notes = [
-        f"The input graph refused {len(refusals)} of the generated inputs, so they were left out "
-        f"({cause})."
-        for cause in list(refusals.values())[:1]
-    ]
-    if any(probe.traced for probe, *_ in probes.values()):
-        notes.append(
-            "The input graph declares dynamic shapes, but its trace has fixed some sizes. It was "
-            "checked at those sizes; export it with dynamo=True to free them."
-        )
-    values = [*model.graph.inputs, *model.graph.outputs]
-    values += [value for graph in model.graphs() for value in graph.initializers.values()]
-    half = any(value.dtype in HALF_PRECISION for value in values)
-    references = [reference for _, reference in probes.values()]
-    return Original(references, HALF_PRECISION_BOUND if half else BOUND, notes)
+
+def reference_of(case: Case, outputs: Tensors, masks: Sequence[np.ndarray]) -> Reference:
+    """Of a case of one call. `masks` tell real positions from padded ones, by their shapes."""
+    marks = {name: _marks(masks, value) for name, value in outputs.items()}
+    return Reference(case, [(case.name, _kept(case.name, outputs, marks))])
+
+
+def calls_of(
+    runner: GraphRunner, case: Case, graphs: Sequence[Graph], last_logits: bool
+) -> Iterator[tuple[str, dict[str, Output]]]:
+    """Each call of a task's case. The last has the cache, which holds what every call wrote."""
+    calls, labels, read = runner.run(case), case.labels(), case.inputs.get("attention_mask")
+    if case.inputs:
+        outputs = next(calls).outputs
+        if read is not None and "input_ids" not in case.inputs:
+            # A sound's mask marks samples, and its outputs have frames.
+            frames = next((v.shape[1] for v in outputs.values() if v.ndim == 3), read.shape[1])
+            read = np.arange(frames) < np.floor(frames * read.mean(-1, keepdims=True))
+        marks = {n: _marks([] if read is None else [read], v) for n, v in outputs.items()}
+        label = next(labels)
+        yield label, _kept(label, outputs, marks)
+    if (decoding := case.decoding) is None:
+        return
+    caches = {i.fed_by: i.meaning for graph in graphs for i in graph.inputs if i.is_cache}
+    source = [] if read is None else [read]
+    masks = {"cache": [decoding.mask], "cross cache": source}
+    for (start, end), label, call in zip(decoding.spans(), labels, calls, strict=True):
+        new, is_last = decoding.mask[:, start:end], end == decoding.ends[-1]
+        outputs = {name: v for name, v in call.outputs.items() if is_last or name not in caches}
+        if last_logits:
+            outputs["logits"] = outputs["logits"][:, -1:]
+        marks = {
+            name: _marks(masks[caches[name]] if name in caches else [new, *source], value)
+            for name, value in outputs.items()
+        }
+        yield label, _kept(label, outputs, marks)
+
+
+def nan_share(reference: Reference) -> float:
+    """Of the values that are compared. An integer made from NaN is no answer, so floats decide."""
+    kept = (o.expected for _, outputs in reference.calls for o in outputs.values())
+    floats = [each.values for each in kept if each and each.values.dtype.kind == "f"]
+    return sum(int(np.isnan(v).sum()) for v in floats) / max(1, sum(v.size for v in floats))
 
 
 def save_jittered(model: ir.Model, path: Path) -> None:
@@ -112,57 +95,35 @@ def save_jittered(model: ir.Model, path: Path) -> None:
     save_graph(model, path)
 
 
-def _first_reading(
-    session: ort.InferenceSession, tries: Iterable[Plan], slots: list[Slot]
-) -> tuple[Probe, Tensors] | str:
-    """The first reading of a plan that runs and gives numbers, or why the first one did not."""
-    causes = []
-    for reading in tries:
-        probe = probe_of(reading, slots)
-        try:
-            outputs = outputs_of(session, probe.feed)
-        except MemoryError:
-            raise
-        except Exception as error:
-            causes.append(f"{probe.name}: {one_line(error)}")
-            continue
-        real = (output.expected for output in reference_of(probe, outputs).calls[0][1].values())
-        if not any(e and e.values.dtype.kind == "f" and np.isnan(e.values).any() for e in real):
-            return probe, outputs
-        causes.append(f"{probe.name}: it gives NaN")
-    return causes[0]
+def unrunnable(name: str, cause: str, advice: str = "") -> KilnError:
+    return KilnError(
+        ErrorCode.UNRUNNABLE_MODEL,
+        f"No change to {name} could be checked: {cause}. Make sure that onnxruntime runs the file "
+        f"as it is{advice}.",
+    )
 
 
-def reference_of(probe: Probe, outputs: Tensors) -> Reference:
+def _kept(
+    label: str, outputs: Tensors, marks: Mapping[str, np.ndarray | None]
+) -> dict[str, Output]:
     """Padded positions are kept apart from the real ones."""
     kept = {}
     for name, value in outputs.items():
-        is_cache = name.startswith("present")
-        limit, marks = MAX_KEPT_VALUES // (len(outputs) if is_cache else 1), _marks(probe, value)
-        padded = None if marks is None or marks.all() else expect(value, marks == 0, limit // 8)
-        line = probe.name, "present" if is_cache else name
-        kept[name] = Output(line, expect(value, marks, limit), padded)
-    return Reference(Case(probe.name, probe.feed), [(probe.name, kept)])
+        is_cache, real = name.startswith("present"), marks[name]
+        limit = MAX_KEPT_VALUES // (len(outputs) if is_cache else 1)
+        expected, padded = expect(value, real, limit), None
+        if real is not None and not real.all():
+            padded = replace(expect(value, real == 0, limit // 8), nan_is_a_value=True)
+        line = label, "present" if is_cache else name
+        kept[name] = Output(line, replace(expected, nan_is_a_value=True), padded)
+    return kept
 
 
-def _marks(probe: Probe, value: np.ndarray) -> np.ndarray | None:
-    for mask in probe.marks:
+def _marks(masks: Sequence[np.ndarray], value: np.ndarray) -> np.ndarray | None:
+    for mask in masks:
         if value.ndim == 4 and value.shape[::2] == mask.shape:
             return mask[:, None]
         for layout in (mask, mask.T):
             if value.shape[:2] == layout.shape:
                 return layout
     return None
-
-
-def _is_static(slots: list[Slot]) -> bool:
-    """Then plans of different lengths give the same shapes, with other values."""
-    return all(isinstance(size, int) for slot in slots for size in slot.dims)
-
-
-def _unrunnable(source: Path, cause: str) -> KilnError:
-    return KilnError(
-        ErrorCode.UNRUNNABLE_MODEL,
-        f"{source.name} cannot be rewritten, because the result could not be checked: {cause}. "
-        "Make sure that onnxruntime runs the file as it is, and that it declares its input shapes.",
-    )

@@ -41,7 +41,7 @@ def reference_of(
     """Padded positions are left out."""
     names, calls = input_names(graphs), []
     answers = answers_of(source, signature, case, names)
-    for label, expected in zip(_call_labels(case), answers, strict=True):
+    for label, expected in zip(case.labels(), answers, strict=True):
         if case.decoding is None:
             # PyTorch returns more than is exported. On dummy inputs, the signature lists none.
             graph = next((g for g in graphs if case.file in (None, g.file)), None)
@@ -94,21 +94,6 @@ def jittered_references(
                     hooks.enter_context(module.register_forward_hook(jitter))
             reference = reference_of(source, signature, case, graphs)
         yield reference
-
-
-def _call_labels(case: Case) -> Iterator[str]:
-    if case.decoding is None:
-        yield case.name
-        return
-    if case.inputs:
-        yield f"{case.name}: encoder"
-    for start, end in case.decoding.spans():
-        if start == 0:
-            yield f"{case.name}: prefill"
-        elif end - start == 1:
-            yield f"{case.name}: cached steps"
-        else:
-            yield f"{case.name}: {end - start} new tokens on the cache"
 
 
 def _outputs(source: TorchModel, case: Case) -> Tensors:

@@ -1,16 +1,12 @@
 """From a repository to a checked folder that transformers 4 reads rightly."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-from huggingface_hub import metadata_load
 from transformers import PretrainedConfig
 
-from onnxkiln_workers.contract.errors import KilnError
 from onnxkiln_workers.contract.report import Source
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.exporters.checkpoint.inspection import inspect_checkpoint
@@ -23,7 +19,7 @@ from onnxkiln_workers.exporters.checkpoint.loading import (
     quiet,
 )
 from onnxkiln_workers.exporters.checkpoint.preprocessors import load_preprocessors, stage_companions
-from onnxkiln_workers.exporters.checkpoint.repository import Repository
+from onnxkiln_workers.exporters.checkpoint.repository import Repository, license_of
 from onnxkiln_workers.exporters.checkpoint.sentence_head import stage_sentence_head
 from onnxkiln_workers.exporters.checkpoint.transformers5.config import (
     saved_by_version_5,
@@ -86,7 +82,7 @@ def resolve(request: OptimizeRequest, repository: Repository, folder: Path) -> C
         commit=repository.commit,
         task=task,
         model_type=config.model_type,
-        license=_license(whole) or _license(top),
+        license=license_of(whole) or license_of(top),
     )
 
     @quiet()
@@ -115,13 +111,3 @@ def _ensure_pad_token(config: PretrainedConfig, task: str, tokenizer: Any) -> li
     if config.pad_token_id is None:
         return []
     return [f"The config names no pad token; batches must be padded with {config.pad_token_id}."]
-
-
-def _license(repository: Repository) -> str | None:
-    if repository.license or "README.md" not in repository.files:
-        return repository.license
-    with suppress(KilnError, ValueError, yaml.YAMLError):  # A broken card must not fail the job.
-        stated = (metadata_load(repository.fetch("README.md")) or {}).get("license")
-        names = stated if isinstance(stated, list) else [stated]
-        return ", ".join(name for name in names if isinstance(name, str)) or None
-    return None

@@ -37,6 +37,7 @@ class GraphRunner:
         *,
         timed: bool = False,
         arena: bool = True,
+        max_bytes: int | None = None,
     ) -> None:
         self._graphs = graphs
         self._sessions = {}
@@ -46,7 +47,9 @@ class GraphRunner:
                 if graph.draws_random and not timed:
                     make_repeatable(model := load_graph(path))
                     path = save_graph(model, Path(scratch, graph.file))[0]
-                session = open_session(path, target.provider, timed=timed, arena=arena)
+                session = open_session(
+                    path, target.provider, timed=timed, arena=arena, max_bytes=max_bytes
+                )
             self._sessions[graph.file] = session
         # Fed to every call of a graph that has an input of that name.
         self.settings: Tensors = {}

@@ -18,6 +18,7 @@ from onnxkiln_workers.pipeline.runtime.machine import cpu_limit, gpu_name
 
 CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
+OVER_MAX_BYTES = "is smaller than requested bytes"
 FATAL_ONLY = 4  # errors arrive as exceptions; the log would repeat them in red
 
 
@@ -49,11 +50,18 @@ def open_session(
     *,
     timed: bool = False,
     arena: bool = True,
+    max_bytes: int | None = None,
     record_placement: bool = False,
 ) -> ort.InferenceSession:
     """A session with the default graph optimizations, which are part of what gets checked."""
     options = _limited(ort.SessionOptions())
     options.enable_cpu_mem_arena = arena  # It is faster, and keeps its peak until the session ends.
+    if max_bytes:  # of the CPU's memory. A run that needs more fails, with `OVER_MAX_BYTES`.
+        place = ort.OrtMemoryInfo(
+            "Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT
+        )
+        ort.create_and_register_allocator(place, ort.OrtArenaCfg({"max_mem": max_bytes}))
+        options.add_session_config_entry("session.use_env_allocators", "1")
     if record_placement:
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     providers: list[Any] = [CPU]
