@@ -110,11 +110,14 @@ def _pinned_readings(plan: Plan, inputs: Sequence[Input], sizes: Sequence[int]) 
     _shapes(plan, inputs, axes)
     batches = [*dict.fromkeys([plan.batch, 1, *(s for s in sizes if s <= MAX_PINNED_BATCH)])]
     lengths = [*dict.fromkeys([*sizes, plan.length, 1])]
-    choices = itertools.product(range(len(lengths)), repeat=min(len(axes), MAX_PINNED_AXES))
-    # Equal sizes first, then the likelier ones.
-    picks = sorted(choices, key=lambda pick: (len(set(pick)) > 1, sum(pick)))
-    for pick, batch in itertools.islice(itertools.product(picks, batches), MAX_PINNED_READINGS):
-        pinned = tuple(lengths[index] for index in pick)
+    choices = itertools.product(lengths, repeat=min(len(axes), MAX_PINNED_AXES))
+
+    def doubt(pinned: tuple[int, ...]) -> tuple[bool, bool, int]:
+        """An axis of 1 broadcasts to anything, and checks least."""
+        return 1 in pinned, len(set(pinned)) > 1, sum(map(lengths.index, pinned))
+
+    tries = itertools.product(sorted(choices, key=doubt), batches)
+    for pinned, batch in itertools.islice(tries, MAX_PINNED_READINGS):
         length = pinned[0] if pinned else plan.length
         yield replace(plan, batch=batch, length=length, distinct=False, pinned=pinned)
 
