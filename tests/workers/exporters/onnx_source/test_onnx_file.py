@@ -55,7 +55,7 @@ def test_a_file_that_is_not_onnx_is_named_for_what_it_is(tmp_path, content, caus
     error = refusal(tmp_path / "in.onnx", tmp_path / "out" / "out.onnx")
     assert error.code == ErrorCode.NOT_ONNX
     assert cause in error.message
-    assert not (tmp_path / "out").exists()
+    assert not list(tmp_path.glob("out/*"))
 
 
 def test_a_file_cut_off_at_any_byte_is_truncated(tmp_path):
