@@ -19,9 +19,9 @@ from onnxkiln_workers.reporting.captions import against_bound
 from onnxkiln_workers.targets import Target
 
 _HIGHER: dict[Precision, Precision] = {"int4": "int8", "int8": "fp32", "fp16": "fp32"}
-# Each step removes at least a fifth of the remaining harm, and at most three quarters: the probe's
-# harms only roughly add up to the check's figures.
-_LEAST_LEFT, _MOST_LEFT = 0.25, 0.8
+# The probe's harms only roughly add up to the check's figures. So a step aims a fifth past the
+# bound, as a near miss costs a whole try; and it removes at most four fifths of the harm.
+_AIM, _LEAST_LEFT = 0.8, 0.2
 # These suffer in proportion to the outputs' error, and the harm to its square.
 _LINEAR = {"label_agreement", "top_token_agreement", "probability_shift"}
 # The share of the multiplied weights that stays at a precision, for it to deserve its name. Among
@@ -136,9 +136,9 @@ class Quantizer:
 
 def _share_to_leave(accuracy: Accuracy) -> float:
     """Of the harm, for the worst metric to reach its bound."""
-    shares = [_MOST_LEFT]
+    shares = [1.0]
     for result in (result for result in accuracy.metrics if not result.passed):
         perfect = 0 if result.limit == "max" else 1
         share = 0 if result.value is None else (result.bound - perfect) / (result.value - perfect)
         shares.append(share**2 if result.metric in _LINEAR else share)
-    return max(_LEAST_LEFT, min(shares))
+    return max(_LEAST_LEFT, _AIM * min(shares))
