@@ -1,6 +1,7 @@
 """Jobs whose source is ONNX: folders with a task, and bare files with and without samples."""
 
 import shutil
+from copy import deepcopy
 
 import numpy as np
 import onnx
@@ -12,6 +13,7 @@ from onnxkiln_workers import samples
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.graphs import EXACT_PASSES
 from onnxkiln_workers.contract.request import OptimizeRequest
+from onnxkiln_workers.exporters.onnx_source.probing import Prober
 from onnxkiln_workers.pipeline.run import run_pipeline
 from tests.bundles import rewrite
 from tests.workers.pipeline.foreign import parsed, run, save_graph, tensor
@@ -125,6 +127,40 @@ def test_without_a_tokenizer_each_graph_is_checked_on_its_own(folder, optimize):
     assert report.source.task == "unknown"
     assert "encoder_model.onnx" in case_names(report)
     assert "use_cache_branch true, decoder_model_merged.onnx" in case_names(report)
+
+
+def test_a_bare_decoder_is_timed_at_just_the_lengths_asked_for(
+    plain_export, optimize, tmp_path, monkeypatch
+):
+    own, feeds = Prober.at, []
+
+    def watched(self, workload):
+        feeds.append((probe := own(self, workload)).feed)
+        return probe
+
+    monkeypatch.setattr(Prober, "at", watched)
+    graph = shutil.copy(plain_export("gpt2")[1] / "model.onnx", tmp_path)
+    workloads = [{"name": "w", "lengths": [5, 2], "cache_length": 7}]
+    assert optimize(graph, benchmark=True, workloads=workloads).benchmark
+    assert feeds[0]["input_ids"].shape == (2, 5)
+    assert feeds[0]["attention_mask"].sum(1).tolist() == [12, 9]
+    with pytest.raises(KilnError, match="the graph refuses it"):
+        optimize(graph, benchmark=True, workloads=[{"name": "w", "lengths": [4000]}])
+
+
+@wide
+@pytest.mark.filterwarnings("ignore")
+def test_a_split_decoder_is_one_model(plain_export, optimize, tmp_path):
+    from optimum.exporters.onnx import onnx_export_from_model
+
+    source, model = plain_export("bart")[0], tmp_path / "split"
+    task = "text2text-generation-with-past"
+    onnx_export_from_model(deepcopy(source.model), model, task=task, no_post_process=True)
+    source.tokenizer.save_pretrained(model)
+    report = optimize(model)
+    assert (len(report.graphs), report.source.task) == (3, source.task)
+    assert (report.parity.passed, report.dropped_passes) == (True, [])
+    assert "cached steps" in case_names(report)
 
 
 def test_a_quantized_graph_goes_through_as_it_is(folder, optimize):

@@ -180,7 +180,7 @@ def _workload_of(probe: Probe, prober: Prober, name: str) -> Workload:
     main = main_input(prober.graph.inputs)
     value = probe.feed[main.name] if main else None
     shape = value.shape if isinstance(value, np.ndarray) else ()
-    rows = shape[0] if shape[:1] == (probe.plan.batch,) else 1
+    rows = probe.plan.batch if shape[:1] == (probe.plan.batch,) else 1
     name = "".join(filter(str.isprintable, name))[:64]
     if not main or main.meaning != "ids" or shape != (rows, probe.plan.length):
         return Workload(name=name, batch_size=rows, cache_length=probe.plan.past)

@@ -43,7 +43,7 @@ def hints_of(model: ir.Model, inputs: Iterable[Input]) -> SizeHints:
 
 def _input(model: ir.Model, value: ir.Value) -> Input:
     name, dims, kind = value.name or "", _dims(value), value.type
-    if kind is None:
+    if kind is None or kind.dtype is None:
         raise ValueError(f"its input {name!r} has no type")
     inner = kind.elem_type if isinstance(kind, ir.OptionalType) else kind
     dtype, uses = kind.dtype.numpy(), list(_uses(model, value))

@@ -71,11 +71,14 @@ class Prober:
             problem = f"{main.name} has no axis of tokens that takes {length}"
             raise unsuitable(workload, f"{problem}, so give `batch_size`")
         plan = Plan(batch, length, past=past, flag=bool(past), rows=rows)
+        # With positions of only 0 and 1, a graph would take more tokens than it has positions.
+        needs_taming = any(probe.plan.tame for probe in self.checked)
         tries = (
             reading
             for reading in probes.readings(plan, inputs, self.hints)
             if (reading.batch, reading.past) == (batch, past)
             and not (rows and (reading.length != length or reading.extent))
+            and (needs_taming or not (rows and reading.tame))
         )
         room = memory_limit() // 2
         answer = self._first(self._open(room), tries, room)
@@ -101,7 +104,7 @@ class Prober:
 
         switched = any(item.meaning == "flag" for item in inputs)
         is_static = all(probes.is_fixed(item.dims) for item in inputs)
-        taken = {}
+        taken: dict[Plan, Answer] = {}
         for flag in dict.fromkeys(plan.flag for plan in (*answers, *refusals)):
             shares = {p: nan_share(answer[1]) for p, answer in answers.items() if p.flag == flag}
             telling = {p for p in shares if is_static or _is_telling(answers[p][0])}
