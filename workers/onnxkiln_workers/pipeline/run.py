@@ -43,6 +43,7 @@ def run_pipeline(
             producer=choose_producer(repository, request),
             request=request.model_copy(update={"revision": repository.commit}),
             bundle=bundle.folder,
+            hub_entry=repository.hub_entry,
             samples=samples,
         )
         build, report = _run(order, stages)

@@ -8,8 +8,10 @@ import huggingface_hub.constants
 import pytest
 
 from onnxkiln_workers.contract.errors import ErrorCode
-from onnxkiln_workers.contract.progress import Download, Log
+from onnxkiln_workers.contract.progress import Download, Log, StageStarted
+from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.exporters.checkpoint import hub_faults
+from onnxkiln_workers.pipeline.run import run_pipeline
 from tests.checkpoints import edit_json, optimized, refusal, resolved
 from tests.mock_hub import Repo, serve_hub
 from tests.zoo import build_model, save_model
@@ -260,3 +262,18 @@ def test_what_the_config_shows_is_refused_before_any_weights(
 def test_the_hubs_tag_counts_only_where_the_checkpoint_bears_it_out(hub, tmp_path, name, tag, task):
     hub.repos[MODEL] = Repo(save_model(name, tmp_path / "repo"), info={"pipeline_tag": tag})
     assert resolved(MODEL, tmp_path).source.task == task
+
+
+def test_a_job_needs_the_hub_no_more_once_it_has_the_model(hub, repo, tmp_path):
+    model = build_model("bert")
+    # A near miss, for which the model is loaded a second time.
+    model.encoder.layer[0].output.dense.bias.data += 5000
+    model.save_pretrained(repo.folder)
+
+    def emit(event):
+        if event == StageStarted(stage="export"):
+            del hub.repos[MODEL]
+
+    request = OptimizeRequest(model_id=MODEL, benchmark=False)
+    report = run_pipeline(request, tmp_path / "out", tmp_path / "scratch", emit)
+    assert report.source.commit == repo.commit and "amplifies rounding" in " ".join(report.notes)

@@ -13,11 +13,22 @@ from onnxkiln_workers.exporters.bundle.cases import Line
 from onnxkiln_workers.exporters.bundle.manifest import Producer
 
 
+@dataclass(frozen=True)
+class HubEntry:
+    """What the Hub said of a model. A job asks once: it may be gone when a producer is recalled."""
+
+    commit: str
+    sizes: dict[str, int | None]  # of each file; a mirror may state none
+    pipeline_tag: str | None
+    license: str | None
+
+
 class ProducerOrder(BaseModel):
     producer: Producer
     # Its revision is a commit, so that every order of a job means the same files.
     request: OptimizeRequest
     bundle: Path
+    hub_entry: HubEntry | None = None
     samples: Path | None = None
     # For `rewrite`: this graph alone, whatever lies beside it; its new name; and hints.
     graph: Path | None = None

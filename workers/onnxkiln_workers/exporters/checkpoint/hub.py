@@ -18,6 +18,7 @@ from onnxkiln_workers.contract.cache_ledger import Ledger
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.progress import Download, Emit
 from onnxkiln_workers.contract.request import OptimizeRequest
+from onnxkiln_workers.exporters.bundle.orders import HubEntry
 from onnxkiln_workers.exporters.checkpoint.hub_faults import HubCalls, unreachable
 from onnxkiln_workers.exporters.checkpoint.repository import (
     Repository,
@@ -34,9 +35,11 @@ _WEIGHTS = (".safetensors", ".bin", ".onnx")
 _LARGE_BYTES = 20 * 10**6
 
 
-def open_repository(request: OptimizeRequest, emit: Emit) -> Repository:
+def open_repository(
+    request: OptimizeRequest, emit: Emit, entry: HubEntry | None = None
+) -> Repository:
     if not Path(request.model_id).is_absolute():
-        return hub_repository(request.model_id, request.revision, emit)
+        return hub_repository(request.model_id, request.revision, emit, entry)
     if request.revision:
         raise KilnError(
             ErrorCode.REVISION_NOT_FOUND, "A local folder has no revisions. Leave the revision out."
@@ -44,7 +47,9 @@ def open_repository(request: OptimizeRequest, emit: Emit) -> Repository:
     return local_repository(Path(request.model_id))
 
 
-def hub_repository(model_id: str, revision: str | None, emit: Emit) -> Repository:
+def hub_repository(
+    model_id: str, revision: str | None, emit: Emit, entry: HubEntry | None = None
+) -> Repository:
     disable_progress_bars()
     if hf.constants.HF_HUB_OFFLINE:
         return _from_the_cache(model_id, revision)
@@ -52,32 +57,34 @@ def hub_repository(model_id: str, revision: str | None, emit: Emit) -> Repositor
         endpoint=os.environ.get("HF_ENDPOINT", "").rstrip("/") or None, token=hf.get_token()
     )
     calls = HubCalls(model_id, revision, bool(api.token), emit)
+    entry = entry or _look_up(api, calls)
+    ledger = Ledger(_cache_folder(model_id))
+    ledger.hold(entry.commit)
+    _remember(ledger, revision or "main", entry.commit)
+    files = _Files(api, replace(calls, revision=entry.commit), entry.commit, entry.sizes, ledger)
+    return Repository(
+        name=model_id,
+        listing=lambda prefix: [file for file in entry.sizes if file.startswith(prefix)],
+        locate=files.download,
+        limit=SizeLimit(model_id, files.size),
+        commit=entry.commit,
+        pipeline_tag=entry.pipeline_tag,
+        license=entry.license,
+        hub_entry=entry,
+    )
+
+
+def _look_up(api: hf.HfApi, calls: HubCalls) -> HubEntry:
     info = calls.ask(
-        partial(
-            api.model_info,
-            model_id,
-            revision=revision,
-            files_metadata=True,
-            timeout=_ANSWER_SECONDS,
+        lambda: api.model_info(
+            calls.model_id, revision=calls.revision, files_metadata=True, timeout=_ANSWER_SECONDS
         )
     )
     if not (info.sha and info.sha.isalnum()):  # It becomes a folder's name.
-        raise unreachable(model_id, "its answer names no commit")
-    ledger = Ledger(_cache_folder(model_id))
-    ledger.hold(info.sha)
-    _remember(ledger, revision or "main", info.sha)
+        raise unreachable(calls.model_id, "its answer names no commit")
     sizes = {sibling.rfilename: sibling.size for sibling in info.siblings or ()}
-    files = _Files(api, replace(calls, revision=info.sha), info.sha, sizes, ledger)
     licenses = [t.removeprefix("license:") for t in info.tags or () if t.startswith("license:")]
-    return Repository(
-        name=model_id,
-        listing=lambda prefix: [file for file in sizes if file.startswith(prefix)],
-        locate=files.download,
-        limit=SizeLimit(model_id, files.size),
-        commit=info.sha,
-        pipeline_tag=info.pipeline_tag,
-        license=", ".join(licenses) or None,
-    )
+    return HubEntry(info.sha, sizes, info.pipeline_tag, ", ".join(licenses) or None)
 
 
 @dataclass(frozen=True)
@@ -85,7 +92,6 @@ class _Files:
     api: hf.HfApi
     calls: HubCalls
     commit: str
-    # A mirror may state none.
     stated_sizes: Mapping[str, int | None]
     ledger: Ledger
 

@@ -15,6 +15,7 @@ from huggingface_hub import metadata_load
 from onnxkiln_workers.contract.cache_ledger import hold_if_cached
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError, first_line
 from onnxkiln_workers.contract.settings import load_pipeline_settings
+from onnxkiln_workers.exporters.bundle.orders import HubEntry
 
 # They tell where the model lay and how it was loaded, which says nothing about the artifact.
 _LOCAL_KEYS = {"_name_or_path", "name_or_path", "_attn_implementation_autoset", "auto_map"}
@@ -51,6 +52,7 @@ class Repository:
     commit: str | None = None
     pipeline_tag: str | None = None
     license: str | None = None
+    hub_entry: HubEntry | None = None
     # The file that the request named, where it named no folder.
     lone_file: str | None = None
     # The folder from which it is seen: empty, or ending in a slash.

@@ -134,7 +134,8 @@ def use(order: ProducerOrder, bundle: Bundle) -> Usage:
 
 
 def _resolve(order: ProducerOrder, scratch: str, emit: Emit) -> Checkpoint:
-    return resolve(order.request, open_repository(order.request, emit), Path(scratch, "checkpoint"))
+    repository = open_repository(order.request, emit, order.hub_entry)
+    return resolve(order.request, repository, Path(scratch, "checkpoint"))
 
 
 def exported_graphs(source: TorchModel, bundle: Bundle) -> tuple[Graph, ...]:
