@@ -9,6 +9,7 @@ import pytest
 import torch
 from transformers import T5EncoderModel, TrOCRConfig, TrOCRForCausalLM, VisionEncoderDecoderModel
 
+from onnxkiln_workers.exporters.bundle.folder import SNIPPET_CASE, Bundle
 from onnxkiln_workers.exporters.optimum.export import export_model
 from onnxkiln_workers.exporters.optimum.snippet import usage_snippet
 from onnxkiln_workers.exporters.optimum.torch_model import TorchModel
@@ -175,3 +176,15 @@ def test_an_audio_classifier_is_shown_and_compared_through_optimums_class(plain_
     assert parity.failure is None
     assert "logits" in {case.output for case in parity.cases}
     assert "ORTModelForAudioClassification" in usage_snippet(source)
+
+
+def test_a_full_disk_is_not_blamed_on_pytorch(plain_export, monkeypatch):
+    def write(bundle, name, *rest):
+        if name == SNIPPET_CASE:
+            raise OSError(28, "No space left on device")
+        real(bundle, name, *rest)
+
+    real = Bundle.write
+    monkeypatch.setattr(Bundle, "write", write)
+    with pytest.raises(OSError, match="No space"):
+        Bundled(*plain_export("bert"))

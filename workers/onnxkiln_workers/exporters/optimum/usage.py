@@ -69,7 +69,7 @@ class _Plan:
 def if_pytorch_takes(what: str, notes: list[str]) -> Iterator[None]:
     try:
         yield
-    except MemoryError:
+    except (MemoryError, OSError):
         raise
     except Exception as error:
         notes.append(
