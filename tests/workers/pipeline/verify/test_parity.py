@@ -1,12 +1,18 @@
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from transformers import VisionEncoderDecoderModel
 
+from onnxkiln_workers.contract.measurements import Parity
+from onnxkiln_workers.exporters.bundle.agreement import Finding
 from onnxkiln_workers.exporters.optimum.export import export_model
 from onnxkiln_workers.exporters.optimum.torch_model import TorchModel
+from onnxkiln_workers.pipeline.build import Build
+from onnxkiln_workers.pipeline.verify.parity import TF32_NOTE, Verifier
+from onnxkiln_workers.targets import CUDA
 from tests.bundles import Bundled
 from tests.workers.pipeline import faults
 from tests.workers.pipeline.faults import edited, on_output, wrong_scale, wrong_when
@@ -270,3 +276,27 @@ def test_one_token_alone_is_not_parity(plain_export):
     source, folder = plain_export("bert")
     with source.model.register_forward_hook(refuse_more):
         assert not Bundled(source, folder).verify(folder).passed
+
+
+def test_one_builds_near_miss_widens_no_bound_of_another(plain_export, tmp_path):
+    source, folder = plain_export("bert")
+    verifier = Bundled(source, folder)
+    verifier.measure_noise = lambda cases: {
+        key: [
+            (output.line, Finding(1e-3))
+            for _, outputs in verifier.bundle.reference(key).calls
+            for output in outputs.values()
+        ]
+        for key in cases
+    }
+    slightly_off = on_output("last_hidden_state", lambda op, value, _: op("Mul", value, 1.0002))
+    assert verifier.verify(edited(folder, tmp_path, slightly_off)).passed
+    assert {case.bound for case in verifier.verify(folder).cases} == {1e-4}
+
+
+@pytest.mark.parametrize("snippet", ["", "pass"])
+def test_the_note_on_tf32_needs_a_card_to_speak_of(snippet, tmp_path):
+    bundle = SimpleNamespace(manifest=SimpleNamespace(snippet=snippet))
+    verifier = Verifier(bundle, CUDA, None)
+    verifier.check_graphs = lambda *_: (Parity.of([]), [])
+    assert (TF32_NOTE in verifier.verify(Build(tmp_path, (), [])).notes) == bool(snippet)

@@ -8,15 +8,8 @@ from pathlib import Path
 from onnxkiln_workers.contract.errors import KilnError, one_line
 from onnxkiln_workers.contract.measurements import Parity, ParityCase
 from onnxkiln_workers.exporters.bundle import agreement
-from onnxkiln_workers.exporters.bundle.agreement import (
-    BOUND,
-    TF32_BOUND,
-    UNJUDGED,
-    Finding,
-    Tensors,
-    judge,
-)
-from onnxkiln_workers.exporters.bundle.cases import Case, Line, Reference
+from onnxkiln_workers.exporters.bundle.agreement import Finding, Tensors, bound_for, judge
+from onnxkiln_workers.exporters.bundle.cases import Case, Line
 from onnxkiln_workers.exporters.bundle.folder import SNIPPET_CASE, Bundle
 from onnxkiln_workers.exporters.bundle.orders import Noise
 from onnxkiln_workers.pipeline.build import Build
@@ -62,7 +55,8 @@ class Verifier:
         if parity.passed and self.bundle.manifest.snippet:
             usage, more = self.check_usage(build.folder, exact)
             parity, notes = Parity.join(parity, usage), notes + more
-        notes += [TF32_NOTE] if self.target.provider == "cuda" else []
+        if self.target.provider == "cuda" and self.bundle.manifest.snippet:
+            notes.append(TF32_NOTE)
         return replace(build, parity=parity, notes=(*build.notes, *notes))
 
     def check_graphs(self, folder: Path, exact: bool = True) -> tuple[Parity, list[str]]:
@@ -88,12 +82,12 @@ class Verifier:
         usage, found = self.producer.use(folder, exact), {}
         if (outputs := usage.outputs) is not None:
             found[SNIPPET_CASE] = self._examine(SNIPPET_CASE, lambda _: iter([outputs]), exact)
-        bound = TF32_BOUND if self.target.provider == "cuda" else BOUND
+        bound = agreement.TF32_BOUND if self.target.provider == "cuda" else agreement.BOUND
         lines, notes = self._judge(found, max(bound, self.bundle.manifest.bound), exact)
         return Parity.of([*usage.lines, *lines]), notes
 
     def _examine(self, key: str, run: Run, exact: bool) -> _Findings:
-        reference: Reference = self.bundle.reference(key)
+        reference = self.bundle.reference(key)
         inputs = (each for graph in self.bundle.manifest.graphs for each in graph.inputs)
         cache = {each.fed_by for each in inputs if each.is_cache}
         found, calls = _Findings(reference.case.name), run(reference.case)
@@ -127,10 +121,9 @@ class Verifier:
     ) -> tuple[list[ParityCase], list[str]]:
         """The report's lines, each with the worst error behind it, and notes."""
 
-        def lines_of(key: str) -> list[ParityCase]:
-            noise = self._noise.get(key, ())
+        def lines_of(key: str, noise: Sequence[tuple[Line, Finding]] = ()) -> list[ParityCase]:
             return [
-                judge(*line, findings, max(least, _bound_of(line, noise)))
+                judge(*line, findings, max(least, bound_for(f for at, f in noise if at == line)))
                 for line, findings in found[key].lines.items()
             ]
 
@@ -139,15 +132,11 @@ class Verifier:
             self._noise |= self.producer.measure_noise(unmeasured)
         lines = []
         for key in found:
-            failed = [line for line in lines_of(key) if not line.passed]
-            sound = judge(found[key].name, "the run", [UNJUDGED])
-            lines += lines_of(key) if exact else failed or [sound]
+            own = lines_of(key, self._noise[key] if key in missed else ())
+            sound = judge(found[key].name, "the run", [agreement.UNJUDGED])
+            lines += own if exact else [line for line in own if not line.passed] or [sound]
         notes = agreement.widening_note(lines, least)
         at_padding = [finding for each in found.values() for finding in each.at_padding]
         if at_padding and not judge("", "", at_padding, max(c.bound for c in lines)).passed:
             notes.append(PADDING_NOTE)
         return lines, notes
-
-
-def _bound_of(line: Line, noise: Sequence[tuple[Line, Finding]]) -> float:
-    return agreement.bound_for(finding for own, finding in noise if own == line)
