@@ -19,10 +19,10 @@ from onnxkiln.cli.output_folder import (
     writing_to,
 )
 from onnxkiln.cli.progress import showing_progress
-from onnxkiln.cli.uploads import data_files, samples_path
+from onnxkiln.cli.uploads import data_files, samples_path, source_files
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.gates import GateResult, verdict_of
-from onnxkiln_workers.contract.model_id import is_graph, is_local
+from onnxkiln_workers.contract.model_id import is_graph
 from onnxkiln_workers.contract.orders import (
     Failed,
     Optimized,
@@ -55,8 +55,9 @@ def run_optimize(
     with checking_usage(), writing_to(output):
         model_id = _locate(model, output)
         request = validate(OptimizeRequest, {**fields, "model_id": model_id, "samples": None})
-        check_destination(markdown, output)
-        check_output(output, request.model_id, _source_files(request.model_id))
+        sources = source_files(request)
+        check_destination(markdown, output, sources)
+        check_output(output, request.model_id, sources)
         samples = _load_samples(fields["samples"])
 
     with staging_folder(output) as staging:
@@ -145,12 +146,6 @@ def _locate(model: str, output: Path) -> str:
             "config.json, an .onnx file, or a Hub id.",
         )
     return model
-
-
-def _source_files(model_id: str) -> list[Path]:
-    source = Path(model_id)
-    is_readable_file = os.access(source, os.R_OK) and source.is_file()
-    return [source, *(data_files(source) if is_readable_file else ())] if is_local(model_id) else []
 
 
 def _check_files(source: Path, target: Path) -> None:

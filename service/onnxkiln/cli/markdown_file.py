@@ -1,6 +1,7 @@
 """The file of `--markdown`."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from onnxkiln.cli.failures import WrongUsage
@@ -8,12 +9,14 @@ from onnxkiln.cli.output_folder import real_path
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 
 
-def check_destination(file: Path | None, output: Path | None) -> None:
+def check_destination(file: Path | None, output: Path | None, sources: Iterable[Path]) -> None:
     """Before the work, so that a slip does not cost the run."""
     if file is None:
         return
     if output and real_path(file).is_relative_to(output):
         raise _not_writable(file, "the artifact's folder holds only the artifact")
+    if real_path(file) in map(real_path, sources):
+        raise _not_writable(file, "it is part of the model")
     nearest = next(path for path in (file, *file.absolute().parents) if os.path.exists(path))  # noqa: PTH110
     if nearest.is_dir() == (nearest == file) or not os.access(nearest, os.W_OK):
         raise _not_writable(file, "it is not a place for a file, or permission is lacking")

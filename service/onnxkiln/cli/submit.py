@@ -63,8 +63,8 @@ def run_submit(
         url, key = _base_url(url), _api_key()
         if math.isnan(reconnect_seconds):
             raise KilnError(ErrorCode.INVALID_VALUE, "Give --reconnect-seconds a number.")
-        check_destination(markdown, output)
         files = model_files(request)
+        check_destination(markdown, output, files.values())
         if output:  # An upload's name is not known yet.
             check_output(output, None if files else request.model_id, files.values())
         samples = None if fields["samples"] is None else upload_or_id(fields["samples"])

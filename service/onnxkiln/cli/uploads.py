@@ -91,16 +91,35 @@ def _graph_files(graph: Path) -> list[Path]:
     return [graph, *_data_beside(graph), *(_companions(graph.parent) if belongs else ())]
 
 
-def _folder_files(root: Path, request: OptimizeRequest) -> list[Path]:
-    """Only from the folders in which the service looks for graphs."""
-    inside = root / (request.subfolder or "")
-    named = Path(request.onnx_file or "").parent
-    folders = {inside / named, inside / "onnx" / named}
-    graphs = [graph for folder in folders for graph in _graphs_in(folder)]
-    data = [file for graph in graphs for file in _data_beside(graph)]
-    weights = {file for pattern in _CHECKPOINT_WEIGHTS for file in inside.glob(pattern)}
-    if not graphs or weights - set(data):
+def source_files(request: OptimizeRequest) -> list[Path]:
+    """What a run here reads, and so must not write over: a folder, graphs, and their data."""
+    if not is_local(request.model_id):
         return []
+    source = Path(request.model_id)
+    graphs = _source_graphs(source, request) if source.is_dir() else [source]
+    data = (file for graph in graphs for file in data_files(graph))
+    return [source / (request.subfolder or ""), *graphs, *data]
+
+
+def _source_graphs(root: Path, request: OptimizeRequest) -> list[Path]:
+    """Those among which a job chooses. A checkpoint has none, unless the request names one."""
+    inside = root / (request.subfolder or "")
+    graphs = [graph for folder in _searched(root, request) for graph in _graphs_in(folder)]
+    weights = {real_path(file) for pattern in _CHECKPOINT_WEIGHTS for file in inside.glob(pattern)}
+    is_checkpoint = not request.onnx_file and weights.difference(*map(data_files, graphs))
+    return [] if is_checkpoint else graphs
+
+
+def _searched(root: Path, request: OptimizeRequest) -> set[Path]:
+    inside, named = root / (request.subfolder or ""), Path(request.onnx_file or "").parent
+    return {inside / named, inside / "onnx" / named}
+
+
+def _folder_files(root: Path, request: OptimizeRequest) -> list[Path]:
+    if not (graphs := _source_graphs(root, request)):
+        return []
+    data = [file for graph in graphs for file in _data_beside(graph)]
+    folders = _searched(root, request)
     folders |= {folder.parent for folder in folders if folder.name == "onnx" and folder != root}
     return [*graphs, *data, *(file for folder in folders for file in _companions(folder))]
 
@@ -153,7 +172,7 @@ def data_locations(graph: Path) -> set[str]:
         with graph.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
             spans = [(found.end(), _varint(found[1])) for found in _LOCATION.finditer(content)]
             names = {os.fsdecode(content[start : start + length]) for start, length in spans}
-    except (FileNotFoundError, ValueError):  # An empty file cannot be mapped.
+    except (OSError, ValueError):  # An empty file cannot be mapped. Its reader names the fault.
         return set()
     return {name for name in names if "\0" not in name}
 

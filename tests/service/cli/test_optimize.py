@@ -164,6 +164,26 @@ def test_an_onnx_file_reaches_the_pipeline_under_its_own_name_even_as_a_link(tmp
     assert json.loads(report["notes"][0])["model_id"] == str(tmp_path / "mine.onnx")
 
 
+@pytest.mark.parametrize("flags", [(), ("--subfolder", "onnx"), ("--onnx-file", "model.onnx")])
+def test_an_earlier_artifact_inside_the_source_folder_stays_while_it_is_read(tmp_path, flags):
+    (tmp_path / "mine").mkdir()
+    assert optimize("./mine", "-o", "mine/onnx", cwd=tmp_path).returncode == 0
+    before = contents(tmp_path)
+    result = optimize("./mine", "-o", "mine/onnx", *flags, cwd=tmp_path)
+    assert (result.returncode, "holds the model itself" in result.stderr) == (2, True)
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("file", ["model.onnx", "weights"])
+def test_markdown_is_not_written_over_the_model(tmp_path, file):
+    (tmp_path / "model.onnx").write_bytes(weights_in("weights"))
+    (tmp_path / "weights").write_bytes(b"mine")
+    before = contents(tmp_path)
+    result = optimize("model.onnx", "-o", "out", "--markdown", file, cwd=tmp_path)
+    assert (result.returncode, "part of the model" in result.stderr) == (2, True)
+    assert contents(tmp_path) == before
+
+
 @pytest.mark.parametrize("source", ["out/model.onnx", "link.onnx", "./out", "reader.onnx"])
 def test_an_earlier_artifact_is_not_replaced_while_it_is_the_source(tmp_path, source):
     (out := tmp_path / "out").mkdir()

@@ -40,7 +40,9 @@ def sent(path, **fields):
         ("a/model.onnx b/model.onnx", "", {"subfolder": "a"}, "a/model.onnx"),
         ("a/x.onnx b/x.onnx", "", {"onnx_file": "b/x.onnx"}, "b/x.onnx"),
         ("model.onnx>w.safetensors w.safetensors", "", {}, "model.onnx w.safetensors"),
+        ("onnx/x.onnx model.safetensors", "", {"onnx_file": "x.onnx"}, "onnx/x.onnx"),
         # These are paths on the server.
+        ("onnx/model.onnx>gone model.safetensors", "", {}, ""),
         ("onnx/model.onnx model.safetensors config.json", "", {}, ""),
         ("model.onnx pytorch_model.bin", "", {}, ""),
         ("config.json", "", {}, ""),
