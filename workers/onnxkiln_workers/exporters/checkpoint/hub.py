@@ -1,9 +1,8 @@
 """Open a request's repository. On the Hub: pin its revision, and download its files."""
 
 import os
-import threading
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,6 +13,7 @@ from huggingface_hub import errors
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import disable_progress_bars
 
+from onnxkiln_workers.contract.background import in_background
 from onnxkiln_workers.contract.cache_ledger import Ledger
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.progress import Download, Emit
@@ -135,26 +135,12 @@ class _Files:
             return 0
 
         emit(Download(file=file, done_bytes=0, total_bytes=about.size))
-        result, reported = _in_background(lambda: self.calls.fetch(download, arrived)), 0
+        result, reported = in_background(self.calls.fetch, download, arrived), 0
         while wait([result], _PROGRESS_SECONDS).not_done:
             if (done := arrived()) > reported:
                 emit(Download(file=file, done_bytes=done, total_bytes=about.size))
                 reported = done
         return result.result()
-
-
-def _in_background(work: Callable[[], str]) -> Future[str]:
-    """On a daemon thread: an executor's would keep an interrupted process alive."""
-    result: Future[str] = Future()
-
-    def run() -> None:
-        try:
-            result.set_result(work())
-        except BaseException as error:
-            result.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return result
 
 
 def _cache_folder(model_id: str) -> Path:

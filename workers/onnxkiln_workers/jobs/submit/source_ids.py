@@ -9,9 +9,8 @@ import logging
 import os
 import re
 import stat
-import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from functools import lru_cache
 from pathlib import Path
@@ -19,6 +18,7 @@ from typing import NamedTuple
 
 import huggingface_hub as hf
 
+from onnxkiln_workers.contract.background import in_background
 from onnxkiln_workers.contract.model_id import is_local, upload_hash
 from onnxkiln_workers.contract.request import OptimizeRequest
 
@@ -45,9 +45,7 @@ Listing = tuple[FileState, ...]
 
 
 def identify(requests: Sequence[OptimizeRequest]) -> list[str | None]:
-    lookups = [
-        _in_background(_identify, request.model_id, request.revision) for request in requests
-    ]
+    lookups = [in_background(_identify, request) for request in requests]
     wait(lookups, LOOKUP_SECONDS)
     return [lookup.result() if lookup.done() else None for lookup in lookups]
 
@@ -65,10 +63,8 @@ def list_folder(folder: str) -> Listing | None:
                 if stat.S_ISDIR(about.st_mode) and not path.name.startswith("."):
                     pending.append(path)
                 elif stat.S_ISREG(about.st_mode):
-                    name, times = (
-                        str(path.relative_to(folder)),
-                        (about.st_mtime_ns, about.st_ctime_ns),
-                    )
+                    name = str(path.relative_to(folder))
+                    times = about.st_mtime_ns, about.st_ctime_ns
                     found.append(FileState(name, about.st_size, about.st_ino, *times))
     except OSError:
         return None
@@ -88,21 +84,27 @@ def hash_folder(folder: str, listing: Listing | None) -> str | None:
     return _hashing(folder, listing).result() if settled else _hash(folder, listing)
 
 
-def _identify(model_id: str, revision: str | None) -> str | None:
+def _identify(request: OptimizeRequest) -> str | None:
+    model_id, revision = request.model_id, request.revision
     if is_local(model_id):
         return hash_folder(model_id, list_folder(model_id))
     if content := upload_hash(model_id):
         return content
     if revision and re.fullmatch(r"[0-9a-f]{40}", revision):
         return revision
-    api = hf.HfApi(endpoint=os.environ.get("HF_ENDPOINT", "").rstrip("/") or None)
-    return api.model_info(model_id, revision=revision, timeout=LOOKUP_SECONDS).sha or None
+    try:
+        api = hf.HfApi(endpoint=os.environ.get("HF_ENDPOINT", "").rstrip("/") or None)
+        return api.model_info(model_id, revision=revision, timeout=LOOKUP_SECONDS).sha or None
+    except Exception as error:  # If it matters, the job will fail and say why.
+        # Not the error's text: it can hold a proxy's password.
+        log.info("No commit of %s (%s); it will run.", model_id, type(error).__name__)
+        return None
 
 
 @lru_cache(_REMEMBERED_FOLDERS)
 def _hashing(folder: str, listing: Listing) -> Future[str | None]:
     """A large folder is read once, however many ask, and although the first did not wait."""
-    return _in_background(_hash, folder, listing)
+    return in_background(_hash, folder, listing)
 
 
 def _hash(folder: str, listing: Listing) -> str | None:
@@ -116,21 +118,3 @@ def _hash(folder: str, listing: Listing) -> str | None:
     if listing != list_folder(folder):
         return None
     return hashlib.sha256(json.dumps(digests).encode()).hexdigest()
-
-
-def _in_background(
-    work: Callable[..., str | None], model: str, *more: object
-) -> Future[str | None]:
-    """On a daemon thread: an executor's would keep a stopped process alive."""
-    result: Future[str | None] = Future()
-
-    def run() -> None:
-        try:
-            result.set_result(work(model, *more))
-        except Exception as error:  # If it matters, the job will fail and say why.
-            # Not the error's text: it can hold a proxy's password.
-            log.info("No commit or hash of %s (%s); it will run.", model, type(error).__name__)
-            result.set_result(None)
-
-    threading.Thread(target=run, daemon=True).start()
-    return result
