@@ -36,8 +36,8 @@ from onnxkiln_workers.contract.report import Report, RewriteReport
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.contract.settings import load_settings
 from onnxkiln_workers.contract.validation import validate
-from onnxkiln_workers.jobs.gates import judge
 from onnxkiln_workers.jobs.worker.child import run_in_child
+from onnxkiln_workers.reporting.gates import judge
 from onnxkiln_workers.reporting.markdown import render
 from onnxkiln_workers.reporting.summary import summarize
 from onnxkiln_workers.samples import Samples, read_samples, save

@@ -6,7 +6,7 @@ from markdown_it import MarkdownIt
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.gates import Gates
-from onnxkiln_workers.jobs.gates import judge
+from onnxkiln_workers.reporting.gates import judge
 from onnxkiln_workers.reporting.markdown import render
 from tests.service.scripted.scripted_figures import attention, benchmark, report
 from tests.workers.reporting.lower_precision import lowered_report

@@ -11,8 +11,8 @@ from onnxkiln_workers.contract.model_id import UPLOAD_PREFIX, is_local, model_na
 from onnxkiln_workers.contract.report import Report
 from onnxkiln_workers.jobs.db.job_rows import Row, as_job, change_status, find_row
 from onnxkiln_workers.jobs.db.tables import jobs, reports
-from onnxkiln_workers.jobs.gates import Baseline, judge
 from onnxkiln_workers.reporting.captions import fused_count
+from onnxkiln_workers.reporting.gates import Baseline, judge
 
 # Uploads of one name are versions of one model, unless it is a name that every exporter gives.
 _DEFAULT_NAMES = ("model", "model.onnx", "onnx", "decoder_model", "decoder_model_merged")

@@ -6,9 +6,9 @@ from onnxkiln_workers.contract.gates import Gates, verdict_of
 from onnxkiln_workers.contract.job import Trigger
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.contract.validation import InvalidInput, validate
-from onnxkiln_workers.jobs.gates import Baseline, judge
 from onnxkiln_workers.jobs.queue.attempts import begin_attempt
 from onnxkiln_workers.jobs.submit.submission import Submission
+from onnxkiln_workers.reporting.gates import Baseline, judge
 from tests.service.scripted.scripted_figures import attention, benchmark, report
 from tests.workers.jobs.runs import hire
 
