@@ -119,14 +119,14 @@ def test_a_worker_that_comes_later_reuses_the_result_for_all_who_wait(home):
 def test_a_failure_and_a_result_whose_file_is_gone_are_not_reused(home, backend):
     begin(home, submit(home)).fail(ERROR, report(commit=COMMIT))
     built(home)
-    home.artifacts.remove(*backend.stored())
+    home.artifacts.backend.remove(*backend.stored())
     again = built(home)
     assert (again.reused_from, again.attempts) == (None, 1)
 
 
 def test_a_worker_that_comes_later_does_not_reuse_a_result_whose_file_is_gone(home, backend):
     built(home)
-    home.artifacts.remove(*backend.stored())
+    home.artifacts.backend.remove(*backend.stored())
     sign_off(home.engine, "worker")
     job = submit(home)
     hire(home)

@@ -42,6 +42,14 @@ def test_an_entry_of_a_stored_zip_is_read_in_place(stored, tmp_path):
         assert packed.read("config") == b"{}"
 
 
+def keys_in(home):
+    """With the marks, which `stored` leaves out."""
+    backend = home.artifacts.backend
+    if isinstance(backend, Bucket):
+        return [found["path"] for found in backend._reader.list().collect()]
+    return [file.name for file in backend.path.iterdir()]
+
+
 @pytest.mark.wide
 def test_an_upload_that_is_broken_off_leaves_nothing(shared_backend, tmp_path):
     (tmp_path / "file").write_bytes(bytes(LARGE))
@@ -59,7 +67,7 @@ def test_a_process_with_another_storage_than_its_databases_is_refused(
     first = shared_backend.settings(**{"storage_url": None} if first_in_folder else {})
     for _ in range(2):
         with open_deployment(first) as home:
-            (mark,) = home.artifacts.keys()
+            (mark,) = keys_in(home)
     other = shared_backend.settings(storage_url=None, home=tmp_path / "other machine")
     with (
         pytest.raises(KilnError, match=f"lacks the file {mark}") as refusal,
@@ -70,7 +78,7 @@ def test_a_process_with_another_storage_than_its_databases_is_refused(
     assert list((other.home / "artifacts").iterdir()) == []
     (other.home / "artifacts" / mark).touch()  # As the message advises.
     with open_deployment(other) as home:
-        assert home.artifacts.keys() == [mark]
+        assert keys_in(home) == [mark]
 
 
 @pytest.mark.wide
@@ -78,7 +86,7 @@ def test_a_bucket_serves_beside_sqlite(shared_backend, tmp_path):
     (tmp_path / "file").touch()
     with open_deployment(shared_backend.settings(database_url=None)) as home:
         home.artifacts.put("key", tmp_path / "file")
-        assert home.artifacts.keys() == shared_backend.stored() == ["key"]
+        assert keys_in(home) == shared_backend.stored() == ["key"]
 
 
 @pytest.mark.wide

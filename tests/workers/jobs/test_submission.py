@@ -90,7 +90,7 @@ def test_an_upload_sent_many_times_is_stored_once_and_again_if_its_file_is_lost(
         [upload_id] = set(pool.map(send, range(8)))
     home.artifacts.remove_discarded()
     [key] = backend.stored()
-    home.artifacts.remove(key)
+    home.artifacts.backend.remove(key)
     with pytest.raises(KilnError, match="POST /samples"):
         home.jobs.uploads.fetch(upload_id, home.scratch / "lost.zip")
     assert len(load(home.jobs.uploads.fetch(send(), home.scratch / "found.zip"))) == 2

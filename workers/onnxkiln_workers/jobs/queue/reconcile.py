@@ -15,9 +15,8 @@ log = logging.getLogger(__name__)
 
 def reconcile(deployment: Deployment, judge_silence: bool = True) -> None:
     """Without `judge_silence`, only a worker that is known to have ended loses its job."""
-    sweep(
-        deployment.scratch, SCRATCH_PREFIX + "*"
-    )  # First: a full disk keeps the database from writing.
+    # First: a full disk keeps the database from writing.
+    sweep(deployment.scratch, SCRATCH_PREFIX + "*")
     _recover_from_dead_workers(deployment, judge_silence)
     follow_up_deliveries(deployment)
     deployment.artifacts.remove_discarded()

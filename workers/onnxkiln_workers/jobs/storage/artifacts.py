@@ -76,12 +76,6 @@ class ArtifactStorage:
         entry = self.backend.entry(key)
         return StoredFile(self.backend, key, entry.size, entry.modified) if entry else None
 
-    def keys(self) -> list[str]:
-        return self.backend.keys()
-
-    def remove(self, key: str) -> None:
-        self.backend.remove(key)
-
     def discard(self, key: str) -> None:
         """Remove the file unless a job names it: now, or when the storage is back."""
         with writing(self.engine) as connection:
@@ -94,7 +88,7 @@ class ArtifactStorage:
         with suppress(StorageError):  # The notes stay, for the next time.
             for key in keys:
                 if not self._is_published(key):
-                    self.remove(key)
+                    self.backend.remove(key)
                 with writing(self.engine) as connection:
                     connection.execute(
                         sa.delete(discarded_artifacts).where(discarded_artifacts.c.key == key)

@@ -1,6 +1,5 @@
 """Files by name, in a folder or in an S3 bucket. All that is particular to either is here."""
 
-import errno
 import io
 import logging
 import os
@@ -71,8 +70,6 @@ class Backend(Protocol):
 
     def remove(self, key: str) -> None: ...
 
-    def keys(self) -> list[str]: ...
-
 
 @dataclass(frozen=True)
 class Folder:
@@ -93,15 +90,10 @@ class Folder:
         self.check()
         target = self.path / key
         try:
-            file.replace(target)
-        except OSError as error:
-            if error.errno != errno.EXDEV:
-                raise
-            try:
-                shutil.copyfile(file, target)  # The scratch folder is on another disk.
-            except OSError:
-                target.unlink(missing_ok=True)
-                raise
+            shutil.move(file, target, shutil.copyfile)  # The scratch folder may be on another disk.
+        except OSError:
+            target.unlink(missing_ok=True)
+            raise
         for written in (target, self.path):
             descriptor = os.open(written, os.O_RDONLY)
             try:
@@ -123,9 +115,6 @@ class Folder:
     def remove(self, key: str) -> None:
         self.check()
         (self.path / key).unlink(missing_ok=True)
-
-    def keys(self) -> list[str]:
-        return sorted(file.name for file in self.path.iterdir())
 
 
 class Bucket:
@@ -166,10 +155,6 @@ class Bucket:
     def remove(self, key: str) -> None:
         with _translated(), suppress(FileNotFoundError):
             self._reader.delete(key)
-
-    def keys(self) -> list[str]:
-        with _translated():
-            return sorted(found["path"] for found in self._reader.list().collect())
 
 
 class _Raw(io.RawIOBase):

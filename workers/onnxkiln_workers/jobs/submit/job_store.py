@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -28,12 +29,7 @@ from onnxkiln_workers.jobs.submit.submission import Intake, Receipt, Submission
 
 _EVENTS_PER_READ = 500
 
-
-@dataclass(frozen=True)
-class StoredEvent:
-    id: int
-    type: str
-    body: str
+StoredEvent = sa.Row[Any]  # Its id, type and body.
 
 
 @dataclass(frozen=True)
@@ -84,7 +80,7 @@ class JobStore:
         with self.engine.connect() as connection:
             # The status first: the event that tells of it is written with it.
             finished = require_row(connection, job_id)["status"] not in UNFINISHED
-            found = [StoredEvent(*row) for row in connection.execute(query)]
+            found = list(connection.execute(query))
         return found, finished and len(found) < _EVENTS_PER_READ
 
     def last_event_ids(self, job_ids: Collection[str]) -> dict[str, int]:

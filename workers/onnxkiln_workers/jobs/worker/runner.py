@@ -118,10 +118,8 @@ def run_job(deployment: Deployment, worker_id: str, stopping: threading.Event, j
     attempt = write(partial(begin_attempt, deployment.engine, job_id, worker_id))
     if attempt is None:
         return
-    job_id, watch = (
-        attempt.job_id,
-        Watch(attempt, stopping, deployment.settings.job_timeout_seconds),
-    )
+    job_id = attempt.job_id
+    watch = Watch(attempt, stopping, deployment.settings.job_timeout_seconds)
     with job_context(job_id):
         log.info("Job %s started: %s", job_id, attempt.request.model_id)
         try:
