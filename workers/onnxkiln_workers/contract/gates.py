@@ -1,11 +1,20 @@
 """Gates: the limits that a request sets on its result, and what became of each."""
 
 from collections.abc import Sequence
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 Verdict = Literal["passed", "failed"]
+
+
+def _readable(name: str) -> str:
+    if not name.strip() or not name.isprintable():
+        raise ValueError("Give a name of visible characters, on one line.")
+    return name.strip()
+
+
+WorkloadName = Annotated[str, Field(min_length=1, max_length=64), AfterValidator(_readable)]
 
 
 class Gates(BaseModel):
@@ -31,19 +40,9 @@ class Gates(BaseModel):
         ge=0,
         description="How much the median latency may exceed the baseline job's: 0.05 is 5%.",
     )
-    workload: str | None = Field(
-        None,
-        min_length=1,
-        max_length=64,
-        description="The one workload that the speed gates judge. Default: every workload.",
+    workload: WorkloadName | None = Field(
+        None, description="The one workload that the speed gates judge. Default: every workload."
     )
-
-    @field_validator("workload")
-    @classmethod
-    def _as_workloads_are_named(cls, name: str | None) -> str | None:
-        if name is not None and not (name.strip() and name.isprintable()):
-            raise ValueError("Give a name of visible characters, on one line.")
-        return name and name.strip()
 
     @property
     def speed_gates(self) -> list[str]:

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validat
 
 from onnxkiln_workers.contract.accuracy import Bounds, RequestedPrecision, highest_bound
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
-from onnxkiln_workers.contract.gates import Gates
+from onnxkiln_workers.contract.gates import Gates, WorkloadName
 from onnxkiln_workers.contract.graphs import PASS_NAMES, PassName, Provider
 from onnxkiln_workers.contract.model_id import (
     is_graph,
@@ -55,7 +55,7 @@ class PassSelection(_Strict):
 class Workload(_Strict):
     """One input shape to benchmark."""
 
-    name: str = Field(min_length=1, max_length=64, description="Its label in the report.")
+    name: WorkloadName = Field(description="Its label in the report.")
     lengths: list[Length] | None = Field(
         None,
         min_length=1,
@@ -76,13 +76,6 @@ class Workload(_Strict):
         le=MAX_LENGTH,
         description="For generation: the tokens already in the KV cache.",
     )
-
-    @field_validator("name")
-    @classmethod
-    def _readable(cls, name: str) -> str:
-        if not name.strip() or not name.isprintable():
-            raise ValueError("Give a name of visible characters, on one line.")
-        return name.strip()
 
     @model_validator(mode="after")
     def _one_shape(self) -> Self:
