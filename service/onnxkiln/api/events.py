@@ -6,7 +6,6 @@ However many callers wait, the database gets one query at a time.
 import asyncio
 import logging
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
 from typing import Annotated
 
 from anyio import CapacityLimiter, to_thread
@@ -33,24 +32,18 @@ router = APIRouter(prefix="/jobs", tags=["jobs"])
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class _Wish:
-    job_id: str
-    after: float
-
-
 class JobWatch:
     def __init__(self, jobs: JobStore) -> None:
         self._jobs = jobs
         self._threads = CapacityLimiter(_READERS)
-        self._waiting: dict[asyncio.Event, _Wish] = {}
+        self._waiting: dict[asyncio.Event, tuple[str, float]] = {}
         self._reading: dict[tuple[str, int], asyncio.Task[Batch]] = {}
         self._poller: asyncio.Task[None] | None = None
 
     async def change(self, job_id: str, after: float) -> None:
         """Return when the job has an event past `after`, has ended, or is gone."""
         changed = asyncio.Event()
-        self._waiting[changed] = _Wish(job_id, after)
+        self._waiting[changed] = job_id, after
         if self._poller is None or self._poller.done():
             self._poller = asyncio.create_task(self._poll())
         try:
@@ -72,7 +65,7 @@ class JobWatch:
         while self._waiting:
             await asyncio.sleep(_POLL_SECONDS)
             wishes = dict(self._waiting)
-            ids = {wish.job_id for wish in wishes.values()}
+            ids = {job_id for job_id, _ in wishes.values()}
             try:
                 last = await to_thread.run_sync(
                     self._jobs.last_event_ids, ids, limiter=self._threads
@@ -83,8 +76,8 @@ class JobWatch:
                 failing = True
                 continue
             failing = False
-            for changed, wish in wishes.items():
-                if wish.job_id not in last or last[wish.job_id] > wish.after:
+            for changed, (job_id, after) in wishes.items():
+                if job_id not in last or last[job_id] > after:
                     changed.set()
 
 

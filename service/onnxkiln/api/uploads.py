@@ -4,7 +4,6 @@ import tempfile
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Literal
 from urllib.parse import quote
 
 from fastapi import APIRouter, Request, Response
@@ -35,8 +34,6 @@ _BODY = {
     },
 }
 
-Holds = Literal["samples", "model"]
-
 
 @dataclass(frozen=True)
 class _Limits:
@@ -46,14 +43,8 @@ class _Limits:
     example: str
 
 
-_LIMITS = {
-    "samples": _Limits(
-        "max_samples_bytes", "max_samples", ErrorCode.INVALID_SAMPLES, "samples.txt"
-    ),
-    "model": _Limits(
-        "max_upload_bytes", "max_upload_files", ErrorCode.INVALID_UPLOAD, "model.onnx"
-    ),
-}
+_SAMPLES = _Limits("max_samples_bytes", "max_samples", ErrorCode.INVALID_SAMPLES, "samples.txt")
+_MODEL = _Limits("max_upload_bytes", "max_upload_files", ErrorCode.INVALID_UPLOAD, "model.onnx")
 
 router = APIRouter()
 
@@ -74,7 +65,7 @@ router = APIRouter()
 )
 async def upload_samples(request: Request, response: Response, jobs: Jobs) -> Upload:
     """One file of texts (lines, JSON Lines, CSV or TSV), several images or clips, or a zip."""
-    async with _read_files(request, "samples", raw_name="") as sent:
+    async with _read_files(request, _SAMPLES, raw_name="") as sent:
         files = await run_in_threadpool(lambda: [(name, file.read()) for name, file in sent])
     upload = await run_in_threadpool(jobs.uploads.add, files)
     response.headers["Location"] = f"/samples/{upload.id}"
@@ -109,7 +100,7 @@ def read_upload(id: str, jobs: Jobs) -> Upload:
 async def upload_model(request: Request, response: Response, jobs: Jobs) -> ModelUpload:
     """An `.onnx` file with its external data, and perhaps a config and a tokenizer, each under its
     relative path; or one zip of their folder."""
-    async with _read_files(request, "model", raw_name="model.zip") as files:
+    async with _read_files(request, _MODEL, raw_name="model.zip") as files:
         upload = await run_in_threadpool(jobs.uploads.add_model, files)
     response.headers["Location"] = f"/models/{quote(upload.id, safe='/:')}"
     return upload
@@ -137,15 +128,14 @@ class _WholeForm(MultiPartParser):
 
 
 @asynccontextmanager
-async def reading_form(request: Request, holds: Holds) -> AsyncIterator[FormData]:
+async def _reading_form(request: Request, limits: _Limits) -> AsyncIterator[FormData]:
     """A multipart form within the limits of what it holds. Its files close with the block."""
     settings: Settings = request.app.state.deployment.settings
-    limits = _LIMITS[holds]
     count = getattr(settings, limits.count)
     parser = _WholeForm(
         request.headers,
         stream_body(request, limits.size),  # type: ignore[arg-type]
-        max_files=count * (_FILES_PER_SAMPLE if holds == "samples" else 1),
+        max_files=count * (_FILES_PER_SAMPLE if limits is _SAMPLES else 1),
         max_part_size=settings.max_request_bytes,
     )
     try:
@@ -154,7 +144,7 @@ async def reading_form(request: Request, holds: Holds) -> AsyncIterator[FormData
     except (MultiPartException, ValueError) as error:
         if str(error).startswith("Too many files"):
             raise KilnError(
-                ErrorCode.INVALID_SAMPLES if holds == "samples" else ErrorCode.LIMIT_EXCEEDED,
+                ErrorCode.INVALID_SAMPLES if limits is _SAMPLES else ErrorCode.LIMIT_EXCEEDED,
                 f"There are more files than the limit of {count:,}. Send fewer, or raise "
                 f"{variable(limits.count)}.",
             ) from None
@@ -169,7 +159,7 @@ async def reading_form(request: Request, holds: Holds) -> AsyncIterator[FormData
 
 async def read_multipart(request: Request) -> tuple[list[tuple[str, str]], list[tuple[str, bytes]]]:
     """The form's fields with their values, and its files' names with their contents."""
-    async with reading_form(request, "samples") as form:
+    async with _reading_form(request, _SAMPLES) as form:
         parts = form.multi_items()
         fields = [(name, part) for name, part in parts if isinstance(part, str)]
         files = [part for _, part in parts if not isinstance(part, str)]
@@ -178,10 +168,9 @@ async def read_multipart(request: Request) -> tuple[list[tuple[str, str]], list[
 
 @asynccontextmanager
 async def _read_files(
-    request: Request, holds: Holds, raw_name: str
+    request: Request, limits: _Limits, raw_name: str
 ) -> AsyncIterator[list[OpenFile]]:
     """Those of a form, or the body as one file."""
-    limits = _LIMITS[holds]
     if not request.headers.get("content-type", "").lower().startswith("multipart/"):
         with naming_a_full_disk(), tempfile.TemporaryFile() as file:
             async for chunk in stream_body(request, limits.size):
@@ -189,7 +178,7 @@ async def _read_files(
             file.seek(0)
             yield [(raw_name, file)]
         return
-    async with reading_form(request, holds) as form:
+    async with _reading_form(request, limits) as form:
         files: list[OpenFile] = []
         for name, part in form.multi_items():
             if isinstance(part, str):

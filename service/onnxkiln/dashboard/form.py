@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 from urllib.parse import parse_qsl
@@ -201,39 +202,32 @@ def _read_samples(values: Values, mistakes: dict[str, str]) -> str | list[Any] |
 def _read_bounds(values: Values, mistakes: dict[str, str]) -> dict[str, float]:
     bounds: dict[str, float] = {}
     for metric in METRICS:
-        name = f"accuracy.{metric}"
-        if name not in values:
-            continue
-        typed, most = _number(values[name]), highest_bound(metric)
-        if 0 <= typed <= most and math.isfinite(typed):
+        most = highest_bound(metric)
+        span = "from 0 up, such as 0.05" if most > 1 else "from 0 to 1; 95% is 0.95"
+        if (typed := _number(values, f"accuracy.{metric}", most, span, mistakes)) is not None:
             bounds[metric] = typed
-        else:
-            span = "from 0 up, such as 0.05" if most > 1 else "from 0 to 1; 95% is 0.95"
-            mistakes[name] = f"Enter a number {span}."
     return bounds
 
 
-def _number(text: str) -> float:
-    try:
-        return float(text)
-    except ValueError:
-        return math.nan
+def _number(
+    values: Values, name: str, most: float, span: str, mistakes: dict[str, str]
+) -> float | None:
+    if name in values:
+        with suppress(ValueError):
+            if 0 <= (typed := float(values[name])) <= most and math.isfinite(typed):
+                return typed
+        mistakes[name] = f"Enter a number {span}."
+    return None
 
 
 def _read_gates(values: Values, mistakes: dict[str, str]) -> dict[str, Any]:
     gates: dict[str, Any] = {}
     for gate in GATE_FIELDS:
-        name = f"gates.{gate.name}"
-        if name not in values:
-            continue
-        typed = _number(values[name])
         # The request's own limits are in its units, which would mislead beside this field.
         most = 100 if gate.name == "min_fused_share" else 1e12
-        if 0 <= typed <= most:
+        span = "from 0 to 100" if most == 100 else f"such as {gate.example}"
+        if (typed := _number(values, f"gates.{gate.name}", most, span, mistakes)) is not None:
             gates[gate.name] = gate.to_request(typed)
-        else:
-            bounds = "from 0 to 100" if most == 100 else f"such as {gate.example}"
-            mistakes[name] = f"Enter a number {bounds}."
     if "gates.workload" in values:
         gates["workload"] = values["gates.workload"]
     return gates

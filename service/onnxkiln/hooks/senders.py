@@ -9,7 +9,7 @@ from urllib.parse import unquote_to_bytes
 
 from fastapi import Request
 from fastapi.concurrency import run_in_threadpool
-from pydantic import BaseModel, Field, SecretStr, StringConstraints, ValidationError
+from pydantic import AliasPath, BaseModel, Field, SecretStr, StringConstraints, ValidationError
 from standardwebhooks import Webhook, WebhookVerificationError
 
 from onnxkiln.api.auth import is_key
@@ -187,10 +187,6 @@ async def from_gitlab(request: Request, secret: SecretStr, settings: Settings) -
     return Push(pushed.project.path_with_namespace, _updates_of([(pushed.ref, commit)]), identity)
 
 
-class _Event(BaseModel):
-    scope: str
-
-
 class _Repo(BaseModel):
     type: str
     name: Repository
@@ -203,7 +199,7 @@ class _UpdatedRef(BaseModel):
 
 
 class _HubEnvelope(BaseModel):
-    event: _Event
+    scope: str = Field(validation_alias=AliasPath("event", "scope"))
 
 
 class _Change(BaseModel):
@@ -214,7 +210,7 @@ class _Change(BaseModel):
 
 async def from_huggingface(request: Request, secret: SecretStr, settings: Settings) -> Push:
     body = await _read_with_secret(request, "X-Webhook-Secret", secret, settings)
-    scope = _read_payload(_HubEnvelope, body).event.scope
+    scope = _read_payload(_HubEnvelope, body).scope
     # The Hub may add narrower scopes, which count as the broader one.
     if not f"{scope}.".startswith("repo.content."):
         raise Ignored(f"The scope is {scope[:80]!r}; only 'repo.content' starts a job.")
