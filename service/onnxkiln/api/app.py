@@ -1,17 +1,31 @@
-"""Put the routes together."""
+"""Put the routes together, and serve them with their workers until a signal says to stop."""
 
+import gc
+import logging
+import signal
+import socket
+import tempfile
 from importlib.metadata import version
 
+import uvicorn
 from fastapi import Depends, FastAPI
 
 from onnxkiln.api import events, jobs, monitoring, openapi, optimize, uploads
 from onnxkiln.api.auth import require_key, require_key_if_set
+from onnxkiln.api.listener import url_of
 from onnxkiln.api.origins import SecurityHeaders
 from onnxkiln.api.problems import answer_errors_as_problems, documented
 from onnxkiln.dashboard.site import add_dashboard
 from onnxkiln.hooks import routes as hooks
 from onnxkiln_workers.contract.errors import ErrorCode
-from onnxkiln_workers.jobs.deployment import Deployment
+from onnxkiln_workers.contract.settings import Settings
+from onnxkiln_workers.jobs.deployment import Deployment, open_deployment
+from onnxkiln_workers.jobs.worker.pool import worker_pool
+
+# A download that is cut can resume; a stop that hangs on a slow client is worse.
+_DRAIN_SECONDS = 5
+
+log = logging.getLogger(__name__)
 
 
 def create_app(deployment: Deployment) -> FastAPI:
@@ -43,3 +57,36 @@ def create_app(deployment: Deployment) -> FastAPI:
     add_dashboard(app)
     openapi.complete_document(app)
     return app
+
+
+def serve(settings: Settings, listener: socket.socket, workers: int) -> None:
+    logging.getLogger("uvicorn.access").addFilter(_is_worth_a_line)
+    with open_deployment(settings) as deployment:
+        # Uploads wait in temporary files, and the system's folder for those may be in memory.
+        tempfile.tempdir = str(deployment.scratch)
+        server = uvicorn.Server(
+            uvicorn.Config(
+                create_app(deployment), log_config=None, timeout_graceful_shutdown=_DRAIN_SECONDS
+            )
+        )
+        # uvicorn raises the signal again when it has stopped; the workers are still to be ended.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+        with worker_pool(workers):
+            url = url_of(listener)
+            log.info(
+                "Listening on %s (the dashboard; API docs: %s/docs), with data in %s",
+                url,
+                url,
+                deployment,
+            )
+            gc.freeze()  # A full collection over every loaded module would stall all requests.
+            server.run([listener])
+
+
+def _is_worth_a_line(record: logging.LogRecord) -> bool:
+    """An open dashboard asks every second or two, which would bury the rest of the log."""
+    match record.args:
+        case (_, "GET", str(path), _, 200):
+            return not path.endswith("&refresh")
+    return True

@@ -19,7 +19,7 @@ def run_server(host: str, port: int, workers: int, allow_anonymous: bool) -> Non
         warn_of_idle_parts(load_rules(settings), settings)
         listener = listen(host, port, may_be_public=allow_anonymous or bool(settings.api_keys))
     with listener:
-        from onnxkiln.api.server import serve
+        from onnxkiln.api.app import serve
 
         serve(settings, listener, workers)
 

@@ -8,14 +8,15 @@ from typing import Any, NoReturn
 import typer
 
 from onnxkiln.cli.failures import checking_usage, missed_gates
-from onnxkiln.cli.markdown_file import check_destination, write_markdown
 from onnxkiln.cli.output_folder import (
     beside_link,
+    check_destination,
     check_output,
     ignore_interruptions,
     publish,
     real_path,
     staging_folder,
+    write_markdown,
     writing_to,
 )
 from onnxkiln.cli.progress import showing_progress

@@ -7,7 +7,7 @@ from typing import Any
 
 from fastapi import Request
 
-from onnxkiln.api.download import artifact_name
+from onnxkiln.api.jobs import artifact_name
 from onnxkiln_workers.contract.job import Job
 
 _KEY = '-H "Authorization: Bearer $ONNXKILN_API_KEY"'

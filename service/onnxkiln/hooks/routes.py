@@ -16,9 +16,8 @@ from onnxkiln.api.optimize import submit_once
 from onnxkiln.api.problems import documented
 from onnxkiln.api.state import Deployed
 from onnxkiln.hooks import senders
-from onnxkiln.hooks.rules import PushSender, submissions_for
 from onnxkiln.hooks.senders import Ignored
-from onnxkiln.hooks.trigger_file import load_rules
+from onnxkiln.hooks.trigger_file import PushSender, load_rules, submissions_for
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.job import Job, Sender, Trigger
 from onnxkiln_workers.jobs.deployment import Deployment

@@ -4,7 +4,7 @@ import pytest
 from fastapi import FastAPI
 from fastapi.testclient import TestClient
 
-from onnxkiln.api.download import Download
+from onnxkiln.api.jobs import Download
 from onnxkiln_workers.jobs.storage.artifacts import StoredFile
 from onnxkiln_workers.jobs.storage.backends import Folder
 

@@ -3,9 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from onnxkiln.hooks.rules import submissions_for
 from onnxkiln.hooks.senders import Ignored, Push, Update
-from onnxkiln.hooks.trigger_file import load_rules
+from onnxkiln.hooks.trigger_file import load_rules, submissions_for
 from onnxkiln_workers.contract.errors import KilnError
 from onnxkiln_workers.contract.settings import Settings
 from tests.service.processes import assert_refused, onnxkiln

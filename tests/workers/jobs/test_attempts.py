@@ -7,9 +7,9 @@ from onnxkiln_workers.contract.progress import Log
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.jobs.queue.attempts import MAX_ATTEMPTS, Superseded, begin_attempt
 from onnxkiln_workers.jobs.queue.dbos_queue import Queue
-from onnxkiln_workers.jobs.queue.reconcile import reconcile
 from onnxkiln_workers.jobs.storage.artifacts import artifact_key
 from onnxkiln_workers.jobs.storage.scratch import SCRATCH_PREFIX, claimed_folder
+from onnxkiln_workers.jobs.worker.loop import reconcile
 
 REQUEST = OptimizeRequest(model_id="a/b")
 

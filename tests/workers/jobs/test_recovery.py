@@ -8,8 +8,8 @@ import pytest
 from onnxkiln_workers.contract.orders import OptimizeOrder
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.jobs.queue.dbos_queue import Delivery
-from onnxkiln_workers.jobs.queue.reconcile import deliver_again, follow_up_deliveries
 from onnxkiln_workers.jobs.worker.child import Killed, run_in_child
+from onnxkiln_workers.jobs.worker.loop import deliver_again, follow_up_deliveries
 from tests.service.processes import SCRIPTED, Held
 from tests.workers.jobs.runs import built, content, submit
 
@@ -47,7 +47,7 @@ def test_a_kill_is_worth_another_try_unless_the_system_ran_out_of_memory(
 ):
     counters = tmp_path / "vmstat"
     counters.write_text("pgfault 1\noom_kill 7\n")
-    monkeypatch.setattr("onnxkiln_workers.jobs.worker.memory.VMSTAT", counters)
+    monkeypatch.setattr("onnxkiln_workers.jobs.worker.child.VMSTAT", counters)
     monkeypatch.setenv("PYTHONPATH", SCRIPTED["PYTHONPATH"])
 
     def kill_when_held(progress):

@@ -1,17 +1,38 @@
-"""CSV and TSV: find the separator and the header, then read the text columns."""
+"""CSV and TSV: the separator, the header, and the columns (or a record's fields) of the text."""
 
 import csv
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice, zip_longest
 
 from onnxkiln_workers.contract.errors import KilnError
-from onnxkiln_workers.samples.columns import ADVICE, names_text, text_columns
-from onnxkiln_workers.samples.refusals import invalid, shown
+from onnxkiln_workers.samples.refusals import invalid, listed, shown
 from onnxkiln_workers.samples.texts import Row, lines_of, trimmed
 
+# In the order in which a model takes them. The first pair that is present wins.
+_PAIRS = (
+    ("text", "textpair"),
+    *((f"{stem}1", f"{stem}2") for stem in ("text", "sentence", "question")),
+    *((f"{stem}a", f"{stem}b") for stem in ("text", "sentence")),
+    ("premise", "hypothesis"),
+    ("anchor", "positive"),
+    *(
+        (first, second)
+        for first in ("question", "query")
+        for second in ("context", "passage", "document", "sentence", "text", "answer")
+    ),
+)
+_SINGLES = frozenset(
+    "sentence sentences texts prompt input inputs content body document article passage review "
+    "comment message tweet utterance question query".split()
+)
+_ENDINGS = ("text", "body", "content", "sentence")  # Such as review_text.
+# With one of these alone, the other half is misspelt: judging by half of each pair would mislead.
+_HALVES = {name for pair in _PAIRS for name in pair} - _SINGLES - {"text", "answer", "positive"}
+
+_ADVICE = "Name it text, or name a pair text and text_pair."
 csv.field_size_limit(2**31 - 1)  # Ours is the limit that a refusal should name.
 
 # In a table of one column no separator has a meaning, so it gets one that no text holds.
@@ -38,7 +59,7 @@ def read_table(text: str, source: str) -> Iterator[Row]:
             return
         raise invalid(
             f"{source} has no header that names its text column; it begins with "
-            f"{shown(first[:60])}. {ADVICE} A .txt file needs no header."
+            f"{shown(first[:60])}. {_ADVICE} A .txt file needs no header."
         )
     columns = text_columns(header.names, source)
     for line, cells in _body(text, header, source):
@@ -55,7 +76,7 @@ def read_table(text: str, source: str) -> Iterator[Row]:
         if texts == [name] and name.lower() != "text":
             raise invalid(
                 f"{place} repeats {shown(name)}, so that seems to be a label and no header. "
-                f"Add a header that has the text column. {ADVICE}"
+                f"Add a header that has the text column. {_ADVICE}"
             )
         yield place, texts
 
@@ -103,7 +124,7 @@ def _header(text: str, separator: str, skip: bool) -> Header | None:
 
 
 def _are_names(cells: list[str]) -> bool:
-    return all(map(_NAME.fullmatch, cells)) and names_text(cells)
+    return all(map(_NAME.fullmatch, cells)) and _names_text(cells)
 
 
 def _body(text: str, header: Header, source: str) -> Iterator[tuple[int, list[str]]]:
@@ -144,3 +165,40 @@ def _rows(
             line = reader.line_num + 1
     except csv.Error:
         raise csv.Error(line) from None
+
+
+def text_columns(names: Sequence[str], place: str) -> tuple[int, ...]:
+    """The position of the text, or those of a pair."""
+    keys = [_key(name) for name in names]
+    pair = next((pair for pair in _PAIRS if set(pair) <= set(keys)), None)
+    chosen = pair or _singles(keys)
+    found = [index for key in dict.fromkeys(chosen) for index, k in enumerate(keys) if k == key]
+    if not found:
+        raise invalid(f"{place} has no text column: it has {listed(names)}. {_ADVICE}")
+    if len(found) > (2 if pair else 1):
+        raise invalid(
+            f"{place} has several columns that may be the text: "
+            f"{listed([names[index] for index in found])}. Keep or name one as text, "
+            "or name a pair text and text_pair."
+        )
+    return tuple(found)
+
+
+def _names_text(names: Sequence[str]) -> bool:
+    """Whether a row may be a header: `text_columns` finds a column, or says what is unclear."""
+    keys = [_key(name) for name in names]
+    return bool(_singles(keys) or _HALVES.intersection(keys))
+
+
+def _singles(keys: Sequence[str]) -> list[str]:
+    if "text" in keys:
+        return ["text"]
+    return [
+        key
+        for key in keys
+        if key in _SINGLES or (key.endswith(_ENDINGS) and not key.startswith(("label", "context")))
+    ]
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[\W_]+", "", name).casefold()

@@ -8,9 +8,8 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from onnxkiln_workers.contract.samples import SampleLimits
-from onnxkiln_workers.samples.columns import text_columns
 from onnxkiln_workers.samples.refusals import check_count, invalid, shown
-from onnxkiln_workers.samples.tables import is_table, read_table
+from onnxkiln_workers.samples.tables import is_table, read_table, text_columns
 from onnxkiln_workers.samples.texts import Row, collect, lines_of
 from onnxkiln_workers.samples.value import Samples
 

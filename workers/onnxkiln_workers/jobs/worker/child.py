@@ -2,22 +2,28 @@
 
 import logging
 import os
+import re
 import select
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
+import psutil
+
 from onnxkiln_workers.contract.errors import ErrorCode, ErrorInfo, KilnError
 from onnxkiln_workers.contract.orders import MESSAGE, Abilities, Failed, Order, Result
 from onnxkiln_workers.contract.progress import Emit
 from onnxkiln_workers.jobs.worker.environment import child_environment, hide_secrets, hide_tokens
-from onnxkiln_workers.jobs.worker.memory import MemoryLimit
 from onnxkiln_workers.jobs.worker.steps import StepPacer
 
+VMSTAT = Path("/proc/vmstat")
+# Finding a process's children reads all of /proc.
+_LOOK_SECONDS = 0.5
 # -P: the caller's folder may hold a module that is named like a library.
 _COMMAND = (sys.executable, "-P", "-m", "onnxkiln_workers.pipeline")
 # Waits for its standard input to close, which the kernel does when the parent dies. A thread in
@@ -31,6 +37,52 @@ _PROBE = (sys.executable, "-P", "-m", "onnxkiln_workers.exporters.abilities")
 _PROBE_SECONDS = 120
 
 log = logging.getLogger(__name__)
+
+
+class MemoryLimit:
+    """A limit on address space would not do: CUDA and the allocators reserve far more than they
+    use."""
+
+    def __init__(self, pid: int, limit_bytes: int | None) -> None:
+        self._pid, self._limit = pid, limit_bytes
+        self._next_look = 0.0
+        self._kills = _kills_for_memory()
+        with suppress(OSError):  # If the system must kill, let it be this process, not its worker.
+            Path(f"/proc/{pid}/oom_score_adj").write_text("1000")
+
+    def check(self) -> None:
+        if self._limit is None or time.monotonic() < self._next_look:
+            return
+        self._next_look = time.monotonic() + _LOOK_SECONDS
+        if (used := self._used()) > self._limit:
+            raise KilnError(
+                ErrorCode.OUT_OF_MEMORY,
+                f"The job used {used / 1e6:,.0f} MB of memory, past its limit of "
+                f"{self._limit / 1e6:,.0f} MB. Use smaller workloads, or raise "
+                "ONNXKILN_JOB_MEMORY_BYTES.",
+            )
+
+    def system_ran_out(self) -> bool:
+        return _kills_for_memory() > self._kills
+
+    def _used(self) -> int:
+        """Without mapped files, such as weights, which the system can drop and read again."""
+        used = 0
+        with suppress(psutil.Error):
+            child = psutil.Process(self._pid)
+            for process in (child, *child.children(recursive=True)):
+                with suppress(psutil.Error):
+                    memory = process.memory_info()
+                    used += memory.rss - getattr(memory, "shared", 0)
+        return used
+
+
+def _kills_for_memory() -> int:
+    """Those for a container's limit count too."""
+    with suppress(OSError):
+        if found := re.search(r"^oom_kill (\d+)", VMSTAT.read_text(), re.MULTILINE):
+            return int(found[1])
+    return 0
 
 
 class Killed(Failed):

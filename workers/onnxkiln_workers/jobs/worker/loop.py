@@ -1,4 +1,7 @@
-"""A worker process: take one job at a time until told to stop."""
+"""A worker process: take one job at a time until told to stop, and keep house meanwhile.
+
+Every worker repairs what an interrupted process left; each step of that is safe to repeat.
+"""
 
 import logging
 import os
@@ -13,21 +16,29 @@ from pathlib import Path
 
 from onnxkiln_workers.contract.orders import Abilities
 from onnxkiln_workers.contract.settings import Settings
-from onnxkiln_workers.jobs.db.database import OUTAGE
+from onnxkiln_workers.jobs.db.database import OUTAGE, take_turns, writing
+from onnxkiln_workers.jobs.db.job_rows import next_in_run
 from onnxkiln_workers.jobs.deployment import Deployment, open_deployment
 from onnxkiln_workers.jobs.metrics import fold_metrics
-from onnxkiln_workers.jobs.queue.heartbeats import HEARTBEAT_SECONDS, beat, sign_off
-from onnxkiln_workers.jobs.queue.reconcile import (
-    deliver_again,
-    follow_up_deliveries,
-    reconcile,
+from onnxkiln_workers.jobs.queue.attempts import write_off_attempts
+from onnxkiln_workers.jobs.queue.dbos_queue import Delivery
+from onnxkiln_workers.jobs.queue.heartbeats import (
+    HEARTBEAT_SECONDS,
+    beat,
+    known_workers,
+    living_workers,
+    sign_off,
 )
-from onnxkiln_workers.jobs.retry import in_short
 from onnxkiln_workers.jobs.storage.retention import enforce_retention
-from onnxkiln_workers.jobs.storage.scratch import WORKER_PREFIX, claimed_folder
+from onnxkiln_workers.jobs.storage.scratch import (
+    SCRATCH_PREFIX,
+    WORKER_PREFIX,
+    claimed_folder,
+    sweep,
+)
 from onnxkiln_workers.jobs.worker.child import find_abilities
 from onnxkiln_workers.jobs.worker.model_cache import prune_model_cache
-from onnxkiln_workers.jobs.worker.runner import run_job
+from onnxkiln_workers.jobs.worker.runner import in_short, run_job
 
 # After an outage of the database every worker looks silent. Each gets this long to beat again.
 _GRACE_SECONDS = 10
@@ -152,3 +163,40 @@ def _outlasting(what: str) -> Iterator[None]:
         log.warning("%s must wait: %s", what, in_short(error))
     except Exception:
         log.exception("%s failed.", what)
+
+
+def reconcile(deployment: Deployment, judge_silence: bool = True) -> None:
+    """Without `judge_silence`, only a worker that is known to have ended loses its job."""
+    # First: a full disk keeps the database from writing.
+    sweep(deployment.scratch, SCRATCH_PREFIX + "*")
+    _recover_from_dead_workers(deployment, judge_silence)
+    follow_up_deliveries(deployment)
+    deployment.artifacts.remove_discarded()
+
+
+def _recover_from_dead_workers(deployment: Deployment, judge_silence: bool) -> None:
+    # On this machine a death shows at once, without waiting for the heartbeat to grow old.
+    for name in sweep(deployment.workers, WORKER_PREFIX + "*"):
+        sign_off(deployment.engine, name.removeprefix(WORKER_PREFIX))
+    # Busy first: a worker beats before it takes a job, so a new one is not taken for dead.
+    busy = deployment.queue.busy_workers()
+    for worker_id in busy - (living_workers if judge_silence else known_workers)(deployment.engine):
+        log.warning("Worker %s is gone; taking back its job.", worker_id)
+        write_off_attempts(deployment.engine, worker_id)
+        deployment.queue.redeliver([worker_id])
+
+
+def follow_up_deliveries(deployment: Deployment) -> None:
+    """Queue again each job whose delivery ended before it did."""
+    for delivery in deployment.queue.ended_deliveries():
+        deliver_again(deployment, delivery)
+        deployment.queue.forget(delivery)
+
+
+def deliver_again(deployment: Deployment, delivery: Delivery) -> None:
+    """Once, however many workers try: a second delivery would take the job from the first."""
+    with writing(deployment.engine) as connection:
+        take_turns(connection, f"delivery of {delivery.job_id}")
+        row = next_in_run(connection, delivery.job_id)
+        if row is not None and deployment.queue.is_latest(delivery):
+            deployment.queue.enqueue(connection, delivery.job_id, row["number"], delivery.count + 1)

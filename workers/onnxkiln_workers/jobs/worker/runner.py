@@ -10,6 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from tenacity import RetryCallState, Retrying, retry_if_exception, wait_fixed
+
 from onnxkiln_workers.contract.errors import (
     ErrorCode,
     ErrorInfo,
@@ -20,18 +22,19 @@ from onnxkiln_workers.contract.errors import (
 from onnxkiln_workers.contract.model_id import upload_hash
 from onnxkiln_workers.contract.orders import Failed, Optimized, OptimizeOrder
 from onnxkiln_workers.contract.progress import Progress
-from onnxkiln_workers.jobs.db.database import OUTAGE
+from onnxkiln_workers.jobs.db.database import OUTAGE, cause_of
 from onnxkiln_workers.jobs.deployment import Deployment
 from onnxkiln_workers.jobs.logs import job_context
 from onnxkiln_workers.jobs.queue.attempts import Attempt, Superseded, begin_attempt
-from onnxkiln_workers.jobs.retry import PAUSE_SECONDS, retry_outages
 from onnxkiln_workers.jobs.storage.artifacts import artifact_key, pack
+from onnxkiln_workers.jobs.storage.backends import StorageError
 from onnxkiln_workers.jobs.storage.model_archive import unpack_model
 from onnxkiln_workers.jobs.storage.scratch import SCRATCH_PREFIX, claimed_folder
 from onnxkiln_workers.jobs.submit.admission import admit
 from onnxkiln_workers.jobs.worker.child import Killed, log_tail, run_in_child
 from onnxkiln_workers.jobs.worker.steps import StepPacer
 
+_PAUSE_SECONDS = 1
 # A finished artifact is worth a long wait, but a storage that stays away must come to light.
 _STORAGE_RETRY_SECONDS = 600
 
@@ -89,7 +92,7 @@ class Watch:
     def transfer(self, step: Callable[[], T]) -> T:
         """Carry out a step that needs the storage, waiting for it within the job's time."""
         # Just short of the job's limit, so that the error names the storage.
-        last_try = self._deadline - 2 * PAUSE_SECONDS
+        last_try = self._deadline - 2 * _PAUSE_SECONDS
         until = min(time.monotonic() + _STORAGE_RETRY_SECONDS, last_try)
 
         def go_on() -> bool:
@@ -104,7 +107,7 @@ class Watch:
                 self.flush()
                 self._attempt.require_current()
             except OUTAGE:
-                self._next_try = time.monotonic() + PAUSE_SECONDS
+                self._next_try = time.monotonic() + _PAUSE_SECONDS
         if self._stopping.is_set():
             raise Stopping
 
@@ -209,3 +212,28 @@ def _explain(error: Exception, job_id: str) -> ErrorInfo:
     log.error("Job %s: the worker met an error.", job_id, exc_info=error)
     message = "The worker met an error that it did not expect. Please report it, with its log."
     return ErrorInfo(code=ErrorCode.INTERNAL, message=message)
+
+
+def retry_outages(step: Callable[[], T], go_on: Callable[[], bool]) -> T:
+    """Repeat the step while what it needs is away, and `go_on` says so."""
+
+    def may_pass(error: BaseException) -> bool:
+        return not error.lasting if isinstance(error, StorageError) else isinstance(error, OUTAGE)
+
+    def tell_once(state: RetryCallState) -> None:
+        if state.attempt_number == 1 and state.outcome:
+            log.warning("Waiting: %s", in_short(state.outcome.exception()))
+
+    return Retrying(
+        retry=retry_if_exception(may_pass),
+        stop=lambda _: not go_on(),
+        wait=wait_fixed(_PAUSE_SECONDS),
+        before_sleep=tell_once,
+        reraise=True,
+    )(step)
+
+
+def in_short(error: BaseException | None) -> str:
+    if isinstance(error, StorageError):
+        return f"the storage failed ({error.cause})."
+    return f"the database failed ({cause_of(error)})."
