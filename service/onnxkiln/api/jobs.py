@@ -17,7 +17,7 @@ from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.gates import Verdict
 from onnxkiln_workers.contract.job import Job, JobPage, Status
 from onnxkiln_workers.contract.report import Report
-from onnxkiln_workers.jobs.storage.artifacts import StoredFile
+from onnxkiln_workers.jobs.storage.backends import StoredFile
 
 _RANGE = re.compile(r"\s*([0-9]{0,30})-([0-9]{0,30})\s*")
 MAX_PAGE_SIZE = 500

@@ -5,8 +5,7 @@ from fastapi import FastAPI
 from fastapi.testclient import TestClient
 
 from onnxkiln.api.jobs import Download
-from onnxkiln_workers.jobs.storage.artifacts import StoredFile
-from onnxkiln_workers.jobs.storage.backends import Folder
+from onnxkiln_workers.jobs.storage.backends import Folder, StoredFile
 
 CONTENT = b"0123456789"
 TAG, DATE = '"key"', "Thu, 01 Jan 2026 00:00:00 GMT"

@@ -82,7 +82,7 @@ def _require_usable(storage: Backend, engine: sa.Engine, shared: bool) -> None:
             first = connection.execute(sa.select(storage_marks)).one()
         if first.name != name:
             storage.remove(name)
-        found = storage.entry(first.name)
+        found = storage.find(first.name)
     except StorageError as error:
         advice = (
             "Check that the bucket exists, and that AWS_ENDPOINT_URL, AWS_REGION, "

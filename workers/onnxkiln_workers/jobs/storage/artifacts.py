@@ -1,27 +1,21 @@
 """Artifacts and uploads in storage. A file counts once the database names its key."""
 
 import zipfile
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import datetime
 from pathlib import Path
-from typing import BinaryIO
 
 import sqlalchemy as sa
 
 from onnxkiln_workers.jobs.db.database import insert_new, writing
 from onnxkiln_workers.jobs.db.tables import discarded_artifacts, jobs
 from onnxkiln_workers.jobs.storage.backends import (
-    CHUNK_BYTES,
     Backend,
     Checkpoint,
     StorageError,
+    StoredFile,
     copy_file,
 )
-
-# Small reads, such as those of a zip's directory, share one request.
-_READ_AHEAD_BYTES = 256 << 10
 
 
 def artifact_key(attempt_id: str) -> str:
@@ -40,41 +34,19 @@ def pack(folder: Path, archive: Path, checkpoint: Checkpoint) -> None:
 
 
 @dataclass(frozen=True)
-class StoredFile:
-    backend: Backend
-    key: str
-    size: int
-    modified: datetime
-
-    def open(self, read_ahead: int = _READ_AHEAD_BYTES) -> BinaryIO:
-        """It can seek, so a zip's entries are read without the rest."""
-        return self.backend.open(self.key, self.size, read_ahead)
-
-    def stream(self, start: int = 0, end: int | None = None) -> Iterator[bytes]:
-        left = (self.size if end is None else end) - start
-        with self.open(min(max(left, 1), CHUNK_BYTES)) as file:
-            file.seek(start)
-            while left > 0 and (chunk := file.read(min(left, CHUNK_BYTES))):
-                left -= len(chunk)
-                yield chunk
-
-    def save(self, target: Path, checkpoint: Checkpoint = lambda: None) -> None:
-        with self.open(CHUNK_BYTES) as source, target.open("wb") as file:
-            copy_file(source, file, checkpoint)
-
-
-@dataclass(frozen=True)
 class ArtifactStorage:
     backend: Backend
     engine: sa.Engine
 
     def put(self, key: str, file: Path, checkpoint: Checkpoint = lambda: None) -> None:
-        """Take the file, which may be moved. A key is never used for another file."""
+        """Take the file, which may be moved. A key is never used for another file.
+
+        `checkpoint` raises to break off.
+        """
         self.backend.put(key, file, checkpoint)
 
     def find(self, key: str) -> StoredFile | None:
-        entry = self.backend.entry(key)
-        return StoredFile(self.backend, key, entry.size, entry.modified) if entry else None
+        return self.backend.find(key)
 
     def discard(self, key: str) -> None:
         """Remove the file unless a job names it: now, or when the storage is back."""

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import IO, Any, BinaryIO, Protocol
+from typing import IO, Any, BinaryIO
 from urllib.parse import urlsplit
 
 import obstore
@@ -22,6 +22,8 @@ Checkpoint = Callable[[], None]
 
 # What a transfer holds in memory, and what one request to a bucket brings.
 CHUNK_BYTES = 4 << 20
+# Small reads, such as those of a zip's directory, share one request.
+_READ_AHEAD_BYTES = 256 << 10
 # S3 takes 10,000 parts, so files of up to 160 GB.
 _PART_BYTES = 16 << 20
 _PARTS_AT_ONCE = 4
@@ -48,27 +50,27 @@ class StorageError(KilnError):
 
 
 @dataclass(frozen=True)
-class Entry:
+class StoredFile:
+    backend: "Backend"
+    key: str
     size: int
     modified: datetime
 
+    def open(self, read_ahead: int = _READ_AHEAD_BYTES) -> BinaryIO:
+        """It can seek, so a zip's entries are read without the rest."""
+        return self.backend.open(self.key, self.size, read_ahead)
 
-class Backend(Protocol):
-    @property
-    def place(self) -> str:
-        """For people: where the files are."""
+    def stream(self, start: int = 0, end: int | None = None) -> Iterator[bytes]:
+        left = (self.size if end is None else end) - start
+        with self.open(min(max(left, 1), CHUNK_BYTES)) as file:
+            file.seek(start)
+            while left > 0 and (chunk := file.read(min(left, CHUNK_BYTES))):
+                left -= len(chunk)
+                yield chunk
 
-    def check(self) -> None:
-        """Raise unless it is there."""
-
-    def put(self, key: str, file: Path, checkpoint: Checkpoint) -> None:
-        """Take the file, for good. `checkpoint` raises to break off."""
-
-    def entry(self, key: str) -> Entry | None: ...
-
-    def open(self, key: str, size: int, read_ahead: int) -> BinaryIO: ...
-
-    def remove(self, key: str) -> None: ...
+    def save(self, target: Path, checkpoint: Checkpoint = lambda: None) -> None:
+        with self.open(CHUNK_BYTES) as source, target.open("wb") as file:
+            copy_file(source, file, checkpoint)
 
 
 @dataclass(frozen=True)
@@ -101,13 +103,13 @@ class Folder:
             finally:
                 os.close(descriptor)
 
-    def entry(self, key: str) -> Entry | None:
+    def find(self, key: str) -> StoredFile | None:
         try:
             found = (self.path / key).stat()
         except FileNotFoundError:
             self.check()  # A volume that is away has not lost the file.
             return None
-        return Entry(found.st_size, datetime.fromtimestamp(found.st_mtime, UTC))
+        return StoredFile(self, key, found.st_size, datetime.fromtimestamp(found.st_mtime, UTC))
 
     def open(self, key: str, size: int, read_ahead: int) -> BinaryIO:
         return (self.path / key).open("rb")
@@ -141,10 +143,10 @@ class Bucket:
         with _translated():
             self._writer.put(key, content, chunk_size=_PART_BYTES, max_concurrency=_PARTS_AT_ONCE)
 
-    def entry(self, key: str) -> Entry | None:
+    def find(self, key: str) -> StoredFile | None:
         with _translated(), suppress(FileNotFoundError):
             found = self._reader.head(key)
-            return Entry(found["size"], found["last_modified"])
+            return StoredFile(self, key, found["size"], found["last_modified"])
         return None
 
     def open(self, key: str, size: int, read_ahead: int) -> BinaryIO:
@@ -155,6 +157,9 @@ class Bucket:
     def remove(self, key: str) -> None:
         with _translated(), suppress(FileNotFoundError):
             self._reader.delete(key)
+
+
+Backend = Folder | Bucket
 
 
 class _Raw(io.RawIOBase):

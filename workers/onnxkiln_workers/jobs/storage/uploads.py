@@ -100,8 +100,9 @@ class Uploads:
                 discard_artifact(connection, key)
 
     def _row(self, upload_id: str) -> Row:
+        query = sa.select(uploads).where(uploads.c.id == upload_id)
         with self.engine.connect() as connection:
-            row = _find(connection, upload_id)
+            row = connection.execute(query).mappings().first()
         if row is None:
             raise _not_found(upload_id)
         return row
@@ -124,14 +125,8 @@ def use_upload(connection: sa.Connection, upload_id: str) -> None:
 
 
 def _touch(connection: sa.Connection, upload_id: str) -> Row | None:
-    this = uploads.c.id == upload_id
-    connection.execute(sa.update(uploads).where(this).values(used_at=clock(connection)))
-    return _find(connection, upload_id)
-
-
-def _find(connection: sa.Connection, upload_id: str) -> Row | None:
-    query = sa.select(uploads).where(uploads.c.id == upload_id)
-    return connection.execute(query).mappings().first()
+    touch = sa.update(uploads).where(uploads.c.id == upload_id).values(used_at=clock(connection))
+    return connection.execute(touch.returning(uploads)).mappings().first()
 
 
 def _not_found(upload_id: str) -> KilnError:

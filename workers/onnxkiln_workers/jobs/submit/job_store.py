@@ -23,7 +23,8 @@ from onnxkiln_workers.jobs.db.job_rows import (
 from onnxkiln_workers.jobs.db.listing import placed, read_page
 from onnxkiln_workers.jobs.db.tables import events, jobs, reports
 from onnxkiln_workers.jobs.queue.dbos_queue import Queue
-from onnxkiln_workers.jobs.storage.artifacts import ArtifactStorage, StoredFile
+from onnxkiln_workers.jobs.storage.artifacts import ArtifactStorage
+from onnxkiln_workers.jobs.storage.backends import StoredFile
 from onnxkiln_workers.jobs.storage.uploads import Uploads
 from onnxkiln_workers.jobs.submit.submission import Intake, Receipt, Submission
 
