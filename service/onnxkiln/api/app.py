@@ -60,7 +60,6 @@ def create_app(deployment: Deployment) -> FastAPI:
 
 
 def serve(settings: Settings, listener: socket.socket, workers: int) -> None:
-    logging.getLogger("uvicorn.access").addFilter(_is_worth_a_line)
     with open_deployment(settings) as deployment:
         # Uploads wait in temporary files, and the system's folder for those may be in memory.
         tempfile.tempdir = str(deployment.scratch)
@@ -82,11 +81,3 @@ def serve(settings: Settings, listener: socket.socket, workers: int) -> None:
             )
             gc.freeze()  # A full collection over every loaded module would stall all requests.
             server.run([listener])
-
-
-def _is_worth_a_line(record: logging.LogRecord) -> bool:
-    """An open dashboard asks every second or two, which would bury the rest of the log."""
-    match record.args:
-        case (_, "GET", str(path), _, 200):
-            return not path.endswith("&refresh")
-    return True

@@ -5,11 +5,9 @@ from email.utils import formatdate
 from typing import Annotated
 
 from anyio import CapacityLimiter, to_thread
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, Field
-from starlette.datastructures import Headers
-from starlette.types import Receive, Scope, Send
 
 from onnxkiln.api.problems import documented, problem_response
 from onnxkiln.api.state import Jobs
@@ -86,10 +84,10 @@ def read_report(id: str, jobs: Jobs) -> Response:
         ),
     },
 )
-def download_artifact(id: str, jobs: Jobs) -> Response:
+def download_artifact(request: Request, id: str, jobs: Jobs) -> Response:
     file = jobs.artifact(id)
     name = artifact_name(jobs.get(id).request.model_id)
-    return Download(file, f"{name}.zip")
+    return download(request, file, f"{name}.zip")
 
 
 @router.post(
@@ -120,42 +118,32 @@ def artifact_name(model_id: str) -> str:
     return f"{name or 'model'}-onnx"
 
 
-class Download(Response):
-    """Answers with the whole zip or with a part of it, by the request's headers."""
-
-    def __init__(self, file: StoredFile, filename: str) -> None:
-        super().__init__()
-        self._file = file
-        self._headers_of_file = {
-            # A key never names another file, so every API process gives the same tag.
-            "ETag": f'"{file.key}"',
-            "Last-Modified": formatdate(file.modified.timestamp(), usegmt=True),
-            "Accept-Ranges": "bytes",
-            "Content-Disposition": f'attachment; filename="{filename}"',
-        }
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._answer(scope["method"], Headers(scope=scope))(scope, receive, send)
-
-    def _answer(self, method: str, asked: Headers) -> Response:
-        headers, size = dict(self._headers_of_file), self._file.size
-        tag = headers["ETag"]
-        if tag in asked.get("if-none-match", ""):
-            return Response(status_code=304, headers={"ETag": tag})
-        status, part = 200, range(size)
-        if "range" in asked and asked.get("if-range", tag) in (tag, headers["Last-Modified"]):
-            try:
-                parts = [one for one in _read_ranges(asked["range"], size) if one]
-            except ValueError:
-                return _refusal(400, {})
-            if not parts:
-                return _refusal(416, {"Content-Range": f"bytes */{size}"})
-            # HTTP lets one range stand for several, if it covers them.
-            status, part = 206, range(min(p.start for p in parts), max(p.stop for p in parts))
-            headers["Content-Range"] = f"bytes {part.start}-{part.stop - 1}/{size}"
-        headers["Content-Length"] = str(len(part))
-        body = iter(()) if method == "HEAD" else self._file.stream(part.start, part.stop)
-        return StreamingResponse(body, status, headers, "application/zip")
+def download(request: Request, file: StoredFile, filename: str) -> Response:
+    """The whole zip or a part of it, by the request's headers."""
+    # A key never names another file, so every API process gives the same tag.
+    asked, size, tag = request.headers, file.size, f'"{file.key}"'
+    headers = {
+        "ETag": tag,
+        "Last-Modified": formatdate(file.modified.timestamp(), usegmt=True),
+        "Accept-Ranges": "bytes",
+        "Content-Disposition": f'attachment; filename="{filename}"',
+    }
+    if tag in asked.get("if-none-match", ""):
+        return Response(status_code=304, headers={"ETag": tag})
+    status, part = 200, range(size)
+    if "range" in asked and asked.get("if-range", tag) in (tag, headers["Last-Modified"]):
+        try:
+            parts = [one for one in _read_ranges(asked["range"], size) if one]
+        except ValueError:
+            return _refusal(400, {})
+        if not parts:
+            return _refusal(416, {"Content-Range": f"bytes */{size}"})
+        # HTTP lets one range stand for several, if it covers them.
+        status, part = 206, range(min(p.start for p in parts), max(p.stop for p in parts))
+        headers["Content-Range"] = f"bytes {part.start}-{part.stop - 1}/{size}"
+    headers["Content-Length"] = str(len(part))
+    body = iter(()) if request.method == "HEAD" else file.stream(part.start, part.stop)
+    return StreamingResponse(body, status, headers, "application/zip")
 
 
 def _read_ranges(header: str, size: int) -> list[range]:

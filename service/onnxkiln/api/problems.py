@@ -52,27 +52,19 @@ def status_of(code: ErrorCode) -> int:
     return _STATUS.get(code, 422)
 
 
-def as_problem(error: KilnError, status: int | None = None) -> Problem:
+def problem_response(
+    error: KilnError, status: int | None = None, headers: Mapping[str, str] | None = None
+) -> Response:
     status = status or status_of(error.code)
-    return Problem(
+    problem = Problem(
         title=HTTPStatus(status).phrase,
         status=status,
         code=error.code,
         detail=error.message,
         errors=error.mistakes if isinstance(error, InvalidInput) else [],
     )
-
-
-def problem_response(
-    error: KilnError, status: int | None = None, headers: Mapping[str, str] | None = None
-) -> Response:
-    problem = as_problem(error, status)
-    return Response(
-        problem.model_dump_json(),
-        problem.status,
-        {**_HEADERS.get(problem.status, {}), **(headers or {})},
-        MEDIA_TYPE,
-    )
+    headers = {**_HEADERS.get(status, {}), **(headers or {})}
+    return Response(problem.model_dump_json(), status, headers, MEDIA_TYPE)
 
 
 def documented(*codes: ErrorCode) -> dict[int | str, dict[str, Any]]:

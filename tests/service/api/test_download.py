@@ -1,10 +1,10 @@
 from datetime import UTC, datetime
 
 import pytest
-from fastapi import FastAPI
+from fastapi import FastAPI, Request
 from fastapi.testclient import TestClient
 
-from onnxkiln.api.jobs import Download
+from onnxkiln.api.jobs import download
 from onnxkiln_workers.jobs.storage.backends import Folder, StoredFile
 
 CONTENT = b"0123456789"
@@ -16,7 +16,11 @@ def client(tmp_path):
     (tmp_path / "key").write_bytes(CONTENT)
     file = StoredFile(Folder(tmp_path), "key", len(CONTENT), datetime(2026, 1, 1, tzinfo=UTC))
     app = FastAPI()
-    app.add_api_route("/", lambda: Download(file, "a.zip"), methods=["GET", "HEAD"])
+
+    @app.api_route("/", methods=["GET", "HEAD"])
+    def route(request: Request):
+        return download(request, file, "a.zip")
+
     return TestClient(app)
 
 

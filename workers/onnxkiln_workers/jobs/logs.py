@@ -83,6 +83,9 @@ class _JsonLines(logging.Formatter):
 
 def _describe_request(record: logging.LogRecord) -> bool:
     match record.args:
+        # An open dashboard asks every second or two, which would bury the rest of the log.
+        case (_, "GET", str(target), _, 200) if target.endswith("&refresh"):
+            return False
         case (client, method, str(target), version, status):
             if found := _JOB_IN_PATH.search(target):
                 record.job_id = found[1]
