@@ -5,7 +5,7 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 
-from onnxkiln.dashboard.weightless import weightless_graph
+from onnxkiln.dashboard.pages.graph import weightless_graph
 
 
 @pytest.mark.parametrize("compression", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])

@@ -1,5 +1,7 @@
 """One job, while it runs and after, and what can be done with it."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
@@ -10,9 +12,11 @@ from onnxkiln.api.state import Deployed, Jobs
 from onnxkiln.dashboard import form
 from onnxkiln.dashboard.advice import advice_for
 from onnxkiln.dashboard.commands import download_commands, submit_command
+from onnxkiln.dashboard.figures import duration
 from onnxkiln.dashboard.rendering import go_to, local_path, page_router, render
-from onnxkiln.dashboard.timeline import build_timeline
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
+from onnxkiln_workers.contract.job import Event, Job
+from onnxkiln_workers.contract.progress import STAGES, Download, Stage
 from onnxkiln_workers.contract.report import Report
 from onnxkiln_workers.jobs.db.listing import notable_events
 from onnxkiln_workers.jobs.queue.heartbeats import living_workers
@@ -81,3 +85,61 @@ def _findings(report: Report) -> dict[str, Any]:
         "shares": shares(report.layers),
         "plot": Markup(plot_candidates(report.candidates, reference(report.source), "100%") or ""),
     }
+
+
+@dataclass(frozen=True)
+class StageState:
+    stage: Stage
+    state: str = "waiting"  # Or done, running, failed, cancelled.
+    seconds: float | None = None
+
+
+@dataclass(frozen=True)
+class Line:
+    time: datetime
+    level: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Timeline:
+    stages: list[StageState]
+    download: Download | None
+    step: str | None  # Where the running stage is.
+    log: list[Line]
+
+
+def build_timeline(job: Job, events: Sequence[Event], now: datetime) -> Timeline:
+    stages: dict[Stage, StageState] = {}
+    download, step, log = None, None, []
+    for event in events:
+        if event.type not in ("log", "download"):
+            step = None
+        if event.type == "status":
+            if not event.job.finished:  # Another attempt starts from nothing.
+                stages, download = {}, None
+            error = event.job.error
+            text = f"Failed: {error.message}" if error else f"{event.job.status.capitalize()}."
+            log.append(Line(event.time, "error" if error else "stage", text))
+        elif event.type == "stage_started":
+            seconds = max(((job.finished_at or now) - event.time).total_seconds(), 0)
+            state = "done" if job.status == "succeeded" else job.status
+            stages[event.stage] = StageState(event.stage, state, seconds)
+            log.append(Line(event.time, "stage", f"Started {event.stage}."))
+        elif event.type == "stage_finished":
+            stages[event.stage], download = StageState(event.stage, "done", event.seconds), None
+            text = f"Finished {event.stage} in {duration(event.seconds)}."
+            log.append(Line(event.time, "stage", text))
+        elif event.type == "download":
+            download = event
+        elif event.type == "log" and event.step:
+            step = event.message
+        elif event.type == "log":
+            log.append(Line(event.time, event.level, event.message))
+    ran_nothing = job.reused_from and job.finished and not stages
+    return Timeline(
+        [] if ran_nothing else [stages.get(stage, StageState(stage)) for stage in STAGES],
+        download if job.status == "running" else None,
+        step,
+        log,
+    )
