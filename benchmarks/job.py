@@ -25,6 +25,8 @@ LARGE_SIZES = {
 }
 # A random model's answers are near ties. Every check still runs, and the first try passes.
 ANY_ACCURACY = "top_token_agreement=0,kl_divergence=1000,text_agreement=0"
+# The default workloads would be timed for a quarter of an hour, and need less than parity does.
+SHORT_WORKLOAD = '{"name": "prefill", "lengths": [128]}'
 TIMES_THE_WEIGHTS, SPARE_BYTES = 3, 1.5e9
 SAMPLE_SECONDS = 0.05
 _SAVE = """
@@ -62,7 +64,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         model, sizes, flags = SMALL, {}, []
         if arguments.large:
-            model, sizes, flags = f"{scratch}/large", LARGE_SIZES, ["--accuracy", ANY_ACCURACY]
+            model, sizes, flags = f"{scratch}/large", LARGE_SIZES, ["--workload", SHORT_WORKLOAD]
         save = [sys.executable, "-c", _SAVE, SMALL, json.dumps(sizes), *[model] * arguments.large]
         weights = int(subprocess.check_output(save))
         limit = TIMES_THE_WEIGHTS * weights + SPARE_BYTES
@@ -71,7 +73,9 @@ def main() -> None:
             for program in filter(None, (arguments.beside, ours)):
                 with tempfile.TemporaryDirectory(dir=scratch) as output:
                     command = [program, "optimize", model, "-o", output, "--precision", precision]
-                    status, seconds, peak = measure(command + flags * (precision != "fp32"))
+                    if arguments.large and precision != "fp32":
+                        command += ["--accuracy", ANY_ACCURACY]
+                    status, seconds, peak = measure(command + flags)
                 figures = f"exit {status}, {seconds:.0f} s, {peak / 1e9:.2f} GB"
                 print(f"{precision}, {program}: {figures}", flush=True)
                 missed |= program == ours and (status != 0 or peak > limit)
