@@ -167,9 +167,10 @@ def test_a_quantized_graph_goes_through_as_it_is(folder, optimize):
     model = folder("bert")
     quantize_dynamic(model / "model.onnx", model / "model.onnx")
     report = optimize(model)
-    assert (report.parity.passed, report.dropped_passes) == (True, [])
+    assert report.parity.passed and max(case.bound for case in report.parity.cases) <= 5e-3
     assert any("quantized already" in note for note in report.notes)
-    assert {each.name for each in report.graphs[0].passes} == set(EXACT_PASSES)
+    tried = (*report.graphs[0].passes, *report.dropped_passes)
+    assert {each.name for each in tried} == set(EXACT_PASSES)
 
 
 def test_a_bare_file_is_checked_and_timed_on_generated_inputs(bare, optimize):

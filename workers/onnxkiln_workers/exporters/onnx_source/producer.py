@@ -41,11 +41,8 @@ from onnxkiln_workers.targets import TARGETS
 if TYPE_CHECKING:
     from onnxkiln_workers.exporters.onnx_source.graph_model import GraphModel
 
-# One rounding step of fp16 is 1e-3, and of int8 4e-3. Fused operators round at other places.
-COARSE_BOUND = 2e-2
-# A value that lands on the next integer moves all after it. A quantized graph may be this many
-# times further off than its own rounding moves it, and never further than the cap.
-QUANTIZED_MARGIN, MAX_QUANTIZED_BOUND = 2, 0.25
+# One rounding step of fp16 is 1e-3, and fused operators round at other places.
+HALF_BOUND = 2e-2
 UNKNOWN = "unknown"
 # What travels even where transformers reads none of it.
 _COMPANIONS = re.compile(
@@ -54,6 +51,10 @@ _COMPANIONS = re.compile(
     re.IGNORECASE,
 )
 _PREPROCESSORS = {"tokenizer.json", "tokenizer_config.json", "preprocessor_config.json"}
+QUANTIZED_NOTE = (
+    "The graph is quantized already, and stays so. A pass that only rounds differently can move "
+    "one of its values to the next integer, and is then left out."
+)
 RANDOM_NOTE = (
     "The graph draws random numbers. It was checked with the same draws on both sides, and the "
     "result still draws its own."
@@ -93,12 +94,30 @@ def produce(order: ProducerOrder, bundle: Bundle, emit: Emit) -> None:
         emit(started)
         with heavy_work(emit):
             manifest = _without_a_task(order, graphs, str(why), manifest, bundle)
-    with heavy_work(emit):
-        bundle.write("manifest", _with_its_bound(order, manifest, surveys, bundle), Manifest)
+    bundle.write("manifest", _with_its_caveats(manifest, surveys), Manifest)
 
 
 def measure_noise(order: ProducerOrder, bundle: Bundle, emit: Emit) -> Noise:
-    return _noise(order, bundle, bundle.manifest, order.cases)
+    manifest = bundle.manifest
+    noise = Noise()
+    with TemporaryDirectory(dir=bundle.folder) as folder:
+        for graph in manifest.graphs:
+            save_jittered(load_graph(bundle.plain / graph.file), Path(folder, graph.file))
+        runner = GraphRunner(Path(folder), manifest.graphs, TARGETS[order.request.provider])
+        for key in counted(order.cases, "rounding of case"):
+            reference, noise[key] = bundle.reference(key), []
+            for (_, outputs), call in zip(
+                reference.calls, runner.run(reference.case), strict=False
+            ):
+                moved = call.outputs
+                if manifest.last_logits:
+                    moved = moved | {"logits": moved["logits"][:, -1:]}
+                noise[key] += [
+                    (output.line, compare(moved[name], output.expected, manifest.peaks[name]))
+                    for name, output in outputs.items()
+                    if output.expected and name in moved
+                ]
+    return noise
 
 
 def use(order: ProducerOrder, bundle: Bundle) -> Usage:
@@ -222,45 +241,13 @@ def _without_a_task(
     return replace(manifest, cases=cases, peaks=peaks, notes=tuple(notes))
 
 
-def _with_its_bound(
-    order: ProducerOrder, manifest: Manifest, surveys: Sequence[Survey], bundle: Bundle
-) -> Manifest:
+def _with_its_caveats(manifest: Manifest, surveys: Sequence[Survey]) -> Manifest:
     notes = [RANDOM_NOTE] if any(survey.draws_random for survey in surveys) else []
     if any(survey.is_quantized for survey in surveys):
-        noise = _noise(order, bundle, manifest, manifest.cases).values()
-        worst = max(finding.error or 0 for case in noise for _, finding in case)
-        bound = float(
-            f"{min(max(COARSE_BOUND, QUANTIZED_MARGIN * worst), MAX_QUANTIZED_BOUND):.2g}"
-        )
-        notes.append(
-            f"The graph is quantized already, and stays so. Rounding alone moves its outputs by "
-            f"{worst:.1e}, so the bound is {bound:g}."
-        )
+        notes.append(QUANTIZED_NOTE)
         # Its scales are taken over whole tensors, so leaving positions out would change the rest.
-        manifest = replace(manifest, bound=bound, passes=EXACT_PASSES)
-    elif any(survey.is_half for survey in surveys):
-        notes.append(f"The graph computes in 16 bits, so the bound is {COARSE_BOUND:g}.")
-        manifest = replace(manifest, bound=COARSE_BOUND)
+        manifest = replace(manifest, passes=EXACT_PASSES)
+    if any(survey.is_half for survey in surveys):
+        notes.append(f"The graph computes in 16 bits, so the bound is {HALF_BOUND:g}.")
+        manifest = replace(manifest, bound=HALF_BOUND)
     return replace(manifest, notes=(*manifest.notes, *notes))
-
-
-def _noise(order: ProducerOrder, bundle: Bundle, manifest: Manifest, cases: Sequence[str]) -> Noise:
-    noise = Noise()
-    with TemporaryDirectory(dir=bundle.folder) as folder:
-        for graph in manifest.graphs:
-            save_jittered(load_graph(bundle.plain / graph.file), Path(folder, graph.file))
-        runner = GraphRunner(Path(folder), manifest.graphs, TARGETS[order.request.provider])
-        for key in counted(cases, "rounding of case"):
-            reference, noise[key] = bundle.reference(key), []
-            for (_, outputs), call in zip(
-                reference.calls, runner.run(reference.case), strict=False
-            ):
-                moved = call.outputs
-                if manifest.last_logits:
-                    moved = moved | {"logits": moved["logits"][:, -1:]}
-                noise[key] += [
-                    (output.line, compare(moved[name], output.expected, manifest.peaks[name]))
-                    for name, output in outputs.items()
-                    if output.expected and name in moved
-                ]
-    return noise
