@@ -9,7 +9,7 @@ import pytest
 from onnxkiln_workers.contract.graphs import PASS_NAMES
 from onnxkiln_workers.exporters.inputs.cases import Sampler, parity_cases
 from onnxkiln_workers.exporters.inputs.layout import input_names
-from onnxkiln_workers.passes.half import to_half
+from onnxkiln_workers.passes.half.convert import to_half
 from onnxkiln_workers.passes.options import PassOptions
 from onnxkiln_workers.passes.quantize.encoding import Format, encode
 from onnxkiln_workers.passes.quantize.rewrite import quantize

@@ -5,7 +5,8 @@ import onnx
 import onnx_ir as ir
 
 from onnxkiln_workers.passes.analysis.facts import Facts
-from onnxkiln_workers.passes.half import to_half, watched_values
+from onnxkiln_workers.passes.half.convert import to_half
+from onnxkiln_workers.passes.half.ranges import watched_values
 from tests.workers.passes.graphs import run, session
 
 

@@ -10,6 +10,12 @@ def correlated(tokens, seed):
     return normal(tokens, 16, seed=seed) @ normal(16, 128) + 0.3 * normal(tokens, 128, seed=seed)
 
 
+def dequantized(rounded):
+    blocks = rounded.codes_IO.reshape(len(rounded.scales_BO), -1, rounded.codes_IO.shape[1])
+    exact = (blocks - rounded.zeros_BO[:, None]) * rounded.scales_BO[:, None]
+    return exact.reshape(rounded.codes_IO.shape)
+
+
 def seen(rows):
     activations = Activations()
     for part in np.array_split(rows, 7):
@@ -26,7 +32,7 @@ def test_plain_rounding_is_within_a_few_steps_and_uses_every_bit(bits, centred):
     assert rounded.codes_IO.min() == 0
     assert 0.9 * 2**bits < rounded.codes_IO.max() < 2**bits
     steps = np.abs(np.repeat(rounded.scales_BO, 32, 0))
-    assert np.median(np.abs(rounded.restored() - matrix) / steps) < 0.3
+    assert np.median(np.abs(dequantized(rounded) - matrix) / steps) < 0.3
 
 
 def test_compensation_halves_the_error_on_tokens_that_it_never_saw():
@@ -34,7 +40,7 @@ def test_compensation_halves_the_error_on_tokens_that_it_never_saw():
     gram = seen(correlated(3000, seed=1)).take_gram()
 
     plain, compensated = (
-        np.linalg.norm(fresh @ (round_matrix(matrix, 4, 32, False, each).restored() - matrix))
+        np.linalg.norm(fresh @ (dequantized(round_matrix(matrix, 4, 32, False, each)) - matrix))
         for each in (None, gram)
     )
 
@@ -46,7 +52,7 @@ def test_one_token_with_huge_values_gets_the_most_exact_weights():
     rows[0, [3, 70]] = 30_000, -20_000
 
     plain, compensated = (
-        np.linalg.norm(rows[0] @ (round_matrix(matrix, 4, 32, False, each).restored() - matrix))
+        np.linalg.norm(rows[0] @ (dequantized(round_matrix(matrix, 4, 32, False, each)) - matrix))
         for each in (None, seen(rows).take_gram())
     )
 
@@ -57,7 +63,7 @@ def test_zeros_padding_and_silent_inputs_stay_finite():
     matrix, rows = normal(40, 20), normal(5, 40)
     matrix[:, 3], rows[:, 7], rows[2] = 0, 0, 0
 
-    restored = round_matrix(matrix, 4, 16, False, seen(rows).take_gram()).restored()
+    restored = dequantized(round_matrix(matrix, 4, 16, False, seen(rows).take_gram()))
 
     assert restored.shape == (48, 20)
     assert not restored[:, 3].any()

@@ -24,11 +24,12 @@ def test_a_saved_graph_needs_nothing_from_where_it_came(tmp_path, monkeypatch, l
     source, data = tmp_path / "a.onnx", tmp_path / "a.data"
     onnx.save(model, source, save_as_external_data=True, location=data.name, convert_attribute=True)
 
-    written = graph_files.save_graph(graph_files.load_graph(source), tmp_path / "b.onnx")
+    graph_files.save_graph(graph_files.load_graph(source), tmp_path / "b.onnx")
     source.unlink()
     data.unlink()
 
-    assert sorted(tmp_path.iterdir()) == written == [tmp_path / name for name in files]
+    written = sorted(tmp_path.iterdir())
+    assert written == [tmp_path / name for name in files]
     assert b"someone" not in written[0].read_bytes()
     np.testing.assert_array_equal(
         onnxruntime.InferenceSession(written[0]).run(None, {})[0], 3 * ramp

@@ -12,7 +12,6 @@ from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.exporters.checkpoint.inspection import inspect_checkpoint
 from onnxkiln_workers.exporters.checkpoint.loading import (
     caps_attention,
-    encoder_alone_config,
     load_config,
     load_model,
     needs_eager,
@@ -97,7 +96,7 @@ def resolve(request: OptimizeRequest, repository: Repository, folder: Path) -> C
             head_from_embeddings=head_from_embeddings,
             eager=eager,
         )
-        return TorchModel(model, task, tokenizer, processor, head, encoder_alone_config(model))
+        return TorchModel(model, task, tokenizer, processor, head)
 
     return Checkpoint(source, folder, companions, tokenizer, processor, notes, load)
 

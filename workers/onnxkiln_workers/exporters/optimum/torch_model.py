@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import optimum.exporters.onnx.model_configs  # noqa: F401  (registers the architectures)
 import torch
 from optimum.exporters.onnx.utils import _get_submodels_and_onnx_configs
 from optimum.exporters.tasks import TasksManager
@@ -16,6 +15,7 @@ from transformers import LogitsProcessorList, PreTrainedModel
 
 from onnxkiln_workers.exporters.bundle.agreement import Tensors
 from onnxkiln_workers.exporters.bundle.cases import Case
+from onnxkiln_workers.exporters.checkpoint.loading import encoder_alone_config
 from onnxkiln_workers.exporters.inputs.signature import signature_of
 from onnxkiln_workers.pipeline.runtime.sessions import no_cuda
 
@@ -42,8 +42,6 @@ class TorchModel:
     processor: Any = None
     # (last_hidden_state, attention_mask) -> sentence_embedding, for a sentence-transformers model.
     sentence_head: Any = None
-    # Optimum's description of the export, where it is not the one that Optimum would choose.
-    onnx_config: Any = None
     last_logits: bool = False
 
     def __post_init__(self) -> None:
@@ -80,8 +78,8 @@ class TorchModel:
         return max(steps, key=np.shape)
 
     def export_config(self) -> Any:
-        if self.onnx_config is not None:
-            return self.onnx_config
+        if (encoder_alone := encoder_alone_config(self.model)) is not None:
+            return encoder_alone
         build = TasksManager.get_exporter_config_constructor(
             "onnx", self.model, self.task, library_name="transformers"
         )

@@ -52,7 +52,6 @@ class Appended:
 
     past: View
     new: View
-    present: View
 
 
 @dataclass(frozen=True)

@@ -251,7 +251,7 @@ def _cache(
         )
         if any(facts.shape(part.value) != layout.sizes(part.layout) for part in (past, new)):
             return None
-        parts.append(Appended(past, layout.earliest(facts, new), view))
+        parts.append(Appended(past, layout.earliest(facts, new)))
     return (
         Cache(parts[0], parts[1], past_tokens, new_tokens) if key.value is not value.value else None
     )

@@ -7,8 +7,3 @@
 `ranges` finds the values that leave fp16's range or need more digits, `plan` decides each node's
 type from that, and `convert` retypes the weights and places the Casts.
 """
-
-from onnxkiln_workers.passes.half.convert import to_half
-from onnxkiln_workers.passes.half.ranges import watched_values
-
-__all__ = ["to_half", "watched_values"]

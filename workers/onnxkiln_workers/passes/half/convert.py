@@ -51,7 +51,7 @@ class _Conversion:
     """`facts` keeps the types from before the conversion throughout."""
 
     def __init__(self, facts: Facts, ranges: Ranges, half: set[ir.Node]) -> None:
-        self._facts, self._ranges, self._half = facts, ranges, half
+        self._facts, self._ranges = facts, ranges
         self._cache = cache_of(facts)
         self._wanted = {(node, index) for node in half for index in half_inputs(facts, node)}
         self._halved: set[ir.Value] = set()

@@ -69,11 +69,6 @@ class Rounded:
     scales_BO: np.ndarray
     zeros_BO: np.ndarray
 
-    def restored(self) -> np.ndarray:
-        blocks = self.codes_IO.reshape(len(self.scales_BO), -1, self.codes_IO.shape[1])
-        exact = (blocks - self.zeros_BO[:, None]) * self.scales_BO[:, None]
-        return exact.reshape(self.codes_IO.shape)
-
 
 def smoothquant(seen: Activations, matrices_IO: list[np.ndarray]) -> np.ndarray | None:
     """For each input, the divisor that shares its range out between activations and weights."""

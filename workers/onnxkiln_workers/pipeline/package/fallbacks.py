@@ -37,7 +37,7 @@ def computed_on_the_cpu(path: Path, provider: Provider) -> list[Fallback]:
             node.name = f"{branch}:{nodes.label(node)}" if branch else nodes.label(node)
             computes[node.name] = not all(holds_sizes(facts, value) for value in node.outputs)
     with TemporaryDirectory(dir=path.parent) as folder:
-        named = save_graph(facts.model, Path(folder, path.name))[0]
+        save_graph(facts.model, named := Path(folder, path.name))
         del facts
         session = open_session(named, provider, record_placement=True)
         parts = session.get_provider_graph_assignment_info()

@@ -13,7 +13,8 @@ import onnx_ir as ir
 from onnxkiln_workers.contract.accuracy import Layer, Precision
 from onnxkiln_workers.exporters.bundle.cases import Case
 from onnxkiln_workers.passes.editing.prune import prune
-from onnxkiln_workers.passes.half import to_half, watched_values
+from onnxkiln_workers.passes.half.convert import to_half
+from onnxkiln_workers.passes.half.ranges import watched_values
 from onnxkiln_workers.passes.quantize.encoding import Encoded, Format, encode
 from onnxkiln_workers.passes.quantize.rewrite import imitate_half, quantize
 from onnxkiln_workers.passes.quantize.rounding import Activations, smoothquant

@@ -22,29 +22,27 @@ def data_file(path: Path) -> Path:
     return path.with_name(f"{path.name}_data")
 
 
-def save_graph(model: ir.Model, path: Path) -> list[Path]:
+def save_graph(model: ir.Model, path: Path) -> None:
     """Write `path`, and past protobuf's limit its data file.
 
-    Returns the files written. `path` must not be the file that the model was loaded from.
+    `path` must not be the file that the model was loaded from.
     """
     _forget_origin(model)
     _inline_attributes(model)
     data = data_file(path)
     data.unlink(missing_ok=True)
     weights = [value for graph in model.graphs() for value in graph.initializers.values()]
-    for (
-        value
-    ) in weights:  # Loading declares these, so saving must, for a file to come out the same.
+    # Loading declares these, so saving must, for a file to come out the same.
+    for value in weights:
         if (tensor := value.const_value) is not None and not value.is_graph_input():
             value.dtype, value.shape = tensor.dtype, ir.Shape(tensor.shape.numpy())
     if sum(w.const_value.nbytes for w in weights if w.const_value is not None) > MAX_INLINE_BYTES:
         ir.save(model, path, external_data=data.name, size_threshold_bytes=MIN_EXTERNAL_BYTES)
-        return [path, data]
+        return
     for weight in weights:
         if isinstance(weight.const_value, ir.ExternalTensor) and weight.graph is not model.graph:
             weight.const_value = _in_memory(weight.const_value)
     _save_inline(model, path)
-    return [path]
 
 
 def _save_inline(model: ir.Model, path: Path) -> None:

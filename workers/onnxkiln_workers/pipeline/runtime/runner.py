@@ -36,7 +36,6 @@ class GraphRunner:
         target: Target,
         *,
         timed: bool = False,
-        arena: bool = True,
         max_bytes: int | None = None,
     ) -> None:
         self._graphs = graphs
@@ -46,10 +45,8 @@ class GraphRunner:
                 path = folder / graph.file
                 if graph.draws_random and not timed:
                     make_repeatable(model := load_graph(path))
-                    path = save_graph(model, Path(scratch, graph.file))[0]
-                session = open_session(
-                    path, target.provider, timed=timed, arena=arena, max_bytes=max_bytes
-                )
+                    save_graph(model, path := Path(scratch, graph.file))
+                session = open_session(path, target.provider, timed=timed, max_bytes=max_bytes)
             self._sessions[graph.file] = session
         # Fed to every call of a graph that has an input of that name.
         self.settings: Tensors = {}

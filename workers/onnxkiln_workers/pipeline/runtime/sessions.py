@@ -49,13 +49,11 @@ def open_session(
     provider: Provider = "cpu",
     *,
     timed: bool = False,
-    arena: bool = True,
     max_bytes: int | None = None,
     record_placement: bool = False,
 ) -> ort.InferenceSession:
     """A session with the default graph optimizations, which are part of what gets checked."""
     options = _limited(ort.SessionOptions())
-    options.enable_cpu_mem_arena = arena  # It is faster, and keeps its peak until the session ends.
     if max_bytes:  # of the CPU's memory. A run that needs more fails, with `OVER_MAX_BYTES`.
         place = ort.OrtMemoryInfo(
             "Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT
