@@ -7,6 +7,7 @@ from onnxkiln_workers.exporters.inputs.cases import Sampler
 from onnxkiln_workers.exporters.inputs.examples import split_samples
 from onnxkiln_workers.exporters.inputs.layout import describe_graphs, input_names
 from onnxkiln_workers.exporters.inputs.trials import AccuracyPlan, prepare_accuracy
+from onnxkiln_workers.pipeline.quantize.accuracy import AccuracyCheck
 from onnxkiln_workers.pipeline.quantize.mixed_precision import Quantizer
 from onnxkiln_workers.targets import TARGETS
 
@@ -17,4 +18,5 @@ def quantizer_of(source, folder, samples, scratch, provider="cpu"):
     sampler = Sampler(source, input_names(graphs))
     stored.write(scratch / "accuracy", prepare_accuracy(plan, sampler), AccuracySet)
     prepared = stored.read(scratch / "accuracy", AccuracySet)
-    return Quantizer(prepared, folder, folder, graphs, TARGETS[provider], scratch, lambda _: None)
+    check = AccuracyCheck(prepared, folder, graphs, TARGETS[provider], scratch)
+    return Quantizer(folder, check, lambda _: None)

@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from typing import Any
 
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, NameFixPass
@@ -51,8 +52,11 @@ def count_operators(model: ir.Model) -> dict[str, int]:
     return dict(Counter(node.op_type for body in bodies for node in body.all_nodes()).most_common())
 
 
-def opsets_of(model: ir.Model) -> dict[str, int]:
-    return {domain or "ai.onnx": version for domain, version in model.opset_imports.items()}
+def describe_result(model: ir.Model) -> dict[str, Any]:
+    """The fields of a `GraphReport` that follow the graph when it changes."""
+    after = count_operators(model)
+    opsets = {domain or "ai.onnx": version for domain, version in model.opset_imports.items()}
+    return {"operators_after": after, "nodes_after": sum(after.values()), "opsets": opsets}
 
 
 def run_passes(
@@ -73,14 +77,11 @@ def run_passes(
         attention = list_blocks(model, "The attention-fusion pass did not run.")
     if any(report.changes for report in reports):
         _drop_annotations(model)
-    after = count_operators(model)
     return GraphReport(
         file=file,
         nodes_before=sum(before.values()),
-        nodes_after=sum(after.values()),
         operators_before=before,
-        operators_after=after,
-        opsets=opsets_of(model),
+        **describe_result(model),
         passes=reports,
         attention=[*fused, *attention],
         expands=_account_for_expands(expands, _expands(model), decisions),

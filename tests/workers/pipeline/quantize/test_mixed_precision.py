@@ -6,6 +6,7 @@ import pytest
 from onnxkiln_workers.exporters.bundle.accuracy import AccuracySet, Reading, Trial
 from onnxkiln_workers.exporters.bundle.cases import Case
 from onnxkiln_workers.exporters.bundle.manifest import Graph
+from onnxkiln_workers.pipeline.quantize.accuracy import AccuracyCheck
 from onnxkiln_workers.pipeline.quantize.mixed_precision import Quantizer
 from onnxkiln_workers.pipeline.runtime.progress import telling_steps
 from onnxkiln_workers.targets import CPU
@@ -29,7 +30,9 @@ def lower(folder, bound):
     reading, bounds = Reading("vectors", "rows"), {"mean_cosine": bound, "min_cosine": 0}
     samples = AccuracySet(reading, bounds, [judged], cases[:3], probe, BATCHES * ROWS, 0, "request")
     graphs, events = (Graph("model.onnx", "model", ()),), []
-    quantizer = Quantizer(samples, folder, folder, graphs, CPU, folder / "scratch", events.append)
+    (scratch := folder / "scratch").mkdir()
+    check = AccuracyCheck(samples, folder, graphs, CPU, scratch)
+    quantizer = Quantizer(folder, check, events.append)
     with telling_steps(events.append):
         layers, accuracy = quantizer.lower("int4", folder / "int4")
     assert accuracy == quantizer.judge(folder / "int4")

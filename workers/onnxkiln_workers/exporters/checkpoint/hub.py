@@ -1,7 +1,7 @@
 """Open a request's repository. On the Hub: pin its revision, and download its files."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import wait
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -61,7 +61,7 @@ def hub_repository(
     ledger = Ledger(_cache_folder(model_id))
     ledger.hold(entry.commit)
     _remember(ledger, revision or "main", entry.commit)
-    files = _Files(api, replace(calls, revision=entry.commit), entry.commit, entry.sizes, ledger)
+    files = _Files(api, replace(calls, revision=entry.commit), entry, ledger)
     return Repository(
         name=model_id,
         listing=lambda prefix: [file for file in entry.sizes if file.startswith(prefix)],
@@ -91,12 +91,11 @@ def _look_up(api: hf.HfApi, calls: HubCalls) -> HubEntry:
 class _Files:
     api: hf.HfApi
     calls: HubCalls
-    commit: str
-    stated_sizes: Mapping[str, int | None]
+    entry: HubEntry
     ledger: Ledger
 
     def size(self, file: str) -> int:
-        if (stated := self.stated_sizes[file]) is not None:
+        if (stated := self.entry.sizes[file]) is not None:
             return stated
         cached = self._cached(file)
         return cached.stat().st_size if cached else self._describe(file).size or 0
@@ -104,21 +103,23 @@ class _Files:
     def download(self, file: str) -> Path:
         if cached := self._cached(file):
             return cached
-        call = partial(self.api.hf_hub_download, self.calls.model_id, file, revision=self.commit)
+        call = partial(
+            self.api.hf_hub_download, self.calls.model_id, file, revision=self.entry.commit
+        )
         large = file.endswith(_WEIGHTS) or self.size(file) > _LARGE_BYTES
-        with self.ledger.adding(self.commit, file):
+        with self.ledger.adding(self.entry.commit, file):
             path = Path(self._watch(file, call) if large else self.calls.fetch(call))
         size = path.stat().st_size
         self.calls.emit(Download(file=file, done_bytes=size, total_bytes=size))
         return path
 
     def _cached(self, file: str) -> Path | None:
-        found = hf.try_to_load_from_cache(self.calls.model_id, file, revision=self.commit)
+        found = hf.try_to_load_from_cache(self.calls.model_id, file, revision=self.entry.commit)
         return Path(found) if isinstance(found, str) else None
 
     def _describe(self, file: str) -> hf.HfFileMetadata:
         model_id, endpoint = self.calls.model_id, self.api.endpoint
-        url = hf.hf_hub_url(model_id, file, revision=self.commit, endpoint=endpoint)
+        url = hf.hf_hub_url(model_id, file, revision=self.entry.commit, endpoint=endpoint)
         return self.calls.fetch(
             lambda: hf.get_hf_file_metadata(url, token=self.api.token, timeout=_ANSWER_SECONDS)
         )

@@ -19,11 +19,9 @@ from optimum.utils.input_generators import (
 )
 from transformers import PreTrainedModel
 
+from onnxkiln_workers.pipeline.runtime.graph_files import MIN_EXTERNAL_BYTES
 from onnxkiln_workers.pipeline.runtime.machine import release_free_memory
 from onnxkiln_workers.pipeline.runtime.sessions import within_the_cpu_limit
-
-# onnxruntime's shape inference reads small tensors, and cannot read them from another file.
-_MIN_EXTERNAL_BYTES = 1024
 
 
 def trace_graph(
@@ -73,7 +71,7 @@ def trace_graph(
 
 
 def _is_external(weight: torch.Tensor) -> bool:
-    return weight.dtype == torch.float32 and weight.nbytes >= _MIN_EXTERNAL_BYTES
+    return weight.dtype == torch.float32 and weight.nbytes >= MIN_EXTERNAL_BYTES
 
 
 def trace_on_a_real_cache(model: PreTrainedModel, config: OnnxConfig) -> None:

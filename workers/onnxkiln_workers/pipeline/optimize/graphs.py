@@ -8,7 +8,7 @@ from onnxkiln_workers.contract.graphs import GraphReport
 from onnxkiln_workers.exporters.bundle.folder import Bundle
 from onnxkiln_workers.exporters.bundle.manifest import Graph
 from onnxkiln_workers.passes.options import PassOptions
-from onnxkiln_workers.passes.run import count_operators, run_passes
+from onnxkiln_workers.passes.run import describe_result, run_passes
 from onnxkiln_workers.passes.tokens.unread import keep_last_token
 from onnxkiln_workers.pipeline.build import Build, Passes
 from onnxkiln_workers.pipeline.optimize.first_cache import accept_the_loaders_cache
@@ -51,8 +51,7 @@ def _optimize(
     )
     # After the passes, which learn the head count from the cache's declared shape.
     if accept_the_loaders_cache(model, graph):
-        report.operators_after = count_operators(model)
-        report.nodes_after = sum(report.operators_after.values())
+        report = report.model_copy(update=describe_result(model))
     doing(f"saving {graph.file}")
     save_graph(model, folder / graph.file)
     return report

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from onnxkiln_workers.contract.graphs import GraphReport
 from onnxkiln_workers.contract.report import Candidate, Report, Requirements
 from onnxkiln_workers.exporters.bundle.manifest import Manifest
-from onnxkiln_workers.passes.run import count_operators, opsets_of
+from onnxkiln_workers.passes.run import describe_result
 from onnxkiln_workers.passes.tokens.padding import ZEROED
 from onnxkiln_workers.pipeline.benchmark.slowdown import slowdown
 from onnxkiln_workers.pipeline.build import Build
@@ -75,14 +75,11 @@ def speed_notes(build: Build) -> list[str]:
 
 
 def _graph(graph: GraphReport, build: Build) -> GraphReport:
-    graph = graph.model_copy(deep=True)
+    lowered = describe_result(load_graph(build.folder / graph.file)) if build.layers else {}
+    graph = graph.model_copy(update=lowered, deep=True)
     for fusion in (entry for entry in build.dropped if entry.name == "attention-fusion"):
         for block in (block for block in graph.attention if not block.fused):
             block.reason = f"Attention fusion was left out. {fusion.reason}"
-    if build.layers:
-        model = load_graph(build.folder / graph.file)
-        graph.operators_after, graph.opsets = count_operators(model), opsets_of(model)
-        graph.nodes_after = sum(graph.operators_after.values())
     return graph
 
 

@@ -32,7 +32,7 @@ class AccuracyCheck:
     reference: Path
     graphs: tuple[Graph, ...]
     target: Target
-    scratch: Path
+    scratch: Path  # a folder for it alone, which the caller removes
 
     def open(self, folder: Path) -> GraphRunner:
         release_free_memory()  # A graph is all cycles, and the last one still maps its weights.

@@ -13,6 +13,7 @@ from onnxkiln_workers.contract.progress import Emit, Log
 from onnxkiln_workers.exporters.bundle.accuracy import AccuracySet
 from onnxkiln_workers.exporters.bundle.folder import Bundle
 from onnxkiln_workers.pipeline.build import Build
+from onnxkiln_workers.pipeline.quantize.accuracy import AccuracyCheck
 from onnxkiln_workers.pipeline.quantize.mixed_precision import Quantizer
 from onnxkiln_workers.pipeline.runtime.machine import release_free_memory
 from onnxkiln_workers.reporting.captions import against_bound
@@ -40,10 +41,10 @@ def quantize(
     # The verified build is quicker than the plain graphs; but it cannot be its own reference.
     reference = bundle.plain if "fp32" in precisions else base.folder
     with TemporaryDirectory(dir=base.folder.parent) as scratch:
-        graphs = bundle.manifest.graphs
-        quantizer = Quantizer(samples, base.folder, reference, graphs, target, Path(scratch), emit)
+        check = AccuracyCheck(samples, reference, bundle.manifest.graphs, target, Path(scratch))
+        quantizer = Quantizer(base.folder, check, emit)
         builds = [_lowered(bundle, base, each, quantizer, wanted == "auto") for each in precisions]
-    del quantizer
+    del quantizer, check
     release_free_memory()
     builds = [_sound(build, verify) for build in builds]
     for build in builds if wanted == "auto" else ():

@@ -9,14 +9,11 @@ import numpy as np
 from onnxkiln_workers.contract.accuracy import Accuracy, Layer, Precision
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.progress import Emit, Log
-from onnxkiln_workers.exporters.bundle.accuracy import AccuracySet
-from onnxkiln_workers.exporters.bundle.manifest import Graph
 from onnxkiln_workers.passes.quantize.rewrite import SWITCH
 from onnxkiln_workers.pipeline.quantize.accuracy import AccuracyCheck
 from onnxkiln_workers.pipeline.quantize.converter import Converter, Key, Plan
 from onnxkiln_workers.pipeline.runtime.progress import counted
 from onnxkiln_workers.reporting.captions import against_bound
-from onnxkiln_workers.targets import Target
 
 _HIGHER: dict[Precision, Precision] = {"int4": "int8", "int8": "fp32", "fp16": "fp32"}
 # The probe's harms only roughly add up to the check's figures. So a step aims a fifth past the
@@ -33,22 +30,10 @@ _LEAST_ANSWERS, _LEAST_LAYERS = 16, 24
 
 
 class Quantizer:
-    """Lowers the fp32 graphs in `source`, and judges any graphs against those in `reference`."""
+    """Lowers the fp32 graphs in `source` as far as the check allows."""
 
-    def __init__(
-        self,
-        samples: AccuracySet,
-        source: Path,
-        reference: Path,
-        graphs: tuple[Graph, ...],
-        target: Target,
-        scratch: Path,
-        emit: Emit,
-    ) -> None:
-        """`scratch` is a folder for it alone, which the caller removes."""
-        scratch.mkdir(parents=True, exist_ok=True)
-        self.check = AccuracyCheck(samples, reference, graphs, target, scratch)
-        self.converter, self.emit = Converter(source, self.check), emit
+    def __init__(self, source: Path, check: AccuracyCheck, emit: Emit) -> None:
+        self.check, self.converter, self.emit = check, Converter(source, check), emit
 
     def judge(self, folder: Path) -> Accuracy:
         return self.check.judge(folder)[0]
