@@ -74,7 +74,7 @@ def _ours_unchecked(order: Order) -> None:
     from onnxkiln_workers.exporters.optimum import producer
     from onnxkiln_workers.exporters.optimum.resolve import resolve
     from onnxkiln_workers.pipeline.optimize.graphs import optimize
-    from onnxkiln_workers.pipeline.package.folder import list_files
+    from onnxkiln_workers.pipeline.package.report import list_files
     from onnxkiln_workers.targets import TARGETS
 
     model, output, bundle = order.model, order.output, Bundle(order.scratch / "bundle")

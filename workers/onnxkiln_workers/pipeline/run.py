@@ -20,8 +20,7 @@ from onnxkiln_workers.pipeline.benchmark.measure import benchmark
 from onnxkiln_workers.pipeline.build import Build
 from onnxkiln_workers.pipeline.optimize.graphs import optimize
 from onnxkiln_workers.pipeline.package.fallbacks import cpu_fallbacks
-from onnxkiln_workers.pipeline.package.folder import deliver, list_files
-from onnxkiln_workers.pipeline.package.report import report_on, requirements
+from onnxkiln_workers.pipeline.package.report import deliver, list_files, report_on, requirements
 from onnxkiln_workers.pipeline.producer import ProducerProcess
 from onnxkiln_workers.pipeline.quantize.builds import quantize
 from onnxkiln_workers.pipeline.runtime.host_lock import heavy_work

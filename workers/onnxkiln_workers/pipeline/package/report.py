@@ -1,10 +1,14 @@
-"""The report on the build that is delivered, and on those that were not."""
+"""Report on the build that is delivered and on those that were not, and deliver its folder."""
 
+import hashlib
+import shutil
+import tempfile
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
+from pathlib import Path
 
 from onnxkiln_workers.contract.graphs import GraphReport
-from onnxkiln_workers.contract.report import Candidate, Report, Requirements
+from onnxkiln_workers.contract.report import Candidate, FileEntry, Report, Requirements
 from onnxkiln_workers.exporters.bundle.manifest import Manifest
 from onnxkiln_workers.passes.run import describe_result
 from onnxkiln_workers.passes.tokens.padding import ZEROED
@@ -98,3 +102,23 @@ def _candidate(build: Build, chosen: Build) -> Candidate:
         delivered=build is chosen and not build.error,
         reason=reason,
     )
+
+
+def list_files(folder: Path) -> list[FileEntry]:
+    return [_entry(path, folder) for path in sorted(folder.rglob("*")) if path.is_file()]
+
+
+def deliver(report: Report, folder: Path, output: Path) -> None:
+    """Add the report and move the folder, so that `output` is never seen incomplete."""
+    (folder / "report.json").write_text(report.model_dump_json(indent=2) + "\n", encoding="utf-8")
+    output.parent.mkdir(parents=True, exist_ok=True)
+    # A move between file systems is a copy, so it ends beside the target and is renamed there.
+    with tempfile.TemporaryDirectory(dir=output.parent, prefix=f".{output.name}-") as beside:
+        Path(shutil.move(folder, beside)).rename(output)
+
+
+def _entry(path: Path, root: Path) -> FileEntry:
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    name = path.relative_to(root).as_posix()
+    return FileEntry(path=name, size_bytes=path.stat().st_size, sha256=digest)
