@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import sqlalchemy as sa
 
@@ -30,7 +29,7 @@ from onnxkiln_workers.jobs.submit.submission import Intake, Receipt, Submission
 
 _EVENTS_PER_READ = 500
 
-StoredEvent = sa.Row[Any]  # Its id, type and body.
+StoredEvent = sa.Row[int, str, str]  # Its id, type and body.
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ temporary copy is changed like this.
 
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from itertools import count
 
 import numpy as np
 import onnx
@@ -15,6 +15,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, NameFixPass, ShapeInferencePass
 
 from onnxkiln_workers.passes.analysis import nodes
+from onnxkiln_workers.passes.editing.node_builder import NodeBuilder
 
 # A prime, so that the noise does not repeat along an axis.
 PERIOD = 65521
@@ -23,7 +24,7 @@ FLOAT = ir.DataType.FLOAT
 
 
 def draws_random(model: ir.Model) -> bool:
-    bodies = [model.graph, *model.functions.values()]
+    bodies: list[ir.Graph | ir.Function] = [model.graph, *model.functions.values()]
     return any(_is_random(node) for body in bodies for node in body.all_nodes())
 
 
@@ -43,7 +44,7 @@ def make_repeatable(model: ir.Model) -> bool:
     if model.opset_imports[""] < CAST_LIKE_OPSET:
         ShapeInferencePass(check_type=False, strict_mode=False)(model)
     for node, iterations in list(_random_nodes(model.graph, ())):
-        _Replacement(node, iterations, model.opset_imports[""]).apply()
+        _Replacement(model, node, iterations).apply()
     return True
 
 
@@ -75,31 +76,29 @@ def _random_nodes(
                 yield from _random_nodes(body, (*iterations, *counter))
 
 
-class _Replacement:
-    def __init__(self, node: ir.Node, iterations: Sequence[ir.Value], opset: int) -> None:
-        self.node, self.iterations, self.opset = node, iterations, opset
+class _Replacement(NodeBuilder):
+    def __init__(self, model: ir.Model, node: ir.Node, iterations: Sequence[ir.Value]) -> None:
+        assert node.graph is not None
+        stem = node.outputs[0].name
+        super().__init__(model, node.graph, None, (f"{stem}~{number}" for number in count()))
+        self.anchor = self.drawing = node
+        self.iterations, self.opset = iterations, model.opset_imports[""]
         self.random = np.random.default_rng(zlib.crc32((node.name or "").encode()))
-        self.added: list[ir.Node] = []
 
     def apply(self) -> None:
-        node, graph = self.node, self.node.graph
-        assert graph is not None
-        results = self.results()[: len(node.outputs)]
-        for old, new in zip(node.outputs, results, strict=True):
-            new.name, new.type, new.shape = old.name or new.name, old.type, old.shape
-        graph.insert_before(node, self.added)
-        ir.convenience.replace_all_uses_with(node.outputs, results, replace_graph_outputs=True)
-        graph.remove(node, safe=True)
+        for old, new in zip(self.drawing.outputs, self.results(), strict=False):
+            self.replace(old, new)
+        self.graph.remove(self.drawing, safe=True)
 
     def results(self) -> list[ir.Value]:
-        op, kind, get = self.op, self.node.op_type, self.node.attributes
-        x = nodes.operand(self.node, 0)
-        shape = op("Shape", x) if x else self.constant(np.int64(get.get_ints("shape")))
+        op, kind, get = self.op, self.drawing.op_type, self.drawing.attributes
+        x = nodes.operand(self.drawing, 0)
+        shape = op("Shape", x) if x else self.ints(*get.get_ints("shape", ()))
         if kind.startswith("RandomNormal"):
             table = self.random.normal(get.get_float("mean", 0), get.get_float("scale", 1), PERIOD)
             return [self.typed(self.noise(table, shape), x)]
         if kind == "Multinomial":  # The largest of the logits plus Gumbel noise is a fair draw.
-            draws = self.constant(np.int64([get.get_int("sample_size", 1)]))
+            draws = self.ints(get.get_int("sample_size", 1))
             noise = self.noise(self.random.gumbel(size=PERIOD), op("Concat", draws, shape, axis=0))
             chosen = op("ArgMax", op("Add", noise, op("Cast", x, to=FLOAT)), axis=2, keepdims=0)
             return [op("Cast", op("Transpose", chosen), to=get.get_int("dtype", ir.DataType.INT32))]
@@ -108,8 +107,8 @@ class _Replacement:
         if kind == "Bernoulli":  # As onnxruntime runs it: x is the chance of a 0, not of a 1.
             return [self.typed(op("Greater", uniform, op("Cast", x, to=FLOAT)), x)]
         if kind == "Dropout":
-            ratio = nodes.operand(self.node, 1) or self.constant(np.float32(0.5))
-            ratio = op("Mul", *(op("Cast", v, to=FLOAT) for v in (ratio, self.node.inputs[2])))
+            ratio = nodes.operand(self.drawing, 1) or self.constant(np.float32(0.5))
+            ratio = op("Mul", *(op("Cast", v, to=FLOAT) for v in (ratio, self.drawing.inputs[2])))
             kept = op("Not", op("Less", uniform, ratio))
             share = op("Sub", self.constant(np.float32(1)), ratio)
             return [op("Mul", x, self.typed(op("Div", op("Cast", kept, to=FLOAT), share), x)), kept]
@@ -127,16 +126,7 @@ class _Replacement:
         return op("Reshape", drawn, shape, **({"allowzero": 1} if self.opset >= 14 else {}))
 
     def typed(self, value: ir.Value, like: ir.Value | None) -> ir.Value:
-        dtype = self.node.attributes.get_int("dtype")
+        dtype = self.drawing.attributes.get_int("dtype")
         if dtype is None and like is not None and self.opset >= CAST_LIKE_OPSET:
             return self.op("CastLike", value, like)
         return self.op("Cast", value, to=dtype or (like and like.dtype) or FLOAT)
-
-    def constant(self, content: Any) -> ir.Value:
-        return self.op("Constant", value=ir.tensor(np.asarray(content)))
-
-    def op(self, kind: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
-        node = ir.node(kind, inputs, attributes)
-        node.name = node.outputs[0].name = f"{self.node.outputs[0].name}~{len(self.added)}"
-        self.added.append(node)
-        return node.outputs[0]
