@@ -27,6 +27,8 @@ LARGE_SIZES = {
 ANY_ACCURACY = "top_token_agreement=0,kl_divergence=1000,text_agreement=0"
 # The default workloads would be timed for a quarter of an hour, and need less than parity does.
 SHORT_WORKLOAD = '{"name": "prefill", "lengths": [128]}'
+# Few texts are judged, as more take time and no memory. They are long, and fill two batches.
+SAMPLE_TEXTS, LINES_IN_A_TEXT = 16, 8
 TIMES_THE_WEIGHTS, SPARE_BYTES = 3, 1.5e9
 SAMPLE_SECONDS = 0.05
 _SAVE = """
@@ -54,6 +56,16 @@ def measure(command: list[str]) -> tuple[int, float, int]:
     return job.returncode, time.perf_counter() - start, peak
 
 
+def few_texts(folder: str) -> str:
+    lines = Path(__file__).with_name("texts.txt").read_text(encoding="utf-8").splitlines()
+    texts = (
+        " ".join(lines[start::SAMPLE_TEXTS][:LINES_IN_A_TEXT]) for start in range(SAMPLE_TEXTS)
+    )
+    file = Path(folder, "samples.jsonl")
+    file.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts), encoding="utf-8")
+    return str(file)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("precisions", nargs="*", default=["fp32", "int8", "int4"])
@@ -74,7 +86,7 @@ def main() -> None:
                 with tempfile.TemporaryDirectory(dir=scratch) as output:
                     command = [program, "optimize", model, "-o", output, "--precision", precision]
                     if arguments.large and precision != "fp32":
-                        command += ["--accuracy", ANY_ACCURACY]
+                        command += ["--accuracy", ANY_ACCURACY, "--samples", few_texts(scratch)]
                     status, seconds, peak = measure(command + flags)
                 figures = f"exit {status}, {seconds:.0f} s, {peak / 1e9:.2f} GB"
                 print(f"{precision}, {program}: {figures}", flush=True)
