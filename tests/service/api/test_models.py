@@ -62,6 +62,8 @@ def test_the_id_depends_on_the_files_and_not_on_how_they_came(service):
     assert upload(service, DATA, GRAPH) == upload(service, zipped(GRAPH, DATA)) == first
     cluttered = zipped(*((f"top/{n}", d) for n, d in (GRAPH, DATA)), ("__MACOSX/top/._a", b""))
     assert service.http.post("/models", content=cluttered[1]).json()["id"] == first
+    from_windows = zipped(GRAPH, ("weights\\", b""), (DATA[0].replace("/", "\\"), DATA[1]))
+    assert upload(service, from_windows) == first
     assert service.stored("artifacts") == stored
     assert upload(service, GRAPH, (DATA[0], b"other")) != first
 
@@ -103,6 +105,9 @@ def test_a_job_on_an_upload_is_reused_and_found_by_its_name(service):
         (form(GRAPH, DATA, ("weights", b"")), "invalid_upload", "both a file and a folder"),
         (form(zipped(GRAPH, link("data"))), "invalid_upload", "'data' is a link"),
         (form(("cut.zip", zipped(GRAPH)[1][:-30])), "invalid_upload", "incomplete"),
+        (form(("cut.zip", zipped(GRAPH)[1][10:])), "invalid_upload", "incomplete"),
+        ({"content": zipped(GRAPH)[1][10:]}, "invalid_upload", "incomplete"),
+        ({"content": GRAPH[1]}, "invalid_upload", "files=@model.onnx"),
         (form((None, b"model.onnx")), "invalid_upload", "files=@model.onnx"),
         (form(*[(f"{n}.onnx", b"x") for n in range(5)]), "limit_exceeded", "MAX_UPLOAD_FILES"),
         (form(zipped(*[(f"{n}.onnx", b"x") for n in range(5)])), "limit_exceeded", "5 files"),

@@ -85,14 +85,21 @@ def _members(files: Sequence[OpenFile]) -> Iterator[list[_Member]]:
         return
     try:
         with zipfile.ZipFile(files[0][1]) as archive:
-            entries = [_supported(entry) for entry in archive.infolist() if not entry.is_dir()]
+            # PowerShell ends a folder's name with a backslash.
+            named = (e for e in archive.infolist() if not e.filename.endswith(("/", "\\")))
+            entries = list(map(_supported, named))
             # zipfile never gives more of an entry than its stated size.
             yield [_Member(e.filename, e.file_size, partial(archive.open, e)) for e in entries]
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError):
-        raise _invalid("The zip is damaged or incomplete. Make it again, and send it.") from None
+        raise _invalid(
+            "This is no zip, or a damaged or incomplete one. Make it again, or send the files as a "
+            "form; with curl, as -F files=@model.onnx."
+        ) from None
 
 
 def _supported(entry: zipfile.ZipInfo) -> zipfile.ZipInfo:
+    if entry.header_offset < 0:  # Bytes are missing, and a file on disk would fail to seek there.
+        raise zipfile.BadZipFile
     if stat.S_ISLNK(entry.external_attr >> 16):
         raise _invalid(f"{entry.filename[:200]!r} is a link. Put a copy of its file in the zip.")
     # zipfile cannot bound what the other methods unpack to.
