@@ -135,10 +135,7 @@ class Client:
 
     def _upload(self, path: str, **options: Any) -> _Upload:
         body = self._persist(lambda: self._read("POST", path, **options))
-        try:
-            return _Upload.model_validate_json(body)
-        except ValidationError:
-            raise self._foreign("with something that is not an upload") from None
+        return self._parse(_Upload, body, "an upload")
 
     def submit(self, body: dict[str, Any]) -> RemoteJob:
         headers = {"Idempotency-Key": uuid.uuid4().hex}  # The answer may get lost, not the job.
@@ -233,11 +230,13 @@ class Client:
 
     def _job(self, method: str, path: str, **options: Any) -> RemoteJob:
         body = self._read(method, path, **options)
+        return self._parse(RemoteJob, body, "a job").model_copy(update={"text": body.decode()})
+
+    def _parse(self, kind: type[T], body: bytes, noun: str) -> T:
         try:
-            job = tolerant(RemoteJob).model_validate_json(body)
+            return tolerant(kind).model_validate_json(body)
         except ValidationError:
-            raise self._foreign("with something that is not a job") from None
-        return job.model_copy(update={"text": body.decode()})
+            raise self._foreign(f"with something that is not {noun}") from None
 
     def _read(self, method: str, path: str, **options: Any) -> bytes:
         with self._open(method, path, **options) as response:

@@ -9,12 +9,10 @@ import typer
 
 from onnxkiln.cli.failures import checking_usage, missed_gates
 from onnxkiln.cli.output_folder import (
-    beside_link,
     check_destination,
     check_output,
     ignore_interruptions,
     publish,
-    real_path,
     staging_folder,
     write_markdown,
     writing_to,
@@ -23,7 +21,7 @@ from onnxkiln.cli.progress import showing_progress
 from onnxkiln.cli.uploads import data_files, samples_path, source_files
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.gates import GateResult, verdict_of
-from onnxkiln_workers.contract.model_id import is_graph
+from onnxkiln_workers.contract.model_id import beside_link, is_graph, real_path
 from onnxkiln_workers.contract.orders import (
     Failed,
     Optimized,

@@ -15,21 +15,12 @@ from pathlib import Path
 
 from onnxkiln.cli.failures import WrongUsage
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
-from onnxkiln_workers.contract.model_id import model_name, upload_hash, upload_name
+from onnxkiln_workers.contract.model_id import model_name, real_path, upload_hash, upload_name
 from onnxkiln_workers.jobs.storage.scratch import claimed_folder, sweep
 
 _REPORT = "report.json"
 _PREFIX = ".onnxkiln-staging-"
 _INTERRUPTIONS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-
-
-def real_path(path: Path | str) -> Path:
-    return Path(os.path.realpath(os.path.expanduser(path)))  # noqa: PTH111  (never raises)
-
-
-def beside_link(file: Path | str) -> Path:
-    """A link keeps its own name and folder: external data lies beside the link in a Hub cache."""
-    return real_path(Path(file).parent) / Path(file).name
 
 
 def check_output(

@@ -15,12 +15,10 @@ from pydantic import ValidationError
 from onnxkiln.cli.client import Client, RemoteJob, connect, tolerant
 from onnxkiln.cli.failures import checking_usage, missed_gates
 from onnxkiln.cli.output_folder import (
-    beside_link,
     check_destination,
     check_output,
     ignore_interruptions,
     publish,
-    real_path,
     staging_folder,
     write_markdown,
 )
@@ -28,7 +26,7 @@ from onnxkiln.cli.progress import showing_progress
 from onnxkiln.cli.unpacking import unpack
 from onnxkiln.cli.uploads import model_files, upload_or_id
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
-from onnxkiln_workers.contract.model_id import is_graph, is_local
+from onnxkiln_workers.contract.model_id import beside_link, is_graph, is_local, real_path
 from onnxkiln_workers.contract.progress import Log
 from onnxkiln_workers.contract.report import Report
 from onnxkiln_workers.contract.request import OptimizeRequest

@@ -12,10 +12,9 @@ from collections.abc import Iterator
 from fnmatch import fnmatch
 from pathlib import Path
 
-from onnxkiln.cli.output_folder import real_path
 from onnxkiln_workers.contract import companions
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
-from onnxkiln_workers.contract.model_id import is_graph, is_local, upload_name
+from onnxkiln_workers.contract.model_id import is_graph, is_local, real_path, upload_name
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.reporting.captions import size
 from onnxkiln_workers.samples.folders import files_in, is_clutter, reading

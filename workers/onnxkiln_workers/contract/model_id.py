@@ -3,7 +3,7 @@
 import os
 import re
 from dataclasses import dataclass
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
@@ -33,6 +33,15 @@ class ModelReference:
 
 def is_local(model_id: str) -> bool:
     return model_id.startswith("/")
+
+
+def real_path(path: Path | str) -> Path:
+    return Path(os.path.realpath(os.path.expanduser(path)))  # noqa: PTH111  (never raises)
+
+
+def beside_link(file: Path | str) -> Path:
+    """A link keeps its own name and folder: external data lies beside the link in a Hub cache."""
+    return real_path(Path(file).parent) / Path(file).name
 
 
 def upload_hash(model_id: str) -> str | None:

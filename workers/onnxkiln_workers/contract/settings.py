@@ -10,6 +10,7 @@ from pydantic import ByteSize, Field, SecretStr, ValidationError, ValidationInfo
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
+from onnxkiln_workers.contract.model_id import real_path
 from onnxkiln_workers.contract.request import (
     MAX_BATCH_SIZE,
     MAX_LENGTH,
@@ -131,7 +132,7 @@ class Settings(PipelineSettings):
     @field_validator("home")
     @classmethod
     def _absolute(cls, home: Path) -> Path:
-        return _resolve(home)
+        return real_path(home)
 
     @field_validator("api_keys", mode="before")
     @classmethod
@@ -163,7 +164,7 @@ class Settings(PipelineSettings):
     @field_validator("model_roots")
     @classmethod
     def _existing_roots(cls, roots: tuple[Path, ...]) -> tuple[Path, ...]:
-        roots = tuple(map(_resolve, roots))
+        roots = tuple(map(real_path, roots))
         for root in roots:
             if not os.path.isdir(root):  # noqa: PTH112  (Path.is_dir raises without permission)
                 raise ValueError(f"{root} is not a folder; create it or take it off the list")
@@ -268,7 +269,3 @@ def _signing_key(secret: str) -> bytes | None:
     """The key in a Standard Webhooks secret."""
     found = re.fullmatch(r"whsec_([A-Za-z0-9+/]+)={0,2}", secret)
     return base64.b64decode(found[1] + "==") if found and len(found[1]) % 4 != 1 else None
-
-
-def _resolve(path: Path) -> Path:
-    return Path(os.path.realpath(os.path.expanduser(path)))  # noqa: PTH111  (never raises)

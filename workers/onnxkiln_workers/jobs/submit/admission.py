@@ -6,7 +6,7 @@ from itertools import islice
 from pathlib import Path
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
-from onnxkiln_workers.contract.model_id import is_graph, is_local
+from onnxkiln_workers.contract.model_id import beside_link, is_graph, is_local, real_path
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.contract.settings import Settings, variable
 from onnxkiln_workers.contract.validation import MAX_MISTAKES, FieldError, InvalidInput
@@ -51,10 +51,10 @@ def admit(request: OptimizeRequest, roots: Sequence[Path]) -> OptimizeRequest:
     """The request, with a local model under its real path; refused if that leaves the roots."""
     if not is_local(request.model_id):
         return request
-    given, real = Path(request.model_id), Path(os.path.realpath(request.model_id))
-    is_file = is_graph(given.name) and os.path.isfile(real)  # noqa: PTH113  (never raises)
-    # A graph's external data and config lie beside its name, even if that is a link.
-    folder = Path(os.path.realpath(given.parent)) if is_file else real
+    real = real_path(request.model_id)
+    is_file = is_graph(Path(request.model_id).name) and os.path.isfile(real)  # noqa: PTH113
+    model = beside_link(request.model_id) if is_file else real
+    folder = model.parent if is_file else real
     # Before saying whether it exists, so that the answer tells nothing about other folders.
     if not (_within(real, roots) and _within(folder, roots)):
         raise KilnError(
@@ -77,7 +77,7 @@ def admit(request: OptimizeRequest, roots: Sequence[Path]) -> OptimizeRequest:
             f"{str(link)!r} is a link that leads out of ONNXKILN_MODEL_ROOTS. "
             "Replace it with a copy, or add its target's folder to that setting.",
         )
-    return request.model_copy(update={"model_id": str(folder / given.name if is_file else folder)})
+    return request.model_copy(update={"model_id": str(model)})
 
 
 def _within(path: Path, roots: Sequence[Path]) -> bool:
@@ -92,7 +92,7 @@ def _link_that_leaves(folder: Path, roots: Sequence[Path]) -> Path | None:
                 entry = Path(parent, name)
                 if not os.path.islink(entry):  # noqa: PTH114
                     continue
-                target = Path(os.path.realpath(entry))
+                target = real_path(entry)
                 if not _within(target, roots):
                     return entry
                 if target not in seen:

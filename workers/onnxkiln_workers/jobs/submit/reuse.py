@@ -8,12 +8,12 @@ with our version and our libraries'). Whoever changes a job holds the lock on it
 import hashlib
 import json
 from collections.abc import Collection
-from pathlib import PurePosixPath
+from typing import Any
 
 import sqlalchemy as sa
 
 from onnxkiln_workers.contract.job import UNFINISHED
-from onnxkiln_workers.contract.model_id import is_local
+from onnxkiln_workers.contract.model_id import is_local, model_name
 from onnxkiln_workers.contract.progress import Log
 from onnxkiln_workers.contract.report import Report
 from onnxkiln_workers.contract.request import OptimizeRequest
@@ -33,7 +33,7 @@ from onnxkiln_workers.jobs.storage.artifacts import ArtifactStorage
 def recipe_of(request: OptimizeRequest) -> str:
     # The artifact names its model: a Hub id in full, a folder by its last part.
     name = request.model_id
-    named = f"/{PurePosixPath(name).name}" if is_local(name) else name
+    named = f"/{model_name(name)}" if is_local(name) else name
     text = json.dumps([named, request.options()], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()
 
@@ -42,28 +42,20 @@ def find_result(
     connection: sa.Connection, recipe: str, source: str | None, builders: Collection[str]
 ) -> Row | None:
     """The identical job whose artifact is the latest, so that a forced run replaces the earlier."""
-    if source is None:
-        return None
-    query = (
-        sa.select(jobs)
-        .where(jobs.c.recipe == recipe, jobs.c.source == source, jobs.c.builder.in_(builders))
-        .where(jobs.c.artifact_key.is_not(None))
-        .order_by(jobs.c.finished_at.desc())
-        .limit(1)
-    )
-    return connection.execute(query).mappings().first()
+    built = jobs.c.builder.in_(builders) & jobs.c.artifact_key.is_not(None)
+    query = _identical(recipe, source).where(built).order_by(jobs.c.finished_at.desc())
+    return connection.execute(query.limit(1)).mappings().first()
 
 
 def find_unfinished(connection: sa.Connection, recipe: str, source: str | None) -> Row | None:
-    if source is None:
-        return None
-    query = (
-        sa.select(jobs)
-        .where(jobs.c.recipe == recipe, jobs.c.source == source, jobs.c.status.in_(UNFINISHED))
-        .order_by(jobs.c.number)
-        .limit(1)
-    )
-    return connection.execute(query).mappings().first()
+    query = _identical(recipe, source).where(jobs.c.status.in_(UNFINISHED)).order_by(jobs.c.number)
+    return connection.execute(query.limit(1)).mappings().first()
+
+
+def _identical(recipe: str, source: str | None) -> sa.Select[Any]:
+    """A job whose source is not known is like no other."""
+    same_source = sa.false() if source is None else jobs.c.source == source
+    return sa.select(jobs).where(jobs.c.recipe == recipe, same_source)
 
 
 def forget_lost_results(
@@ -73,9 +65,9 @@ def forget_lost_results(
 
     Of every builder: one that is not alive now may be the one that takes the job.
     """
-    identical = (jobs.c.recipe == recipe) & (jobs.c.source == source)
+    query = _identical(recipe, source).with_only_columns(jobs.c.builder).distinct()
     with engine.connect() as connection:
-        builders = connection.scalars(sa.select(jobs.c.builder).where(identical).distinct()).all()
+        builders = connection.scalars(query).all()
     for builder in filter(None, builders):
         while True:
             with engine.connect() as connection:
@@ -104,11 +96,14 @@ def take_result(connection: sa.Connection, row: Row, result: Row) -> None:
     )
 
 
-def catch_up(connection: sa.Connection, row: Row, running: Row) -> None:
-    """Bring a job that joins a run to where that is, with the events of its current attempt."""
+def join_run(connection: sa.Connection, row: Row, twin: Row) -> None:
+    """Bring a job to where its twin's run is, with the events of the current attempt."""
+    add_event(connection, row["id"], Log(message=f"Sharing the run of job {row['reused_from']}."))
+    if twin["status"] != "running":
+        return
     shared = ("attempt_id", "worker_id", "attempts", "started_at", "stage", "builder")
-    change_status(connection, row, "running", **{name: running[name] for name in shared})
-    theirs = events.c.job_id == running["id"]
+    change_status(connection, row, "running", **{name: twin[name] for name in shared})
+    theirs = events.c.job_id == twin["id"]
     start = connection.scalar(
         sa.select(sa.func.max(events.c.id)).where(theirs, events.c.type == "status")
     )

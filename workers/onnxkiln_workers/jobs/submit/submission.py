@@ -12,17 +12,10 @@ import sqlalchemy as sa
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.job import Job, Trigger
 from onnxkiln_workers.contract.model_id import upload_hash
-from onnxkiln_workers.contract.progress import Log
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.contract.settings import Settings
 from onnxkiln_workers.jobs.db.database import clock, take_turns, writing
-from onnxkiln_workers.jobs.db.job_rows import (
-    add_event,
-    announce,
-    find_row,
-    lock_recipe,
-    require_row,
-)
+from onnxkiln_workers.jobs.db.job_rows import Row, announce, find_row, lock_recipe, require_row
 from onnxkiln_workers.jobs.db.listing import placed
 from onnxkiln_workers.jobs.db.tables import jobs, now, receipts
 from onnxkiln_workers.jobs.notify.addresses import admit_callback
@@ -111,7 +104,7 @@ class Intake:
         return identities
 
     def _start(self, connection: sa.Connection, submission: Submission, same: _Identity) -> str:
-        request, job_id = submission.request, uuid.uuid4().hex
+        request = submission.request
         lock_recipe(connection, same.recipe)
         if isinstance(request.samples, str):
             use_upload(connection, request.samples)
@@ -119,26 +112,21 @@ class Intake:
             use_upload(connection, request.model_id)
         source = None if request.force else same.source
 
-        if result := reuse.find_result(connection, same.recipe, source, same.builders):
-            _insert(connection, job_id, submission, same, run_id=job_id)
-            announce(connection, job_id, outward=False)  # Nobody need hear that it is pending.
-            reuse.take_result(connection, require_row(connection, job_id), result)
-            return job_id
+        result = reuse.find_result(connection, same.recipe, source, same.builders)
+        if not result:
+            self._require_room(connection)
+        twin = None if result else reuse.find_unfinished(connection, same.recipe, source)
 
-        self._require_room(connection)
-        if twin := reuse.find_unfinished(connection, same.recipe, source):
-            origin = twin["reused_from"] or twin["id"]
-            _insert(connection, job_id, submission, same, twin["run_id"], reused_from=origin)
-            announce(connection, job_id, outward=True)
-            add_event(connection, job_id, Log(message=f"Sharing the run of job {origin}."))
-            if twin["status"] == "running":
-                reuse.catch_up(connection, require_row(connection, job_id), twin)
-            return job_id
-
-        _insert(connection, job_id, submission, same, run_id=job_id)
-        self.queue.enqueue(connection, job_id, place=require_row(connection, job_id)["number"])
-        announce(connection, job_id, outward=True)
-        return job_id
+        row = _insert(connection, submission, same, twin)
+        # Nobody need hear that a job is pending which ends at once.
+        announce(connection, row["id"], outward=not result)
+        if result:
+            reuse.take_result(connection, row, result)
+        elif twin:
+            reuse.join_run(connection, row, twin)
+        else:
+            self.queue.enqueue(connection, row["id"], place=row["number"])
+        return row["id"]
 
     def _require_room(self, connection: sa.Connection) -> None:
         # A job that waits for another's run counts too: every event is written for each of them.
@@ -162,13 +150,10 @@ def admit_request(request: OptimizeRequest, settings: Settings) -> OptimizeReque
 
 
 def _insert(
-    connection: sa.Connection,
-    job_id: str,
-    submission: Submission,
-    identity: _Identity,
-    run_id: str,
-    reused_from: str | None = None,
-) -> None:
+    connection: sa.Connection, submission: Submission, identity: _Identity, twin: Row | None
+) -> Row:
+    """A queued job, in its twin's run or in one of its own."""
+    job_id = uuid.uuid4().hex
     request, trigger, status = submission.request, submission.trigger, submission.commit_status
     connection.execute(
         sa.insert(jobs).values(
@@ -180,14 +165,15 @@ def _insert(
             commit_status=status and asdict(status),
             recipe=identity.recipe,
             source=identity.source,
-            run_id=run_id,
-            reused_from=reused_from,
+            run_id=twin["run_id"] if twin else job_id,
+            reused_from=twin and (twin["reused_from"] or twin["id"]),
             status="queued",
             attempts=0,
             has_report=False,
             created_at=clock(connection),
         )
     )
+    return require_row(connection, job_id)
 
 
 def _receipt(connection: sa.Connection, digest: str | None) -> Receipt | None:
