@@ -234,7 +234,7 @@ class Client:
 
     def _parse(self, kind: type[T], body: bytes, noun: str) -> T:
         try:
-            return tolerant(kind).model_validate_json(body)
+            return tolerant(cast(Any, kind)).model_validate_json(body)
         except ValidationError:
             raise self._foreign(f"with something that is not {noun}") from None
 

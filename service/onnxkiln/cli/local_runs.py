@@ -21,7 +21,13 @@ from onnxkiln.cli.progress import showing_progress
 from onnxkiln.cli.uploads import data_files, samples_path, source_files
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.gates import GateResult, verdict_of
-from onnxkiln_workers.contract.model_id import beside_link, is_graph, real_path
+from onnxkiln_workers.contract.model_id import (
+    beside_link,
+    is_graph,
+    is_local,
+    real_path,
+    upload_hash,
+)
 from onnxkiln_workers.contract.orders import (
     Failed,
     Optimized,
@@ -35,6 +41,7 @@ from onnxkiln_workers.contract.report import Report, RewriteReport
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.contract.settings import load_settings
 from onnxkiln_workers.contract.validation import validate
+from onnxkiln_workers.jobs.submit.admission import refuse_second_choice
 from onnxkiln_workers.jobs.worker.child import run_in_child
 from onnxkiln_workers.reporting.gates import judge
 from onnxkiln_workers.reporting.markdown import render
@@ -54,6 +61,8 @@ def run_optimize(
     with checking_usage(), writing_to(output):
         model_id = _locate(model, output)
         request = validate(OptimizeRequest, {**fields, "model_id": model_id, "samples": None})
+        if is_local(model_id) and Path(model_id).is_file():
+            refuse_second_choice(request)
         sources = source_files(request)
         check_destination(markdown, output, sources)
         check_output(output, request.model_id, sources)
@@ -125,6 +134,9 @@ def _load_samples(file: str | None) -> Samples | None:
 
 def _locate(model: str, output: Path) -> str:
     """A folder or an .onnx file wins over a Hub id of the same name, as in transformers."""
+    if upload_hash(model.strip()):
+        message = "An upload's id is known only to its service. Use `submit`, or give the file."
+        raise KilnError(ErrorCode.INVALID_MODEL_ID, message)
     looks_like_path = model.strip().startswith(("/", "./", "../", "~"))
     for text in (model, model.strip()):
         folder = real_path(text)

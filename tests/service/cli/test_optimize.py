@@ -98,6 +98,7 @@ def test_every_request_field_has_a_flag_and_json_is_alone_on_stdout(tmp_path, tm
         *BAD_REQUESTS,
         (None, ["./missing"], "model_not_found"),
         (None, ["missing.onnx"], "model_not_found"),
+        (None, [f"upload:{'0' * 64}/ranker"], "invalid_model_id"),
         (None, ["a/b", "--workload", "lengths=3"], "invalid_value"),
         (None, ["a/b", "--accuracy", "0.99"], "invalid_value"),
         (None, ["a/b", "--accuracy", "cosine=0.99"], "invalid_value"),
@@ -155,6 +156,13 @@ def test_only_an_unchanged_artifact_of_the_same_model_is_replaced(tmp_path):
         assert_refused(result, 2, "output_not_empty")
         assert mine.name in result.stderr and mine.read_text() == "mine"
         mine.unlink()
+
+
+@pytest.mark.parametrize("flag", ["--onnx-file", "--subfolder"])
+def test_a_second_choice_beside_an_onnx_file_is_refused(tmp_path, flag):
+    (tmp_path / "a.onnx").write_text("a graph")
+    result = optimize("a.onnx", flag, "b.onnx", "-o", "out", cwd=tmp_path)
+    assert_refused(result, 2, "invalid_value")
 
 
 def test_an_onnx_file_reaches_the_pipeline_under_its_own_name_even_as_a_link(tmp_path):

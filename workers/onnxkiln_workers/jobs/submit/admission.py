@@ -68,9 +68,8 @@ def admit(request: OptimizeRequest, roots: Sequence[Path]) -> OptimizeRequest:
             f"There is no folder or .onnx file {request.model_id[:200]!r} on the server. "
             "Give the folder that holds the model's config.json, or its graph.",
         )
-    if is_file and (request.subfolder or request.onnx_file):
-        message = "model_id names a graph already. Leave subfolder and onnx_file out."
-        raise KilnError(ErrorCode.INVALID_VALUE, message)
+    if is_file:
+        refuse_second_choice(request)
     if link := _link_that_leaves(folder, roots):
         raise KilnError(
             ErrorCode.PATH_NOT_ALLOWED,
@@ -78,6 +77,13 @@ def admit(request: OptimizeRequest, roots: Sequence[Path]) -> OptimizeRequest:
             "Replace it with a copy, or add its target's folder to that setting.",
         )
     return request.model_copy(update={"model_id": str(model)})
+
+
+def refuse_second_choice(request: OptimizeRequest) -> None:
+    """For a model that is one file, where these would be ignored."""
+    if request.subfolder or request.onnx_file:
+        message = "model_id names a graph already. Leave subfolder and onnx_file out."
+        raise KilnError(ErrorCode.INVALID_VALUE, message)
 
 
 def _within(path: Path, roots: Sequence[Path]) -> bool:
