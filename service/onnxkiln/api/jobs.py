@@ -7,18 +7,16 @@ from typing import Annotated
 from anyio import CapacityLimiter, to_thread
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import StreamingResponse
-from pydantic import BaseModel, Field
 
 from onnxkiln.api.problems import documented, problem_response
 from onnxkiln.api.state import Jobs
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
-from onnxkiln_workers.contract.gates import Verdict
-from onnxkiln_workers.contract.job import Job, JobPage, Status
+from onnxkiln_workers.contract.job import Job, JobPage
 from onnxkiln_workers.contract.report import Report
+from onnxkiln_workers.jobs.db.listing import JobFilter
 from onnxkiln_workers.jobs.storage.backends import StoredFile
 
 _RANGE = re.compile(r"\s*([0-9]{0,30})-([0-9]{0,30})\s*")
-MAX_PAGE_SIZE = 500
 # Clients poll their jobs. A few threads serve them in order and on pooled connections; forty
 # would fight over the interpreter, and leave some waiting much longer than the rest.
 _POLLERS = CapacityLimiter(4)
@@ -26,27 +24,12 @@ _POLLERS = CapacityLimiter(4)
 router = APIRouter(prefix="/jobs", tags=["jobs"])
 
 
-class JobFilter(BaseModel, extra="forbid"):
-    status: list[Status] = Field([], description="Only jobs with this status; may be repeated.")
-    verdict: Verdict | None = Field(None, description="Only jobs with this verdict.")
-    model_id: str | None = Field(None, description="Only jobs for exactly this model.")
-    q: str | None = Field(
-        None,
-        max_length=500,
-        description="Part of a model id or revision, or the start of a job's id or commit.",
-    )
-    cursor: str | None = Field(None, description="`next` of the page before.")
-    limit: int = Field(50, ge=1, le=MAX_PAGE_SIZE)
-
-
 @router.get(
     "", summary="List jobs", responses=documented(ErrorCode.INVALID_VALUE, ErrorCode.UNKNOWN_FIELD)
 )
 def list_jobs(jobs: Jobs, wanted: Annotated[JobFilter, Query()]) -> JobPage:
     """The newest first. Jobs that arrive or go meanwhile never shift a page."""
-    return jobs.page(
-        wanted.status, wanted.cursor, wanted.limit, wanted.q, wanted.model_id, wanted.verdict
-    )
+    return jobs.page(wanted)
 
 
 @router.get("/{id}", summary="Read a job", responses=documented(ErrorCode.JOB_NOT_FOUND))

@@ -5,6 +5,7 @@ import pytest
 from onnxkiln_workers.contract.errors import ErrorCode, ErrorInfo
 from onnxkiln_workers.contract.progress import Log
 from onnxkiln_workers.contract.request import OptimizeRequest
+from onnxkiln_workers.jobs.db.listing import JobFilter
 from onnxkiln_workers.jobs.queue.attempts import MAX_ATTEMPTS, Superseded, begin_attempt
 from onnxkiln_workers.jobs.queue.dbos_queue import Queue
 from onnxkiln_workers.jobs.storage.artifacts import artifact_key
@@ -44,7 +45,7 @@ def test_a_job_that_could_not_be_queued_is_not_stored(home, monkeypatch):
     monkeypatch.setattr(Queue, "enqueue", lambda *_, **__: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         home.jobs.submit(REQUEST)
-    assert home.jobs.page((), None, 10).jobs == []
+    assert home.jobs.page(JobFilter()).jobs == []
 
 
 def test_only_abandoned_scratch_folders_are_swept(home):

@@ -1,4 +1,5 @@
 from onnxkiln_workers.contract.request import OptimizeRequest
+from onnxkiln_workers.jobs.db.listing import JobFilter
 from onnxkiln_workers.jobs.queue.attempts import begin_attempt
 from tests.service.scripted.scripted_figures import report
 
@@ -10,18 +11,18 @@ def test_jobs_are_found_by_model_revision_id_commit_and_verdict(home):
     )
     begin_attempt(home.engine, three, "worker").succeed(report(commit="c0ffee00"), "key")
     for wanted, ids in [
-        ({"search": " BERT "}, [two, one]),
-        ({"search": "y_b"}, [one]),
-        ({"search": "%"}, []),
-        ({"search": "a\0"}, []),
+        ({"q": " BERT "}, [two, one]),
+        ({"q": "y_b"}, [one]),
+        ({"q": "%"}, []),
+        ({"q": "a\0"}, []),
         ({"model_id": "\0"}, []),
-        ({"search": "next"}, [two]),
-        ({"search": one[:12]}, [one]),
-        ({"search": "C0FFEE0"}, [three]),
+        ({"q": "next"}, [two]),
+        ({"q": one[:12]}, [one]),
+        ({"q": "C0FFEE0"}, [three]),
         ({"model_id": "x/my-bert"}, [two]),
         ({"verdict": "passed"}, [three]),
     ]:
-        assert [job.id for job in home.jobs.page((), None, 9, **wanted).jobs] == ids, wanted
+        assert [job.id for job in home.jobs.page(JobFilter(**wanted)).jobs] == ids, wanted
 
 
 def test_a_queued_job_knows_its_place(home):
@@ -37,7 +38,7 @@ def test_pages_of_several_statuses_are_in_order_of_arrival(home):
     for job_id in ids[1::2]:
         home.jobs.cancel(job_id)
     begin_attempt(home.engine, ids[2], "worker")
-    first = home.jobs.page(("queued", "cancelled"), None, 3)
-    second = home.jobs.page(("queued", "cancelled"), first.next, 3)
+    first = home.jobs.page(JobFilter(status=["queued", "cancelled"], limit=3))
+    second = home.jobs.page(JobFilter(status=["queued", "cancelled"], cursor=first.next, limit=3))
     assert [job.id for job in first.jobs + second.jobs] == [ids[n] for n in (5, 4, 3, 1, 0)]
     assert second.next is None

@@ -7,6 +7,7 @@ import pytest
 from onnxkiln.api.optimize import submit_once
 from onnxkiln_workers.contract.errors import KilnError
 from onnxkiln_workers.contract.request import OptimizeRequest
+from onnxkiln_workers.jobs.db.listing import JobFilter
 from onnxkiln_workers.jobs.submit.submission import Submission
 from onnxkiln_workers.samples import load
 from tests.workers.jobs.runs import begin, built, hire, submit
@@ -27,7 +28,7 @@ def code_of(call, *arguments, **fields):
 
 
 def stored(home):
-    return home.jobs.page((), None, 99).jobs
+    return home.jobs.page(JobFilter(limit=99)).jobs
 
 
 def test_a_key_sent_many_times_at_once_starts_one_job_and_is_never_refused(home):

@@ -12,6 +12,7 @@ from onnxkiln_workers.contract.accuracy import Metric, MetricResult
 from onnxkiln_workers.contract.job import Job
 from onnxkiln_workers.contract.measurements import Interval, WorkloadResult
 from onnxkiln_workers.contract.report import Report
+from onnxkiln_workers.jobs.db.listing import JobFilter
 from onnxkiln_workers.reporting import findings
 from onnxkiln_workers.reporting.captions import fused_count
 
@@ -41,7 +42,8 @@ def compare(
     chosen = [jobs.get(job_id) for job_id in (job or ())[:2] if job_id]
     if order == "age":
         chosen.sort(key=lambda one: one.created_at)
-    choices = {one.id: one for one in (*jobs.page(["succeeded"], None, _CHOICES).jobs, *chosen)}
+    latest = jobs.page(JobFilter(status=["succeeded"], limit=_CHOICES)).jobs
+    choices = {one.id: one for one in (*latest, *chosen)}
     reports = [
         Report.model_validate_json(jobs.report(one.id)) for one in chosen if one.links.report
     ]

@@ -8,9 +8,9 @@ from fastapi import Request, Response
 from onnxkiln.api.state import Jobs
 from onnxkiln.dashboard.rendering import page_router, render
 from onnxkiln_workers.contract.job import Job
+from onnxkiln_workers.jobs.db.listing import MAX_PAGE_SIZE, JobFilter
 from onnxkiln_workers.reporting.charts import Axis
 
-_MAX_JOBS = 500
 _MAX_POINTS = 40
 _MAX_LABELS = 4  # As many commits as fit side by side on a phone.
 _TOP, _BOTTOM = 12, 172
@@ -25,8 +25,8 @@ router = page_router()
 
 @router.get("/ui/history")
 def show_history(request: Request, jobs: Jobs, model: str = "", like: str = "") -> Response:
-    found = jobs.page(["succeeded"], None, _MAX_JOBS, model_id=model or None).jobs
-    summarized = [job for job in found if job.summary]
+    wanted = JobFilter(status=["succeeded"], model_id=model or None, limit=MAX_PAGE_SIZE)
+    summarized = [job for job in jobs.page(wanted).jobs if job.summary]
     if not model:
         models: dict[str, list[Job]] = {}
         for job in summarized:

@@ -16,6 +16,7 @@ from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.graphs import PASS_NAMES
 from onnxkiln_workers.contract.job import Upload
 from onnxkiln_workers.contract.task_names import TASKS
+from onnxkiln_workers.jobs.db.listing import JobFilter
 from onnxkiln_workers.jobs.deployment import Deployment
 from onnxkiln_workers.jobs.queue.heartbeats import living_workers
 from onnxkiln_workers.jobs.submit.job_store import JobStore
@@ -108,7 +109,7 @@ def _page(
     search, cursor = query.get("q", "").strip()[:200], query.get("cursor") or None
     shown = query.get("show", "") if query.get("show") in FILTERS else ""
     _, statuses, verdict = FILTERS[shown]
-    page = deployment.jobs.page(statuses, cursor, PAGE_SIZE, search=search, verdict=verdict)
+    wanted = JobFilter(status=statuses, verdict=verdict, q=search, cursor=cursor, limit=PAGE_SIZE)
     upload, gone = _kept_upload(values, deployment.jobs)
     mistakes = {"files": gone, **submission.mistakes} if gone else submission.mistakes
     return render(
@@ -131,6 +132,6 @@ def _page(
         search=search,
         shown=shown,
         cursor=cursor,
-        page=page,
+        page=deployment.jobs.page(wanted),
         workers=len(living_workers(deployment.engine)),
     )

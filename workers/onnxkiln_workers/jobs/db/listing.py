@@ -3,10 +3,8 @@
 Only a search by text reads more rows as more are stored.
 """
 
-from collections.abc import Sequence
-
 import sqlalchemy as sa
-from pydantic import TypeAdapter
+from pydantic import BaseModel, Field, TypeAdapter
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.gates import Verdict
@@ -28,6 +26,7 @@ _LATEST_NEWS = (
     .order_by(events.c.id.desc())
     .limit(1)
 )
+MAX_PAGE_SIZE = 500
 _MAX_EVENTS = 2000
 _EVENT: TypeAdapter[Event] = TypeAdapter(Event)
 
@@ -43,29 +42,34 @@ def placed(connection: sa.Connection, row: Row) -> Job:
     return job
 
 
-def read_page(
-    connection: sa.Connection,
-    statuses: Sequence[Status],
-    cursor: str | None,
-    limit: int,
-    search: str | None,
-    model_id: str | None,
-    verdict: Verdict | None,
-) -> JobPage:
+class JobFilter(BaseModel, extra="forbid"):
+    status: list[Status] = Field([], description="Only jobs with this status; may be repeated.")
+    verdict: Verdict | None = Field(None, description="Only jobs with this verdict.")
+    model_id: str | None = Field(None, description="Only jobs for exactly this model.")
+    q: str | None = Field(
+        None,
+        max_length=500,
+        description="Part of a model id or revision, or the start of a job's id or commit.",
+    )
+    cursor: str | None = Field(None, description="`next` of the page before.")
+    limit: int = Field(50, ge=1, le=MAX_PAGE_SIZE)
+
+
+def read_page(connection: sa.Connection, wanted: JobFilter) -> JobPage:
+    limit, search, model_id = wanted.limit, (wanted.q or "").strip(), wanted.model_id
     query = sa.select(jobs).order_by(jobs.c.number.desc()).limit(limit + 1)
-    if cursor is not None:
-        query = query.where(jobs.c.number < _read_cursor(cursor))
-    search = (search or "").strip()
+    if wanted.cursor is not None:
+        query = query.where(jobs.c.number < _read_cursor(wanted.cursor))
     if not (search + (model_id or "")).isprintable():  # No job has it, and PostgreSQL takes no NUL.
         return JobPage(jobs=[], next=None)
     if search:
         query = query.where(_matches(search))
     if model_id is not None:
         query = query.where(jobs.c.model_id == model_id)
-    if verdict is not None:
-        query = query.where(jobs.c.verdict == verdict)
+    if wanted.verdict is not None:
+        query = query.where(jobs.c.verdict == wanted.verdict)
     # A query for each status follows its index; one for several would sort all that match.
-    queries = [query.where(jobs.c.status == status) for status in set(statuses)] or [query]
+    queries = [query.where(jobs.c.status == status) for status in set(wanted.status)] or [query]
     # By number: a job whose status changes between two of the queries is in both.
     found = {row["number"]: row for one in queries for row in connection.execute(one).mappings()}
     numbers = sorted(found, reverse=True)

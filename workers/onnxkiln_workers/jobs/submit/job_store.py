@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import sqlalchemy as sa
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
-from onnxkiln_workers.contract.gates import Verdict
-from onnxkiln_workers.contract.job import UNFINISHED, Job, JobPage, Status
+from onnxkiln_workers.contract.job import UNFINISHED, Job, JobPage
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.contract.settings import Settings
 from onnxkiln_workers.jobs.db.database import writing
@@ -19,7 +18,7 @@ from onnxkiln_workers.jobs.db.job_rows import (
     release_artifact,
     require_row,
 )
-from onnxkiln_workers.jobs.db.listing import placed, read_page
+from onnxkiln_workers.jobs.db.listing import JobFilter, placed, read_page
 from onnxkiln_workers.jobs.db.tables import events, jobs, reports
 from onnxkiln_workers.jobs.queue.dbos_queue import Queue
 from onnxkiln_workers.jobs.storage.artifacts import ArtifactStorage
@@ -57,17 +56,9 @@ class JobStore:
         with self.engine.connect() as connection:
             return placed(connection, require_row(connection, job_id))
 
-    def page(
-        self,
-        statuses: Sequence[Status],
-        cursor: str | None,
-        limit: int,
-        search: str | None = None,
-        model_id: str | None = None,
-        verdict: Verdict | None = None,
-    ) -> JobPage:
+    def page(self, wanted: JobFilter) -> JobPage:
         with self.engine.connect() as connection:
-            return read_page(connection, statuses, cursor, limit, search, model_id, verdict)
+            return read_page(connection, wanted)
 
     def events_after(self, job_id: str, last_id: int) -> tuple[list[StoredEvent], bool]:
         """The next events, and whether they are the last that the job will ever have."""
