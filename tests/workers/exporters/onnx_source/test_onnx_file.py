@@ -9,7 +9,7 @@ from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.exporters.onnx_source.onnx_file import read_model
 from tests.bundles import rewrite
 from tests.service.processes import onnxkiln
-from tests.workers.pipeline.foreign import run, save_graph, tensor
+from tests.workers.pipeline.foreign import parsed, run, save_graph, tensor
 
 WEIGHT = np.arange(1600, dtype=np.float32).reshape(40, 40)
 
@@ -56,6 +56,24 @@ def test_a_file_that_is_not_onnx_is_named_for_what_it_is(tmp_path, content, caus
     assert error.code == ErrorCode.NOT_ONNX
     assert cause in error.message
     assert not list(tmp_path.glob("out/*"))
+
+
+@pytest.mark.parametrize("is_initializer", [False, True])
+def test_a_sparse_tensor_is_named_as_the_obstacle(tmp_path, is_initializer):
+    path = parsed(tmp_path / "in.onnx", "(float[4] x) => (float[4] y) { y = Add(x, c) }")
+    model, tensor_of = onnx.load(path), onnx.numpy_helper.from_array
+    sparse = onnx.helper.make_sparse_tensor(
+        tensor_of(np.ones(1, np.float32), "c"), tensor_of(np.array([1])), [4]
+    )
+    if is_initializer:
+        model.graph.sparse_initializer.append(sparse)
+    else:
+        model.graph.node.insert(
+            0, onnx.helper.make_node("Constant", [], ["c"], sparse_value=sparse)
+        )
+    onnx.save(model, path)
+    with pytest.raises(KilnError, match="stores sparse tensors"):
+        read_model(path)
 
 
 def test_a_file_cut_off_at_any_byte_is_truncated(tmp_path):

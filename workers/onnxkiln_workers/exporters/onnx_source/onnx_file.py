@@ -1,7 +1,7 @@
 """Read an ONNX file that anyone may have written, or say what is wrong with it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import onnx
@@ -16,10 +16,14 @@ LFS_POINTER = b"version https://git-lfs"
 def read_model(path: Path) -> tuple[ir.Model, set[Path]]:
     """The model, and the files of external data that it reads."""
     proto = _parse(path)
-    files = set()
-    for tensor in _tensors(proto):
-        if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            files.add(_locate(tensor, path))
+    parts = list(_parts(proto))
+    files = {_locate(tensor, path) for tensor in _external(parts)}
+    if any(isinstance(part, onnx.SparseTensorProto) for part in parts):
+        raise KilnError(
+            ErrorCode.UNRUNNABLE_MODEL,
+            f"{path.name} stores sparse tensors, which the passes cannot read. Save it with dense "
+            "ones; onnxruntime makes them dense when it loads the graph, too.",
+        )
     try:
         return ir.serde.deserialize_model(proto), files
     except (ir.serde.SerdeError, ValueError) as error:
@@ -28,7 +32,7 @@ def read_model(path: Path) -> tuple[ir.Model, set[Path]]:
 
 def data_locations(path: Path) -> set[str]:
     """The files of external data that a graph names, as it spells them. None is checked."""
-    external = (t for t in _tensors(_parse(path)) if t.data_location == t.EXTERNAL)
+    external = _external(_parts(_parse(path)))
     return {entry.value for t in external for entry in t.external_data if entry.key == "location"}
 
 
@@ -58,15 +62,18 @@ def _parse(path: Path) -> onnx.ModelProto:
     )
 
 
-def _tensors(message: Message) -> Iterator[onnx.TensorProto]:
-    """Every tensor, wherever it hides: subgraphs, functions, attributes, sparse tensors."""
-    if isinstance(message, onnx.TensorProto):
-        yield message
-    elif not isinstance(message, onnx.ValueInfoProto):
+def _parts(message: Message) -> Iterator[Message]:
+    """Down to every tensor, wherever it hides: subgraphs, functions, attributes, sparse tensors."""
+    yield message
+    if not isinstance(message, onnx.TensorProto | onnx.ValueInfoProto):
         for field, value in message.ListFields():
             if field.message_type is not None:
                 for item in [value] if isinstance(value, Message) else value:
-                    yield from _tensors(item)
+                    yield from _parts(item)
+
+
+def _external(parts: Iterable[Message]) -> list[onnx.TensorProto]:
+    return [t for t in parts if isinstance(t, onnx.TensorProto) and t.data_location == t.EXTERNAL]
 
 
 def _locate(tensor: onnx.TensorProto, model: Path) -> Path:
