@@ -12,6 +12,7 @@ from onnxruntime.quantization import quantize_dynamic
 from onnxkiln_workers import samples
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.graphs import EXACT_PASSES
+from onnxkiln_workers.contract.progress import StageStarted
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.exporters.onnx_source.probing import Prober
 from onnxkiln_workers.pipeline.run import run_pipeline
@@ -198,6 +199,28 @@ def test_samples_let_a_graph_be_rewritten_that_refuses_generated_inputs(tmp_path
     upload = saved_samples(tmp_path, arrays)
     report = rewrite(parsed(tmp_path / "in.onnx", text), tmp_path / "o.onnx", samples=upload)
     assert {"sample 1", "sample 2"} <= {case.name for case in report.parity.cases}
+
+
+def test_a_bad_sample_among_very_many_is_named_by_its_place_in_the_file(tmp_path, optimize):
+    model = parsed(tmp_path / "in.onnx", "(float[batch, 4] x) => (float[batch, 4] y) {y = Log(x)}")
+    rows = np.ones((1000, 4))
+    rows[600] = -1
+    with pytest.raises(KilnError, match="does not take sample 601 "):
+        optimize(model, {"x": rows})
+
+
+def test_export_starts_once_though_the_graph_refuses_its_tasks_cases(folder, tmp_path):
+    model, events = folder("bert"), []
+    parsed(
+        model / "model.onnx",
+        """(int64[batch, n] input_ids) => (float[a, b, c] last_hidden_state) {
+        shape = Constant<value_ints=[1, 13, 1]>() cast = Cast<to=1>(input_ids)
+        last_hidden_state = Reshape(cast, shape) }""",
+    )
+    request = OptimizeRequest(model_id=str(model), benchmark=False)
+    report = run_pipeline(request, tmp_path / "out", tmp_path / "scratch", events.append)
+    assert "refuses the inputs of feature-extraction" in " ".join(report.notes)
+    assert [event.stage for event in events if isinstance(event, StageStarted)].count("export") == 1
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Parity cases, workloads and samples for graphs without a task: generated, or from .npz files."""
 
+import math
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -128,8 +129,10 @@ class BareGraphs:
             return reference_of(case, call.outputs, [feed[name] for name in masks])
 
         # More than these are never used.
-        self.feeds = self.feeds[:: -(-len(self.feeds) // (MAX_CALIBRATION + MAX_JUDGED))]
-        for number, feed in enumerate(counted(self.feeds, "sample"), 1):
+        step = math.ceil(len(self.feeds) / (MAX_CALIBRATION + MAX_JUDGED))
+        self.feeds = self.feeds[::step]
+        for index, feed in enumerate(counted(self.feeds, "sample")):
+            number = index * step + 1  # its place in the user's file
             try:
                 reference = answer(f"sample {number}", feed)
                 if nan_share(reference) == 1:
@@ -142,7 +145,7 @@ class BareGraphs:
                     f"{prober.name} does not take sample {number} ({one_line(error)}). If the "
                     "arrays' first axis does not count samples, give each a further one that does.",
                 ) from error
-            if number <= PARITY_SAMPLES:
+            if index < PARITY_SAMPLES:
                 yield reference
         if batch := batch_of(self.feeds, inputs, BATCH_SIZE):
             try:

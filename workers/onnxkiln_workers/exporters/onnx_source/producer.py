@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
@@ -81,17 +82,18 @@ def produce(order: ProducerOrder, bundle: Bundle, emit: Emit) -> None:
         "" if order.graph else bare_sessions(request.provider),
         passes=EXACT_PASSES,
     )
-    started = StageStarted(stage="export")
+    # Once: running the task's cases may still show that the graphs have no task.
+    start_export = cache(lambda: emit(StageStarted(stage="export")))
     try:
         model = _graph_model(order, companions, bundle, probers, surveys, samples)
         plan = InputPlan.of(request, model, order.samples)
         emit(Log(message=f"{source.model_id}: ONNX, {model.config.model_type}, {model.task}"))
-        emit(started)
+        start_export()
         with heavy_work(emit):
             manifest = _with_a_task(order, model, plan, manifest, bundle)
     except NoTask as why:
         graphs = BareGraphs.of(request, probers, samples, str(why))
-        emit(started)
+        start_export()
         with heavy_work(emit):
             manifest = _without_a_task(order, graphs, str(why), manifest, bundle)
     bundle.write("manifest", _with_its_caveats(manifest, surveys), Manifest)
