@@ -145,12 +145,9 @@ class GraphModel:
         """What an older export refuses, such as several tokens on a cache, is left out."""
         refusals, checked = [], False
         for case in counted(parity_cases(self.sampler), "case"):
-            reference, calls = (
-                Reference(case, []),
-                calls_of(self.runner, case, self.graphs, self.last_logits),
-            )
+            reference = Reference(case, [])
             try:
-                reference.calls.extend(calls)
+                reference.calls.extend(calls_of(self.runner, case, self.graphs, self.last_logits))
             except MemoryError:
                 raise
             except Exception as error:
@@ -171,11 +168,7 @@ class GraphModel:
 
 @quiet()
 def load_graph_model(
-    request: OptimizeRequest,
-    companions: Repository,
-    files: Path,
-    probers: list[Prober],
-    surveys: Sequence[Survey],
+    request: OptimizeRequest, companions: Repository, files: Path, probers: list[Prober]
 ) -> GraphModel:
     """The tokenizer's and the processor's files are put into `files`."""
     try:
@@ -190,8 +183,9 @@ def load_graph_model(
         ) from error
     if tokenizer is None and processor is None:
         raise NoTask("it has no usable tokenizer or processor")
-    main = _main_input([prober.graph for prober in probers])
-    has_cache = any(item.is_cache for prober in probers for item in prober.graph.inputs)
+    surveys = [prober.survey for prober in probers]
+    main = _main_input(surveys)
+    has_cache = any(item.is_cache for survey in surveys for item in survey.inputs)
     tasks = _tasks(config, main, surveys, has_cache)
     task = canonical_task(request.task) if request.task else tasks[0]
     if task not in tasks:
@@ -230,21 +224,20 @@ def _config(companions: Repository) -> PretrainedConfig:
             # The graph needs no code, and sizes and token ids have the same names everywhere.
             return PretrainedConfig(**settings)
         with TemporaryDirectory() as scratch:
-            translated = translate_config(settings)
-            return load_config(companions.name, translated, Path(scratch))
+            return load_config(companions.name, translate_config(settings), Path(scratch))
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise NoTask(f"its config.json is not valid ({one_line(error)})") from error
 
 
-def _main_input(graphs: Sequence[Graph]) -> str:
-    for item in (item for graph in graphs for item in graph.inputs):
+def _main_input(surveys: Sequence[Survey]) -> str:
+    for item in (item for survey in surveys for item in survey.inputs):
         if item.name.startswith(PAST) or item.name in ("use_cache_branch", "encoder_hidden_states"):
             continue
         if item.name not in (*MEANINGS, *MODALITIES, "pixel_mask"):
             raise NoTask(f"no tokenizer or processor gives its input {item.name}")
         if item.dtype != ("int64" if item.meaning != "data" else "float32"):
             raise NoTask(f"its input {item.name} has the type {item.dtype}")
-    main = next((item for item in graphs[0].inputs if item.name in MODALITIES), None)
+    main = next((item for item in surveys[0].inputs if item.name in MODALITIES), None)
     if main is None:
         raise NoTask("it has no input for text, images or sound")
     if is_fixed(main.dims[:1]) or (main.meaning == "ids" and is_fixed(main.dims[1:])):
@@ -263,11 +256,8 @@ def _tasks(config: Any, main: str, surveys: Sequence[Survey], has_cache: bool) -
             raise NoTask("its graphs are not an encoder and a decoder with logits")
         return _TASKS[reads][0]
     if has_cache:
-        if (
-            reads != "text"
-            or "logits" not in outputs
-            or not any(n.startswith("present.") for n in outputs)
-        ):
+        writes_cache = any(name.startswith("present.") for name in outputs)
+        if reads != "text" or "logits" not in outputs or not writes_cache:
             raise NoTask("it has a cache, and not the outputs of text-generation")
         return ["text-generation"]
     if {"start_logits", "end_logits"} <= outputs.keys():

@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -24,21 +23,9 @@ MAX_SIZE_HINTS, MAX_SIDE = 12, 1100
 MAX_FIXED_SIZES, MAX_FIXED_SIZE = 6, 16384
 
 
-@dataclass(frozen=True)
-class SizeHints:
-    """For axes that are declared free, though only some sizes work."""
-
-    extents: list[int]  # of images and sounds
-    fixed: list[int]  # of any axis
-
-
 def inputs_of(model: ir.Model) -> tuple[Input, ...]:
     """Those that a caller must feed."""
     return tuple(_input(model, v) for v in model.graph.inputs if not v.is_initializer())
-
-
-def hints_of(model: ir.Model, inputs: Iterable[Input]) -> SizeHints:
-    return SizeHints(_extents(model, inputs), _fixed_sizes(model))
 
 
 def _input(model: ir.Model, value: ir.Value) -> Input:
@@ -70,7 +57,7 @@ def _input(model: ir.Model, value: ir.Value) -> Input:
     )
 
 
-def _extents(model: ir.Model, inputs: Iterable[Input]) -> list[int]:
+def extents_of(model: ir.Model, inputs: Iterable[Input]) -> list[int]:
     """A graph that cuts its input into patches adds a table with a row for each patch, so the
     input's size is the table's length, or its root, times the stride of the convolutions.
     """
@@ -79,7 +66,7 @@ def _extents(model: ir.Model, inputs: Iterable[Input]) -> list[int]:
         if node.op_type == "Conv" and len(strides) < 4:
             strides.append(strides[-1] * (node.attributes.get_ints("strides") or [1])[-1])
         for value in node.inputs if node.op_type in ("Add", "Gather", "Slice") else ():
-            dims = _dims(value) if value is not None and _is_constant(value) else ()
+            dims = _dims(value) if _constant(value) is not None else ()
             if len(dims) in (2, 3) and isinstance(dims[-2], int) and dims[-2] > 3:
                 rows.add(dims[-2])
     square = any(item.meaning == "data" and len(item.dims) >= 4 for item in inputs)
@@ -92,7 +79,7 @@ def _extents(model: ir.Model, inputs: Iterable[Input]) -> list[int]:
     return [size for size in sizes if not square or size <= MAX_SIDE]
 
 
-def _fixed_sizes(model: ir.Model) -> list[int]:
+def fixed_sizes_of(model: ir.Model) -> list[int]:
     """Those in targets, leading axes first, then those of the constants that an input meets.
 
     A trace can write its own length or batch there, though the inputs are declared dynamic.
@@ -100,7 +87,7 @@ def _fixed_sizes(model: ir.Model) -> list[int]:
     met: list[Any] = []
     for node, _ in (use for value in model.graph.inputs for use in _uses(model, value)):
         if node.op_type in (*BROADCASTING, "Concat", "Gemm", "MatMul"):
-            constants = [value for value in node.inputs if value and _is_constant(value)]
+            constants = [value for value in node.inputs if _constant(value) is not None]
             met += [size for value in constants for size in _dims(value) if size not in met]
     found: list[tuple[int, int]] = []
     for node in all_nodes(model):
@@ -115,9 +102,8 @@ def _fixed_parts(target: ir.Value | None) -> list[int]:
     """A shape's sizes, with 0 for a part that is computed."""
     if target is None:
         return []
-    if _is_constant(target):
-        tensor = ir.convenience.get_const_tensor(target)
-        return [0] if tensor is None else tensor.numpy().ravel().tolist()
+    if (tensor := _constant(target)) is not None:
+        return tensor.numpy().ravel().tolist()
     producer = target.producer()
     if producer is None or producer.op_type not in ("Concat", "Unsqueeze"):
         return [0]
@@ -151,17 +137,14 @@ def _dims(value: ir.Value | None) -> tuple[int | str | None, ...]:
     if value is None:
         return ()
     shape: Any = value.shape
-    if shape is None and _is_constant(value):
-        shape = ir.convenience.get_const_tensor(value).shape  # type: ignore[union-attr]
+    if shape is None and (tensor := _constant(value)) is not None:
+        shape = tensor.shape
     sizes = (size if isinstance(size, int) else size.value for size in shape or ())
     return tuple(None if isinstance(size, int) and size < 0 else size for size in sizes)
 
 
-def _is_constant(value: ir.Value) -> bool:
-    producer = value.producer()
-    if producer is not None and producer.op_type == "Constant":
-        return all(not attribute.is_ref() for attribute in producer.attributes.values())
-    return value.const_value is not None
+def _constant(value: ir.Value | None) -> ir.TensorProtocol | None:
+    return None if value is None else ir.convenience.get_const_tensor(value)
 
 
 def _filled(dims: tuple, twin: tuple) -> tuple:

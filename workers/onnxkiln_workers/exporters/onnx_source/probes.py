@@ -25,7 +25,7 @@ from onnxkiln_workers.exporters.inputs.generator import (
     Shape,
     fill,
 )
-from onnxkiln_workers.exporters.onnx_source.input_roles import SizeHints
+from onnxkiln_workers.exporters.onnx_source.survey import Survey
 
 
 @dataclass(frozen=True)
@@ -77,10 +77,10 @@ def plans_for(inputs: Sequence[Input]) -> list[Plan]:
     return [replace(plan, flag=flag) for flag in (False, True)[: 1 + switched] for plan in plans]
 
 
-def readings(plan: Plan, inputs: Sequence[Input], hints: SizeHints) -> Iterator[Plan]:
-    shapes = [plan, replace(plan, distinct=False)]
+def readings(plan: Plan, survey: Survey) -> Iterator[Plan]:
+    inputs, shapes = survey.inputs, [plan, replace(plan, distinct=False)]
     if any(_is_signal(item) and not is_fixed(item.dims[1:]) for item in inputs):
-        shapes += [replace(plan, distinct=False, extent=extent) for extent in hints.extents]
+        shapes += [replace(plan, distinct=False, extent=extent) for extent in survey.extents]
     for length in SHORT_LENGTHS:
         if length < max(plan.length, plan.past):
             short = replace(plan, length=min(plan.length, length), past=min(plan.past, length // 2))
@@ -93,7 +93,7 @@ def readings(plan: Plan, inputs: Sequence[Input], hints: SizeHints) -> Iterator[
     if any(np.dtype(item.dtype).kind in "iu" for item in inputs):
         yield from (replace(shape, tame=True) for shape in shapes)
     if plan.length > 1 and not plan.past:
-        yield from _pinned_readings(plan, inputs, hints.fixed)
+        yield from _pinned_readings(plan, inputs, survey.fixed_sizes)
 
 
 def other_values(plan: Plan, inputs: Sequence[Input]) -> Iterator[Plan]:

@@ -12,7 +12,6 @@ from onnxkiln_workers.exporters.bundle.cases import Case, Reference
 from onnxkiln_workers.exporters.bundle.manifest import Graph
 from onnxkiln_workers.exporters.inputs.generator import SINGLE
 from onnxkiln_workers.exporters.onnx_source import probes
-from onnxkiln_workers.exporters.onnx_source.input_roles import SizeHints
 from onnxkiln_workers.exporters.onnx_source.probes import Plan, Probe
 from onnxkiln_workers.exporters.onnx_source.reference import (
     nan_share,
@@ -20,6 +19,7 @@ from onnxkiln_workers.exporters.onnx_source.reference import (
     reference_of,
     unrunnable,
 )
+from onnxkiln_workers.exporters.onnx_source.survey import Survey
 from onnxkiln_workers.pipeline.runtime.machine import memory_limit
 from onnxkiln_workers.pipeline.runtime.progress import counted
 from onnxkiln_workers.pipeline.runtime.runner import GraphRunner
@@ -39,7 +39,7 @@ class Prober:
     name: str  # in messages
     folder: Path
     graph: Graph
-    hints: SizeHints
+    survey: Survey
     target: Target
     suffix: str = ""  # of the cases' names
     notes: list[str] = field(default_factory=list)
@@ -75,7 +75,7 @@ class Prober:
         needs_taming = any(probe.plan.tame for probe in self.checked)
         tries = (
             reading
-            for reading in probes.readings(plan, inputs, self.hints)
+            for reading in probes.readings(plan, self.survey)
             if (reading.batch, reading.past) == (batch, past)
             and not (rows and (reading.length != length or reading.extent))
             and (needs_taming or not (rows and reading.tame))
@@ -96,7 +96,7 @@ class Prober:
         inputs, runner = self.graph.inputs, self._open(room + for_weights)
         answers, refusals = {}, {}
         for plan in counted(probes.plans_for(inputs), "case"):
-            answer = self._first(runner, probes.readings(plan, inputs, self.hints), room)
+            answer = self._first(runner, probes.readings(plan, self.survey), room)
             if isinstance(answer, str):
                 refusals[plan] = answer
             else:
@@ -160,9 +160,8 @@ class Prober:
                 causes.append(best)
                 continue
             for other in probes.other_values(reading, self.graph.inputs):
-                if nan_share(best[1]) and not isinstance(
-                    answer := self._answer(runner, other, room), str
-                ):
+                answer = self._answer(runner, other, room) if nan_share(best[1]) else best
+                if not isinstance(answer, str):
                     best = min(best, answer, key=lambda each: nan_share(each[1]))
             return best
         return next((cause for cause in causes if _TOO_LARGE in cause), causes[0])
@@ -176,9 +175,8 @@ class Prober:
         except MemoryError:
             raise
         except Exception as error:
-            return (
-                f"{probe.name}: {_TOO_LARGE if OVER_MAX_BYTES in str(error) else one_line(error)}"
-            )
+            cause = _TOO_LARGE if OVER_MAX_BYTES in str(error) else one_line(error)
+            return f"{probe.name}: {cause}"
         return probe, reference_of(case, call.outputs, probe.marks)
 
 

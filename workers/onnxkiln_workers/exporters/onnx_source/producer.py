@@ -68,10 +68,9 @@ def produce(order: ProducerOrder, bundle: Bundle, emit: Emit) -> None:
     bundle.files.mkdir()
     samples = samples_of(request, order.samples)
     source, paths, companions = _fetch(order, bundle, emit)
-    surveys = [_take(path, bundle.plain / file) for file, path in paths.items()]
     probers = [
-        _prober(order, source, bundle, file, survey, among_others=len(paths) > 1)
-        for file, survey in zip(paths, surveys, strict=True)
+        _take(order, source.model_id, path, bundle.plain / file, among_others=len(paths) > 1)
+        for file, path in paths.items()
     ]
     manifest = Manifest(
         "onnx_source",
@@ -85,7 +84,7 @@ def produce(order: ProducerOrder, bundle: Bundle, emit: Emit) -> None:
     # Once: running the task's cases may still show that the graphs have no task.
     start_export = cache(lambda: emit(StageStarted(stage="export")))
     try:
-        model = _graph_model(order, companions, bundle, probers, surveys, samples)
+        model = _graph_model(order, companions, bundle, probers, samples)
         plan = InputPlan.of(request, model, order.samples)
         emit(Log(message=f"{source.model_id}: ONNX, {model.config.model_type}, {model.task}"))
         start_export()
@@ -96,7 +95,7 @@ def produce(order: ProducerOrder, bundle: Bundle, emit: Emit) -> None:
         start_export()
         with heavy_work(emit):
             manifest = _without_a_task(order, graphs, str(why), manifest, bundle)
-    bundle.write("manifest", _with_its_caveats(manifest, surveys), Manifest)
+    bundle.write("manifest", _with_its_caveats(manifest, [p.survey for p in probers]), Manifest)
 
 
 def measure_noise(order: ProducerOrder, bundle: Bundle, emit: Emit) -> Noise:
@@ -145,7 +144,8 @@ def _fetch(
     return source, selection.fetch(), companions
 
 
-def _take(path: Path, target: Path) -> Survey:
+def _take(order: ProducerOrder, name: str, path: Path, copy: Path, among_others: bool) -> Prober:
+    """Read a graph, and put it into the bundle."""
     doing(f"reading {path.name}")
     model, data = read_model(path)
     try:
@@ -153,22 +153,11 @@ def _take(path: Path, target: Path) -> Survey:
     except (TypeError, ValueError) as error:
         raise unrunnable(path.name, str(error)) from error
     if data:
-        save_graph(model, target)  # with its data under a name of its own, and nothing else's
+        save_graph(model, copy)  # with its data under a name of its own, and nothing else's
     else:
-        shutil.copyfile(path, target)
-    return survey
-
-
-def _prober(
-    order: ProducerOrder,
-    source: Source,
-    bundle: Bundle,
-    file: str,
-    survey: Survey,
-    among_others: bool,
-) -> Prober:
+        shutil.copyfile(path, copy)
     graph = Graph(
-        file,
+        copy.name,
         "model",
         survey.inputs,
         tuple(survey.outputs),
@@ -176,8 +165,8 @@ def _prober(
         hidden_size=order.hidden_size,
         draws_random=survey.draws_random,
     )
-    target, suffix = TARGETS[order.request.provider], f", {file}" if among_others else ""
-    return Prober(source.model_id, bundle.plain, graph, survey.hints, target, suffix)
+    target, suffix = TARGETS[order.request.provider], f", {copy.name}" if among_others else ""
+    return Prober(name, copy.parent, graph, survey, target, suffix)
 
 
 def _graph_model(
@@ -185,7 +174,6 @@ def _graph_model(
     companions: Repository | None,
     bundle: Bundle,
     probers: list[Prober],
-    surveys: list[Survey],
     samples: Samples | None,
 ) -> "GraphModel":
     if samples and samples.kind == "tensors":
@@ -199,7 +187,7 @@ def _graph_model(
     doing("loading the libraries")
     from onnxkiln_workers.exporters.onnx_source.graph_model import load_graph_model
 
-    return load_graph_model(order.request, companions, bundle.files, probers, surveys)
+    return load_graph_model(order.request, companions, bundle.files, probers)
 
 
 def _with_a_task(

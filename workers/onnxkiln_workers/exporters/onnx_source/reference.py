@@ -18,6 +18,7 @@ from onnxkiln_workers.targets import Target
 
 # The operators whose long sums make most of a graph's rounding.
 ROUNDING = {"Conv", "Gemm", "LayerNormalization", "MatMul", "ReduceMean", "Softmax"}
+Masks = Sequence[np.ndarray]
 
 
 class NoTask(Exception):
@@ -36,10 +37,9 @@ def open_graphs(
         raise unrunnable(name, f"onnxruntime cannot load it ({cause})") from error
 
 
-def reference_of(case: Case, outputs: Tensors, masks: Sequence[np.ndarray]) -> Reference:
+def reference_of(case: Case, outputs: Tensors, masks: Masks) -> Reference:
     """Of a case of one call. `masks` tell real positions from padded ones, by their shapes."""
-    marks = {name: _marks(masks, value) for name, value in outputs.items()}
-    return Reference(case, [(case.name, _kept(case.name, outputs, marks))])
+    return Reference(case, [(case.name, _kept(case.name, outputs, masks, {}))])
 
 
 def calls_of(
@@ -53,24 +53,19 @@ def calls_of(
             # A sound's mask marks samples, and its outputs have frames.
             frames = next((v.shape[1] for v in outputs.values() if v.ndim == 3), read.shape[1])
             read = np.arange(frames) < np.floor(frames * read.mean(-1, keepdims=True))
-        marks = {n: _marks([] if read is None else [read], v) for n, v in outputs.items()}
         label = next(labels)
-        yield label, _kept(label, outputs, marks)
+        yield label, _kept(label, outputs, [] if read is None else [read], {})
     if (decoding := case.decoding) is None:
         return
-    caches = {i.fed_by: i.meaning for graph in graphs for i in graph.inputs if i.is_cache}
     source = [] if read is None else [read]
     masks = {"cache": [decoding.mask], "cross cache": source}
+    caches = {str(i.fed_by): masks[i.meaning] for g in graphs for i in g.inputs if i.is_cache}
     for (start, end), label, call in zip(decoding.spans(), labels, calls, strict=True):
         new, is_last = decoding.mask[:, start:end], end == decoding.ends[-1]
         outputs = {name: v for name, v in call.outputs.items() if is_last or name not in caches}
         if last_logits:
             outputs["logits"] = outputs["logits"][:, -1:]
-        marks = {
-            name: _marks(masks[caches[name]] if name in caches else [new, *source], value)
-            for name, value in outputs.items()
-        }
-        yield label, _kept(label, outputs, marks)
+        yield label, _kept(label, outputs, [new, *source], caches)
 
 
 def nan_share(reference: Reference) -> float:
@@ -104,12 +99,12 @@ def unrunnable(name: str, cause: str, advice: str = "") -> KilnError:
 
 
 def _kept(
-    label: str, outputs: Tensors, marks: Mapping[str, np.ndarray | None]
+    label: str, outputs: Tensors, masks: Masks, caches: Mapping[str, Masks]
 ) -> dict[str, Output]:
-    """Padded positions are kept apart from the real ones."""
+    """Padded positions are kept apart from the real ones. A cache has masks of its own."""
     kept = {}
     for name, value in outputs.items():
-        is_cache, real = name.startswith("present"), marks[name]
+        is_cache, real = name.startswith("present"), _marks(caches.get(name, masks), value)
         limit = MAX_KEPT_VALUES // (len(outputs) if is_cache else 1)
         expected, padded = expect(value, real, limit), None
         if real is not None and not real.all():
@@ -119,7 +114,7 @@ def _kept(
     return kept
 
 
-def _marks(masks: Sequence[np.ndarray], value: np.ndarray) -> np.ndarray | None:
+def _marks(masks: Masks, value: np.ndarray) -> np.ndarray | None:
     for mask in masks:
         if value.ndim == 4 and value.shape[::2] == mask.shape:
             return mask[:, None]

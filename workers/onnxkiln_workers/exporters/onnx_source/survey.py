@@ -6,9 +6,9 @@ import onnx_ir as ir
 
 from onnxkiln_workers.exporters.bundle.manifest import Input
 from onnxkiln_workers.exporters.onnx_source.input_roles import (
-    SizeHints,
     all_nodes,
-    hints_of,
+    extents_of,
+    fixed_sizes_of,
     inputs_of,
 )
 from onnxkiln_workers.pipeline.runtime.random_operators import draws_random
@@ -25,7 +25,9 @@ _INT8_ACCURACY_LEVEL = 4
 class Survey:
     inputs: tuple[Input, ...]
     outputs: dict[str, tuple[int | None, ...]]  # with their fixed sizes
-    hints: SizeHints
+    # Sizes to try where an axis is declared free, though only some work.
+    extents: list[int]  # of images and sounds
+    fixed_sizes: list[int]  # of any axis
     operators: frozenset[str]
     parameters: int
     draws_random: bool
@@ -43,7 +45,8 @@ def survey_of(model: ir.Model) -> Survey:
             str(value.name): tuple(n if isinstance(n, int) else None for n in value.shape or ())
             for value in model.graph.outputs
         },
-        hints_of(model, inputs),
+        extents_of(model, inputs),
+        fixed_sizes_of(model),
         frozenset(node.op_type for node in nodes),
         sum(weight.const_value.size for weight in weights if weight.const_value is not None),
         draws_random(model),
