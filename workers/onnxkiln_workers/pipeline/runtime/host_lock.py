@@ -25,35 +25,27 @@ _thread = threading.local()
 @contextmanager
 def heavy_work(emit: Emit) -> Iterator[None]:
     """Run beside other heavy work, but never beside a benchmark."""
-    if getattr(_thread, "lock", None) is not None:
-        yield
-        return
-    with _opened("") as lock:
-        _take(lock, fcntl.LOCK_SH, emit, "Waiting for another job's benchmark to end.")
-        _thread.lock, _thread.mode = lock, fcntl.LOCK_SH
-        try:
-            yield
-        finally:
-            _thread.lock = None
+    yield from _hold(fcntl.LOCK_SH, emit, "Waiting for another job's benchmark to end.")
 
 
 @contextmanager
 def quiet_host(emit: Emit) -> Iterator[None]:
     """Run alone. Inside `heavy_work`, the share is given up first, or two would deadlock."""
+    yield from _hold(fcntl.LOCK_EX, emit, "Waiting for other jobs on this host to pause.")
+
+
+def _hold(mode: int, emit: Emit, waiting: str) -> Iterator[None]:
+    lock, held = getattr(_thread, "holds", (None, None))
     with ExitStack() as stack:
-        lock = getattr(_thread, "lock", None)
-        if lock is None:
-            lock = _thread.lock = stack.enter_context(_opened(""))
-            stack.callback(setattr, _thread, "lock", None)
-        elif _thread.mode == fcntl.LOCK_EX:
-            yield
-            return
-        else:
-            fcntl.flock(lock, fcntl.LOCK_UN)
-            stack.callback(setattr, _thread, "mode", fcntl.LOCK_SH)
-            stack.callback(fcntl.flock, lock, fcntl.LOCK_SH)
-        _take(lock, fcntl.LOCK_EX, emit, "Waiting for other jobs on this host to pause.")
-        _thread.mode = fcntl.LOCK_EX
+        if held not in (mode, fcntl.LOCK_EX):
+            stack.callback(setattr, _thread, "holds", (lock, held))
+            if lock is None:
+                lock = stack.enter_context(_opened(""))
+            else:
+                fcntl.flock(lock, fcntl.LOCK_UN)
+                stack.callback(fcntl.flock, lock, fcntl.LOCK_SH)
+            _take(lock, mode, emit, waiting)
+            _thread.holds = lock, mode
         yield
 
 
