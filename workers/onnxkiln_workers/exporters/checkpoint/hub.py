@@ -58,7 +58,8 @@ def hub_repository(
     )
     calls = HubCalls(model_id, revision, bool(api.token), emit)
     entry = entry or _look_up(api, calls)
-    ledger = Ledger(_cache_folder(model_id))
+    folder = repo_folder_name(repo_id=model_id, repo_type="model")
+    ledger = Ledger(Path(hf.constants.HF_HUB_CACHE, folder))
     ledger.hold(entry.commit)
     _remember(ledger, revision or "main", entry.commit)
     files = _Files(api, replace(calls, revision=entry.commit), entry, ledger)
@@ -142,10 +143,6 @@ class _Files:
                 emit(Download(file=file, done_bytes=done, total_bytes=about.size))
                 reported = done
         return result.result()
-
-
-def _cache_folder(model_id: str) -> Path:
-    return Path(hf.constants.HF_HUB_CACHE, repo_folder_name(repo_id=model_id, repo_type="model"))
 
 
 def _remember(ledger: Ledger, revision: str, commit: str) -> None:

@@ -1,5 +1,6 @@
 """Find a model's weight matrices and embedding tables, and every node that reads each."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -53,9 +54,7 @@ def find_weights(model: ir.Model, target: Target = CPU) -> list[Weight]:
         uses = sorted(_uses(value), key=lambda use: order[use[0]])
         is_vector = tensor.size == max(tensor.shape.numpy())  # as rotary frequencies are
         if not is_vector and any(nodes.kind(node) in _WEIGHTED for node, _, _ in uses):
-            found.append(
-                (order[uses[0][0]], _weight(value, tuple(tensor.shape.numpy()), uses, target))
-            )
+            found.append((order[uses[0][0]], _weight(value, tensor.shape.numpy(), uses, target)))
     return [weight for _, weight in sorted(found, key=lambda entry: entry[0])]
 
 
@@ -74,7 +73,7 @@ def _uses(value: ir.Value, transposed: bool = False) -> list[_Use]:
     return uses
 
 
-def _weight(value: ir.Value, shape: tuple[int, ...], uses: list[_Use], target: Target) -> Weight:
+def _weight(value: ir.Value, shape: Sequence[int], uses: list[_Use], target: Target) -> Weight:
     products = {node: turned for node, index, turned in uses if index == 1 and _is_product(node)}
     lookups = [
         node

@@ -7,6 +7,7 @@ import os
 import platform
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
@@ -23,10 +24,8 @@ EXPORT_LIBRARIES = ("torch", "transformers", "optimum", "optimum-onnx")
 def library_versions(names: Iterable[str] = GRAPH_LIBRARIES) -> dict[str, str]:
     versions = {}
     for name in names:
-        try:
+        with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
-        except metadata.PackageNotFoundError:
-            continue
     return versions
 
 

@@ -1,7 +1,6 @@
 """Translate a tokenizer's, a processor's and the generation config's files, in place."""
 
 import json
-import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -43,8 +42,8 @@ def _unnest_processor(folder: Path) -> None:
         write_json(folder / "preprocessor_config.json", settings | name)
         write_json(folder / "processor_config.json", processor)
     settings = _read(folder / "preprocessor_config.json")
-    if str(kind := settings.get("image_processor_type")).endswith("Pil"):
-        settings["image_processor_type"] = re.sub("Pil$", "", str(kind))
+    if (kind := str(settings.get("image_processor_type"))).endswith("Pil"):
+        settings["image_processor_type"] = kind.removesuffix("Pil")
         write_json(folder / "preprocessor_config.json", settings)
 
 
