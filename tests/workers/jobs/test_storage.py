@@ -29,7 +29,7 @@ def test_a_file_comes_back_whole_or_in_part_until_it_is_removed(stored, backend,
     assert b"".join(chunks) == content[size // 3 : size // 3 * 2]
     assert max(map(len, chunks), default=0) <= 4 << 20
     for _ in range(2):
-        stored.remove("key")
+        stored.backend.remove("key")
     assert (stored.find("key"), backend.stored()) == (None, [])
 
 
