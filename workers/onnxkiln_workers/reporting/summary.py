@@ -9,6 +9,7 @@ from onnxkiln_workers.contract.graphs import GraphReport
 from onnxkiln_workers.contract.job import Job
 from onnxkiln_workers.contract.measurements import Benchmark, Parity
 from onnxkiln_workers.contract.report import Report, RewriteReport
+from onnxkiln_workers.reporting.findings import worst_case
 from onnxkiln_workers.reporting.captions import (
     against_bound,
     artifact_bytes,
@@ -94,9 +95,9 @@ def size_lines(report: Report | RewriteReport, arrow: str) -> Iterator[Line]:
 
 def parity_lines(parity: Parity) -> Iterator[Line]:
     if parity.passed:
-        errors = [(c.error, c.bound) for c in parity.cases if c.error is not None and c.bound > 0]
-        worst = max(errors, key=lambda case: case[0] / case[1], default=None)
-        closest = f"; worst error {worst[0]:.1e} against a bound of {worst[1]:.1e}" if worst else ""
+        worst, closest = worst_case(parity), ""
+        if worst:
+            closest = f"; worst error {worst.error:.1e} against a bound of {worst.bound:.1e}"
         yield "Parity", f"passed {len(parity.cases)} checks{closest}"
         return
     failed = [case for case in parity.cases if not case.passed]
