@@ -9,7 +9,6 @@ from onnxkiln_workers.contract.graphs import GraphReport
 from onnxkiln_workers.contract.job import Job
 from onnxkiln_workers.contract.measurements import Benchmark, Parity
 from onnxkiln_workers.contract.report import Report, RewriteReport
-from onnxkiln_workers.reporting.findings import worst_case
 from onnxkiln_workers.reporting.captions import (
     against_bound,
     artifact_bytes,
@@ -24,6 +23,7 @@ from onnxkiln_workers.reporting.captions import (
     size,
     task_and_precision,
 )
+from onnxkiln_workers.reporting.findings import worst_case
 
 _MAX_LISTED = 5
 
