@@ -14,9 +14,9 @@ def slowdown(benchmark: Benchmark, slow: set[Part] | None = None) -> str | None:
     if results := [result for index, result in enumerate(benchmark.workloads) if index in slow]:
         worst = min(results, key=lambda result: result.speedup.high)
         name = worst.workload.name
-        return f"the workload {name!r} ran at {worst.speedup.value:.2f}x the plain export's speed"
+        return f"the workload {name!r} ran at {worst.speedup.value:.2f}x the baseline's speed"
     if slow:
-        return f"the workloads ran at {benchmark.speedup.value:.2f}x the plain export's speed"
+        return f"the workloads ran at {benchmark.speedup.value:.2f}x the baseline's speed"
     return None
 
 
