@@ -81,8 +81,13 @@ class Bench:
         speed = self.speed(self)
         return speed if isinstance(speed, Benchmark) else timing(speed)
 
+    def may_be_slower(self, build):
+        self.timed, self.built = build, build.passes
+        return self.speed(self) < 0.97
+
     def search(self, named=False):
-        return Search(self.optimize, self.verify, self.quantize, self.benchmark, named)
+        stages = self.optimize, self.verify, self.quantize, self.benchmark, self.may_be_slower
+        return Search(*stages, named)
 
     def verified(self, passes=PASSES):
         return self.search().verified(self.optimize(passes))
@@ -255,6 +260,7 @@ def test_a_slow_precision_is_not_blamed_on_a_pass():
     )
     build, dropped = bench.settle()
     assert dropped == [] and "named int4, so it stays" in speed_notes(build)[0]
+    assert bench.measured == ["int4"]
 
 
 def build(precision, speedup, worst=None, passes=True):

@@ -16,7 +16,7 @@ from onnxkiln_workers.exporters.bundle.folder import Bundle
 from onnxkiln_workers.exporters.bundle.orders import ProducerOrder
 from onnxkiln_workers.exporters.checkpoint.hub import open_repository
 from onnxkiln_workers.exporters.resolve import choose_producer
-from onnxkiln_workers.pipeline.benchmark.measure import benchmark
+from onnxkiln_workers.pipeline.benchmark.measure import benchmark, may_be_slower
 from onnxkiln_workers.pipeline.build import Build
 from onnxkiln_workers.pipeline.optimize.graphs import optimize
 from onnxkiln_workers.pipeline.package.fallbacks import cpu_fallbacks
@@ -106,6 +106,7 @@ def _run(order: ProducerOrder, stages: Stages) -> tuple[Build, Report]:
         verify,
         shared(lambda base: quantize(bundle, base, request.precision, target, verify, emit)),
         lambda build: benchmark(bundle, build.folder, target, emit),
+        lambda build: may_be_slower(bundle, build.folder, target, emit),
         passes_are_named=request.passes.only is not None,
     )
 

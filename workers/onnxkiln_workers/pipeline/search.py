@@ -21,6 +21,7 @@ class Search:
     # From a verified build, a candidate in each precision that the request asks for.
     quantize: Callable[[Build], list[Build]]
     benchmark: Callable[[Build], Benchmark]
+    may_be_slower: Callable[[Build], bool]  # far quicker than a benchmark
     # Whether the request named its passes, which then stay even if they cost time.
     passes_are_named: bool = False
 
@@ -39,8 +40,9 @@ class Search:
     def timed(self, base: Build, candidates: Sequence[Build]) -> list[Build]:
         """The candidates made from `base`, with their timings; made anew if a pass costs time."""
         if all(build.precision != "fp32" for build in candidates):
-            candidates = [self._time_lowered(build) for build in candidates]
-            if not any(build.benchmark and slowdown(build.benchmark) for build in candidates):
+            candidates = [self._time_lowered(build, len(candidates) > 1) for build in candidates]
+            is_slow = any(build.benchmark and slowdown(build.benchmark) for build in candidates)
+            if not (is_slow and self.may_be_slower(base)):
                 return candidates
         # Passes are judged in fp32, so that a slow precision is not blamed on a pass.
         fast = self._never_slower(base)
@@ -51,7 +53,7 @@ class Search:
         return [
             replace(build, benchmark=fast.benchmark, notes=(*build.notes, *fast.notes))
             if build.precision == "fp32"
-            else self._time_lowered(build)
+            else self._time_lowered(build, len(candidates) > 1)
             for build in candidates
         ]
 
@@ -67,9 +69,12 @@ class Search:
             slow &= slow_parts(benchmark := self.benchmark(build))
         return replace(build, benchmark=benchmark), slow
 
-    def _time_lowered(self, build: Build) -> Build:
-        if build.benchmark is None and not build.error:
+    def _time_lowered(self, build: Build, has_rivals: bool) -> Build:
+        """A named precision stays even if it is slow, so it is not measured a second time."""
+        if build.benchmark is None and not build.error and has_rivals:
             return self._measure(build)[0]
+        if build.benchmark is None and not build.error:
+            return replace(build, benchmark=self.benchmark(build))
         if build.benchmark is None and build.accuracy and not build.accuracy.passed:
             # It has not run the parity cases. Its point on the plot is not worth the job.
             with suppress(Exception):

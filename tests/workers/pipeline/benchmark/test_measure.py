@@ -8,6 +8,7 @@ import pytest
 from onnxkiln_workers.contract.request import Workload
 from onnxkiln_workers.pipeline.benchmark import measure as stage
 from onnxkiln_workers.pipeline.runtime.machine import cpu_limit
+from onnxkiln_workers.targets import CPU
 from tests.bundles import Bundled
 from tests.workers.pipeline.faults import edited, wrong_scale
 
@@ -95,3 +96,18 @@ def test_no_heavy_work_can_start_while_it_measures(plain_export, monkeypatch):
     monkeypatch.setattr(stage, "interleave", spy)
     measure(*plain_export("bert"))
     assert attempts
+
+
+@pytest.mark.parametrize(
+    ("ratios", "is_suspect"),
+    [([1.0, 1.0], False), ([0.5, 1.1, 1.0], False), ([0.8, 0.8, 0.8, 2.0], True)],
+)
+def test_one_good_round_of_each_workload_clears_a_build(
+    plain_export, monkeypatch, ratios, is_suspect
+):
+    source, folder = plain_export("bert")
+    bundled, seconds = Bundled(source, folder), [each for r in ratios for each in (r, 1.0)]
+    bundled.benchmark(folder)
+    monkeypatch.setattr(stage, "timeit", lambda run, number: seconds.pop(0))
+    assert stage.may_be_slower(bundled.bundle, folder, CPU, print) == is_suspect
+    assert not seconds

@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from statistics import geometric_mean
+from timeit import timeit
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError, one_line
 from onnxkiln_workers.contract.measurements import Benchmark, Footprint, WorkloadResult
@@ -12,8 +14,11 @@ from onnxkiln_workers.exporters.bundle.cases import Load
 from onnxkiln_workers.exporters.bundle.folder import Bundle
 from onnxkiln_workers.exporters.bundle.manifest import Graph
 from onnxkiln_workers.passes.run import count_operators
+from onnxkiln_workers.pipeline.benchmark.slowdown import LEAST_FOR_ONE, LEAST_OVERALL
 from onnxkiln_workers.pipeline.benchmark.timing import (
     CONFIDENCE,
+    LONG_RUN_SECONDS,
+    MIN_ROUNDS,
     Rounds,
     interleave,
     speedup_of,
@@ -23,7 +28,7 @@ from onnxkiln_workers.pipeline.runtime.binding import repeatable
 from onnxkiln_workers.pipeline.runtime.graph_files import data_file, load_graph
 from onnxkiln_workers.pipeline.runtime.host_lock import heavy_work, quiet_host
 from onnxkiln_workers.pipeline.runtime.machine import cpu_limit, release_free_memory
-from onnxkiln_workers.pipeline.runtime.progress import doing
+from onnxkiln_workers.pipeline.runtime.progress import counted, doing
 from onnxkiln_workers.pipeline.runtime.runner import GraphRunner
 from onnxkiln_workers.targets import Target
 
@@ -79,6 +84,22 @@ def benchmark(bundle: Bundle, folder: Path, target: Target, emit: Emit) -> Bench
         baseline=before,
         optimized=after,
     )
+
+
+def may_be_slower(bundle: Bundle, folder: Path, target: Target, emit: Emit) -> bool:
+    """Whether a benchmark could find it slower. One good round of each workload says no."""
+    best = []
+    with quiet_host(emit):
+        doing("loading the graphs")
+        graphs = bundle.manifest.graphs
+        runners = [GraphRunner(side, graphs, target, timed=True) for side in (bundle.plain, folder)]
+        for load in counted(bundle.loads(), "timing in fp32"):
+            (plain, own), (optimized, its) = (_replay(runner, load) for runner in runners)
+            ratios = [own / its] if min(own, its) > LONG_RUN_SECONDS else []
+            while len(ratios) < MIN_ROUNDS and max(ratios, default=0) < LEAST_OVERALL:
+                ratios.append(timeit(plain, number=1) / timeit(optimized, number=1))
+            best.append(max(ratios))
+    return min(best) < LEAST_FOR_ONE or geometric_mean(best) < LEAST_OVERALL
 
 
 def _replay(runner: GraphRunner, load: Load) -> tuple[Callable[[], None], float]:
