@@ -80,6 +80,11 @@ SPELLINGS = {
     "one column with a title": ("a.csv", "Reviews, May\n" + table(["text"])),
     "one column without quotes": ("a.csv", "text\n" + LINES),
     "two files joined": ("a.csv", table(texts=TEXTS[:1]) + "\ufeff" + table(texts=TEXTS[1:])),
+    "a closing fence": ("a.csv", table(["text"]) + "```\n"),
+    "a fenced table": ("a.csv", f"Here it is:\n```csv\n{table()}```\n\n"),
+    "fenced lines": ("a.txt", f"```\n{LINES}```"),
+    "fenced records": ("a.txt", f"```json\n{RECORDS}```"),
+    "a Markdown table": ("a.md", "|text|\n|---|\n" + "".join(f"|{text}|\n" for text in TEXTS)),
     "empty lines and spaces": ("a.txt", "\n\n" + LINES.replace("\n", " \n\n\t")),
     "strings": ("a.jsonl", "\n".join(map(json.dumps, TEXTS))),
     "a JSON list": ("a.json", json.dumps(TEXTS, indent=2)),
@@ -120,15 +125,41 @@ def test_a_pair_is_in_the_models_order(name, content):
         ("", "BMW makes cars\nID3 tags", ["BMW makes cars", "ID3 tags"]),
         ("a.csv", "text\nQuestion, again\nb", ["Question, again", "b"]),
         ("a.json", '["Q", "A"]', ["Q", "A"]),
+        ("a.tsv", 'n\ttext\n1\t"a\n2\tb\n3\tc\n4\td"\n', ['"a', "b", "c", 'd"']),
+        ("a.tsv", 'text\tn\n"a\t1\nb\t2\nc"\t3\n', ['"a', "b", 'c"']),
+        ("a.tsv", 'text\tn\n"a\nb"\t1\n', ["a\nb"]),
+        ("a.txt", "great content, love it\nslow, dull", ["great content, love it", "slow, dull"]),
+        ("a.txt", "Question, please\nYes, go on", ["Question, please", "Yes, go on"]),
+        ("a.txt", "stars, review\n5, good\n1, bad", ["good", "bad"]),
     ],
 )
 def test_text_that_looks_like_structure_stays_text(name, content, texts):
     assert read(name, content) == from_request(texts)
 
 
+@pytest.mark.parametrize("second", ["input", "context"])
+def test_an_instruction_and_its_input_are_one_prompt(second):
+    rows = [("Name a clay.", "", "Kaolin"), ("Translate.", "Ton", "Clay"), ("Count.", "", "1")]
+    names = ("instruction", second, "output")
+    records = "\n".join(json.dumps(dict(zip(names, row, strict=True))) for row in rows)
+    cells = "\n".join(map(",".join, [names, *rows]))
+    prompts = from_request(["Name a clay.", "Translate.\n\nTon", "Count."])
+    assert read("a.jsonl", records) == read("a.csv", cells) == prompts
+
+
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
+        ("a.csv", "1,great content\n0,dull", "no header .* '1,great content'"),
+        ("a.csv", "good,great content\nbad,dull", "no header"),
+        ("a.csv", "1,nobody\n0,dull", "no header"),
+        ("a.csv", "spam,message\nham,hello\nspam,win", "Line 3 .* a label and no header"),
+        ("a.csv", "good\nbad\nfine\nreview\ndull", "no header"),
+        ("a.csv", "task,input\nName a clay,\nSay it,Ton", "'input' is empty in 1 of 2 rows"),
+        ("a.csv", "text\na\n```\nAnything else?", "Line 3 .* fence"),
+        ("a.csv", "id,text\n1,one\nand more\n2,two", "Line 3 .* line break"),
+        ("a.tsv", 'text\n"a\nb\nc"', "Line 2 .* one text or several"),
+        ("a.txt", "id,text\n1,a\n2,b, c", "Line 3 .* more cells"),
         ("a.txt", "", "holds no text"),
         ("a.csv", "id,text\n", "holds no text"),
         ("a.csv", "id,stars\n1,5", "no header .* 'id,stars'"),

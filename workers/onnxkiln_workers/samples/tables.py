@@ -1,38 +1,25 @@
-"""CSV and TSV: the separator, the header, and the columns (or a record's fields) of the text."""
+"""CSV and TSV: the separator, the header, and the rows."""
 
 import csv
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice, zip_longest
 
 from onnxkiln_workers.contract.errors import KilnError
-from onnxkiln_workers.samples.refusals import invalid, listed, shown
-from onnxkiln_workers.samples.texts import Row, lines_of, trimmed
-
-# In the order in which a model takes them. The first pair that is present wins.
-_PAIRS = (
-    ("text", "textpair"),
-    *((f"{stem}1", f"{stem}2") for stem in ("text", "sentence", "question")),
-    *((f"{stem}a", f"{stem}b") for stem in ("text", "sentence")),
-    ("premise", "hypothesis"),
-    ("anchor", "positive"),
-    *(
-        (first, second)
-        for first in ("question", "query")
-        for second in ("context", "passage", "document", "sentence", "text", "answer")
-    ),
+from onnxkiln_workers.samples.columns import (
+    ADVICE,
+    Record,
+    is_number,
+    key_of,
+    names_text,
+    record,
+    text_columns,
 )
-_SINGLES = frozenset(
-    "sentence sentences texts prompt input inputs content body document article passage review "
-    "comment message tweet utterance question query".split()
-)
-_ENDINGS = ("text", "body", "content", "sentence")  # Such as review_text.
-# With one of these alone, the other half is misspelt: judging by half of each pair would mislead.
-_HALVES = {name for pair in _PAIRS for name in pair} - _SINGLES - {"text", "answer", "positive"}
+from onnxkiln_workers.samples.refusals import invalid, shown
+from onnxkiln_workers.samples.texts import lines_of, trimmed
 
-_ADVICE = "Name it text, or name a pair text and text_pair."
 csv.field_size_limit(2**31 - 1)  # Ours is the limit that a refusal should name.
 
 # In a table of one column no separator has a meaning, so it gets one that no text holds.
@@ -40,6 +27,10 @@ _ONE_COLUMN = "\x1f"
 _SEPARATORS = ("\t", ";", ",", "|")
 _DECLARED = re.compile(r'"?sep=(.)"?[,;\t ]*\n', re.IGNORECASE)  # Excel's first line.
 _MAX_TITLE_ROWS = 10
+# In one column, nothing else tells a title from a sample.
+_MAX_TITLE_ROWS_OF_ONE_COLUMN = 2
+FENCE = re.compile(r"(`{3,}|~{3,})[\w-]*")  # Markdown's, around what a chat model wrote.
+_RULE = re.compile(r"(:?-{3,}:?)?")  # The cells below the header of a Markdown table.
 # A column's name is a few words and no sentence.
 _NAME = re.compile(r"(\S+(\s+\S+){0,3}(?<![.!?]))?")
 
@@ -51,7 +42,7 @@ class Header:
     names: list[str]
 
 
-def read_table(text: str, source: str) -> Iterator[Row]:
+def read_table(text: str, source: str, is_tsv: bool = False) -> Iterator[Record]:
     header = find_header(text)
     if header is None:
         first = next(filter(None, (trimmed(line).strip(",;") for line in lines_of(text))), None)
@@ -59,26 +50,43 @@ def read_table(text: str, source: str) -> Iterator[Row]:
             return
         raise invalid(
             f"{source} has no header that names its text column; it begins with "
-            f"{shown(first[:60])}. {_ADVICE} A .txt file needs no header."
+            f"{shown(first[:60])}. {ADVICE} A .txt file needs no header."
         )
-    columns = text_columns(header.names, source)
+    names, columns = header.names, text_columns(header.names, source)
     for line, cells in _body(text, header, source):
-        place = f"Line {line} of {source}"
-        if any(cells[len(header.names) :]):
-            raise invalid(
-                f"{place} has more cells than the header's {len(header.names)}. "
-                f"Put quotes around a text that holds {header.separator!r}."
-            )
-        if cells == header.names:  # Joined files repeat it.
+        is_rule = header.separator == "|" and all(map(_RULE.fullmatch, cells))
+        if cells == names or is_rule:  # Joined files repeat the header.
             continue
-        texts = [cells[column] if column < len(cells) else "" for column in columns]
-        name = header.names[columns[0]]
-        if texts == [name] and name.lower() != "text":
-            raise invalid(
-                f"{place} repeats {shown(name)}, so that seems to be a label and no header. "
-                f"Add a header that has the text column. {_ADVICE}"
-            )
-        yield place, texts
+        place = f"Line {line} of {source}"
+        if fault := _fault(cells, header, columns, is_tsv):
+            raise invalid(f"{place} {fault}")
+        yield record(place, names, columns, cells + [""] * (len(names) - len(cells)))
+
+
+def _fault(cells: list[str], header: Header, columns: tuple[int, ...], is_tsv: bool) -> str | None:
+    """Why a row cannot be read without a guess."""
+    names = header.names
+    if any(cells[len(names) :]):
+        return (
+            f"has more cells than the header's {len(names)}. "
+            f"Put quotes around a text that holds {header.separator!r}."
+        )
+    if len(cells) == 1 and FENCE.fullmatch(cells[0]):
+        return "is a Markdown fence with more text below it. Keep only the table."
+    if len(cells) <= min(columns) and not all(map(is_number, cells)):
+        return "ends before the text column. Put quotes around a text that holds a line break."
+    if is_tsv and header.separator == _ONE_COLUMN and "\n" in cells[0]:
+        return (
+            "opens a quote that a later line closes, which may be one text or several. Name the "
+            "file .csv if it is one, or .txt, without its header, if each line is a text."
+        )
+    repeated = (name for name, cell in zip(names, cells, strict=False) if name and name == cell)
+    if len(columns) == 1 and key_of(names[columns[0]]) != "text" and (name := next(repeated, "")):
+        return (
+            f"repeats {shown(name)}, so that seems to be a label and no header. "
+            f"Add a header that has the text column. {ADVICE}"
+        )
+    return None
 
 
 def is_table(text: str, may_be_one_column: bool) -> bool:
@@ -86,11 +94,20 @@ def is_table(text: str, may_be_one_column: bool) -> bool:
     header = find_header(text)
     if header is None:
         return False
+    names_the_text = "text" in map(str.lower, header.names)
     if header.separator == _ONE_COLUMN:
-        return may_be_one_column and header.line == 1 and header.names[0].lower() == "text"
+        return may_be_one_column and header.line == 1 and names_the_text
+    first = next(islice(lines_of(text), header.line - 1, None))
+    if names_the_text and header.line == 1 and " " not in first.strip():
+        return True  # It is no sentence, and so a row that does not fit is a fault.
     with suppress(KilnError):
-        rows = islice(_body(text, header, ""), 100)
-        return {len(cells) for _, cells in rows} == {len(header.names)}
+        rows = [cells for _, cells in islice(_body(text, header, ""), 100)]
+        if {len(cells) for cells in rows} != {len(header.names)}:
+            return False
+        # In prose a space follows the comma.
+        if header.separator in ",;" and f"{header.separator} " in first and not names_the_text:
+            return any(all(map(is_number, column)) for column in zip(*rows, strict=True))
+        return True
     return False
 
 
@@ -109,6 +126,8 @@ def _header(text: str, separator: str, skip: bool) -> Header | None:
     """The first row of names, below rows that are narrower: a title, a date, a note."""
     rows = list(islice(_rows(text, separator, strict=False), skip, _MAX_TITLE_ROWS))
     found, widest = None, 0
+    if separator == _ONE_COLUMN:
+        rows = rows[: _MAX_TITLE_ROWS_OF_ONE_COLUMN + 1]
     for (line, cells), (_, below) in zip_longest(rows, rows[1:], fillvalue=(0, [])):
         width = sum(map(bool, cells))
         if separator == _ONE_COLUMN and re.search("[,;\t|]", cells[0]):
@@ -124,18 +143,11 @@ def _header(text: str, separator: str, skip: bool) -> Header | None:
 
 
 def _are_names(cells: list[str]) -> bool:
-    return all(map(_NAME.fullmatch, cells)) and _names_text(cells)
+    return all(map(_NAME.fullmatch, cells)) and names_text(cells)
 
 
 def _body(text: str, header: Header, source: str) -> Iterator[tuple[int, list[str]]]:
-    quoted = True
-    if header.separator == "\t":
-        # Spreadsheets quote a TSV's cells; most data sets do not, and a quote is a character there.
-        try:
-            for _ in _rows(text, "\t"):
-                pass
-        except csv.Error:
-            quoted = False
+    quoted = header.separator != "\t" or _quotes_its_cells(text, header)
     try:
         rows = _rows(text, header.separator, quoted=quoted)
         yield from ((line, cells) for line, cells in rows if line > header.line)
@@ -144,6 +156,19 @@ def _body(text: str, header: Header, source: str) -> Iterator[tuple[int, list[st
             f"Line {error.args[0]} of {source} has a quote that is not closed at the end of its "
             'cell. Put the whole text in quotes, and write a quote inside it as "".'
         ) from None
+
+
+def _quotes_its_cells(text: str, header: Header) -> bool:
+    """Spreadsheets quote a TSV's cells; most data sets do not, and a quote is a character there."""
+    try:
+        spanning = sum("\t" in cell for _, cells in _rows(text, "\t") for cell in cells)
+    except csv.Error:
+        return False
+    if not spanning:
+        return True
+    # Two stray quotes enclose the cells between them, although every line is a whole row.
+    lines = (cells for line, cells in _rows(text, "\t", quoted=False) if line > header.line)
+    return any(len(cells) != len(header.names) for cells in lines)
 
 
 def _rows(
@@ -165,40 +190,3 @@ def _rows(
             line = reader.line_num + 1
     except csv.Error:
         raise csv.Error(line) from None
-
-
-def text_columns(names: Sequence[str], place: str) -> tuple[int, ...]:
-    """The position of the text, or those of a pair."""
-    keys = [_key(name) for name in names]
-    pair = next((pair for pair in _PAIRS if set(pair) <= set(keys)), None)
-    chosen = pair or _singles(keys)
-    found = [index for key in dict.fromkeys(chosen) for index, k in enumerate(keys) if k == key]
-    if not found:
-        raise invalid(f"{place} has no text column: it has {listed(names)}. {_ADVICE}")
-    if len(found) > (2 if pair else 1):
-        raise invalid(
-            f"{place} has several columns that may be the text: "
-            f"{listed([names[index] for index in found])}. Keep or name one as text, "
-            "or name a pair text and text_pair."
-        )
-    return tuple(found)
-
-
-def _names_text(names: Sequence[str]) -> bool:
-    """Whether a row may be a header: `text_columns` finds a column, or says what is unclear."""
-    keys = [_key(name) for name in names]
-    return bool(_singles(keys) or _HALVES.intersection(keys))
-
-
-def _singles(keys: Sequence[str]) -> list[str]:
-    if "text" in keys:
-        return ["text"]
-    return [
-        key
-        for key in keys
-        if key in _SINGLES or (key.endswith(_ENDINGS) and not key.startswith(("label", "context")))
-    ]
-
-
-def _key(name: str) -> str:
-    return re.sub(r"[\W_]+", "", name).casefold()

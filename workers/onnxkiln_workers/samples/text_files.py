@@ -8,9 +8,10 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from onnxkiln_workers.contract.samples import SampleLimits
+from onnxkiln_workers.samples.columns import Record, record, rows_of, text_columns
 from onnxkiln_workers.samples.refusals import check_count, invalid, shown
-from onnxkiln_workers.samples.tables import is_table, read_table, text_columns
-from onnxkiln_workers.samples.texts import Row, collect, lines_of
+from onnxkiln_workers.samples.tables import FENCE, is_table, read_table
+from onnxkiln_workers.samples.texts import Row, collect, lines_of, trimmed
 from onnxkiln_workers.samples.value import Samples
 
 # With more code pages to choose from, a short file in Windows-1252 is often taken for another.
@@ -56,15 +57,26 @@ def _decode(data: bytes, source: str) -> str:
 
 
 def _rows(text: str, suffix: str, source: str) -> Iterator[Row]:
+    text = _unfenced(text)
     if suffix in (".jsonl", ".ndjson", ".json") or _JSON_START.match(text):
-        return _records(text, source, one_per_line=suffix in (".jsonl", ".ndjson"))
+        return rows_of(_records(text, source, suffix in (".jsonl", ".ndjson")), source)
     # Excel gives its tab-separated files the suffix .txt.
     if suffix in (".csv", ".tsv", ".tab") or is_table(text, may_be_one_column=suffix != ".txt"):
-        return read_table(text, source)
-    return ((f"Line {n} of {source}", [line]) for n, line in enumerate(lines_of(text), 1))
+        return rows_of(read_table(text, source, is_tsv=suffix in (".tsv", ".tab")), source)
+    lines = ((n, trimmed(line)) for n, line in enumerate(lines_of(text), 1))
+    return ((f"Line {n} of {source}", [line]) for n, line in lines if not FENCE.fullmatch(line))
 
 
-def _records(text: str, source: str, one_per_line: bool) -> Iterator[Row]:
+def _unfenced(text: str) -> str:
+    """Without a Markdown fence as its first or last line. Every line keeps its number."""
+    first = text.lstrip().partition("\n")[0].strip()
+    if FENCE.fullmatch(first):
+        text = text.replace(first, "", 1)
+    rest, _, last = text.rstrip().rpartition("\n")
+    return rest if FENCE.fullmatch(last.strip()) else text
+
+
+def _records(text: str, source: str, one_per_line: bool) -> Iterator[Record]:
     """JSON Lines, or the JSON list that people give in its place."""
     values = _json_values(text, source)
     first = list(islice(values, 2))
@@ -73,7 +85,7 @@ def _records(text: str, source: str, one_per_line: bool) -> Iterator[Row]:
         if not is_pair:
             first = [(f"Item {n} of {source}", item) for n, item in enumerate(whole, 1)]
     for place, value in chain(first, values):
-        yield place, _texts(value, place)
+        yield _record(value, place)
 
 
 def _json_values(text: str, source: str) -> Iterator[tuple[str, Any]]:
@@ -93,14 +105,19 @@ def _json_values(text: str, source: str) -> Iterator[tuple[str, Any]]:
         yield f"Line {line} of {source}", value
 
 
-def _texts(value: Any, place: str) -> list[str]:
+def _record(value: Any, place: str) -> Record:
     if isinstance(value, dict) and value:
         names = list(value)
-        fields = [(f"its {shown(names[n])}", value[names[n]]) for n in text_columns(names, place)]
-    elif isinstance(value, list | dict):
-        fields = [("an item", item) for item in value]
-    else:
-        fields = [("it", value)]
+        columns = text_columns(names, place)
+        _texts([(f"its {shown(names[n])}", value[names[n]]) for n in columns], place)
+        cells = [cell if isinstance(cell, str) else "" for cell in value.values()]
+        return record(place, names, columns, cells)
+    if isinstance(value, list | dict):
+        return Record(place, _texts([("an item", item) for item in value], place))
+    return Record(place, _texts([("it", value)], place))
+
+
+def _texts(fields: list[tuple[str, Any]], place: str) -> list[str]:
     for name, text in fields:
         if not isinstance(text, str | None):
             kind = {list: "a list", dict: "an object", bool: "true or false"}.get(type(text))
