@@ -36,7 +36,59 @@ def producer_of(model, **fields):
 
 
 MODULES = [{"type": f"sentence_transformers.models.{kind}"} for kind in ("CNN", "Pooling")]
+ENCODER = [{"type": "sentence_transformers.models.Transformer"}]
+
+
+def adapter(**changes):
+    return {"adapter_config.json": {"peft_type": "LORA"} | changes, "adapter_model.bin": 1}
+
+
+def stack(file, **settings):
+    return config() | {"modules.json": ENCODER, file: settings}
+
+
 REFUSALS = [
+    (adapter(), {}, "no_weights", "names no base"),
+    (adapter(base_model_name_or_path="/gone"), {}, "model_not_found", "'/gone'"),
+    (adapter(base_model_name_or_path="acme/gone"), {}, "model_not_found", "acme/gone"),
+    (adapter(peft_type="PREFIX_TUNING") | config(), {}, "unsupported_architecture", "PREFIX"),
+    (adapter(alora_invocation_tokens=[1]), {}, "unsupported_architecture", "alora"),
+    (adapter(init_lora_weights="loftq"), {}, "unsupported_architecture", "loftq"),
+    (adapter(peft_type="CPT") | {"model.onnx": 1}, {}, "unsupported_architecture", "--onnx-file"),
+    (config() | {"adapter_model.bin": 1}, {}, "invalid_model_file", "adapter_model.bin"),
+    (config() | {"model_head.pkl": 1}, {}, "unsupported_architecture", "model_head.pkl"),
+    (config() | {"value_head.bin": 1}, {}, "unsupported_architecture", "value_head.bin"),
+    (config() | {"hf_quant_config.json": {}}, {}, "unsupported_architecture", "hf_quant_config"),
+    (
+        {"modules.json": [{"type": "sentence_transformers.models.Router"}]},
+        {},
+        "unsupported_architecture",
+        "Router",
+    ),
+    (
+        config() | {"modules.json": [*ENCODER, {"type": "own.Dense"}]},
+        {},
+        "needs_remote_code",
+        "own.Dense",
+    ),
+    (
+        stack("config_sentence_transformers.json", activation_fn="torch.seed"),
+        {},
+        "needs_remote_code",
+        "torch.seed",
+    ),
+    (
+        stack("sentence_bert_config.json", config_args={"is_decoder": True}),
+        {},
+        "unsupported_architecture",
+        "is_decoder",
+    ),
+    (
+        stack("sentence_bert_config.json", tokenizer_name_or_path="a/b"),
+        {},
+        "unsupported_architecture",
+        "tokenizer_name_or_path",
+    ),
     ({WEIGHTS: 1}, {}, "unsupported_architecture", "no config.json"),
     ({"config.json": 5, WEIGHTS: 1}, {}, "invalid_model_file", "not JSON"),
     ({"inner/config.json": BERT}, {}, "unsupported_architecture", "--subfolder"),

@@ -26,12 +26,14 @@ def begin(home, job, worker="worker"):
     return begin_attempt(home.engine, job.id, worker)
 
 
-def finish(home, attempt, commit=COMMIT):
+def finish(home, attempt, commit=COMMIT, base=None):
     """The artifact holds the attempt's id. Its report says that it has 1,000 bytes."""
     file = home.scratch / attempt.id
     file.write_text(attempt.id)
     home.artifacts.put(artifact_key(attempt.id), file)
-    attempt.succeed(report(commit=commit), artifact_key(attempt.id))
+    made = report(commit=commit)
+    made.source.base = base
+    attempt.succeed(made, artifact_key(attempt.id))
 
 
 def built(home, model_id="a/b", **fields):

@@ -7,6 +7,7 @@ import pytest
 from onnxkiln_workers.contract.errors import ErrorCode, ErrorInfo
 from onnxkiln_workers.contract.graphs import PASS_NAMES
 from onnxkiln_workers.contract.progress import Log, StageFinished, StageStarted
+from onnxkiln_workers.contract.report import Base
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.jobs.deployment import open_deployment
 from onnxkiln_workers.jobs.queue.attempts import MAX_ATTEMPTS, Superseded, write_off_attempts
@@ -196,6 +197,30 @@ def test_a_pinned_job_never_gets_the_outcome_of_a_branch_that_moved(home, hub, t
     job = home.jobs.get(pinned.id)
     assert (job.summary.commit, job.reused_from, job.attempts) == (COMMIT, None, 1)
     assert submit(home).reused_from == pinned.id
+
+
+def test_an_adapter_is_reused_until_its_base_has_another_commit(home, hub, tmp_path):
+    base = hub.repos["a/base"] = Repo(tmp_path, OTHER_COMMIT)
+    first = submit(home)
+    finish(home, begin(home, first), base=Base(model_id="a/base", commit=base.commit))
+    assert submit(home).reused_from == first.id
+    base.status = 500
+    assert submit(home).reused_from is None
+    base.status, base.commit = None, "c" * 40
+    assert submit(home).reused_from is None
+
+
+def test_an_adapter_is_reused_until_its_base_on_disk_changes(home, tmp_path):
+    adapter, base = tmp_path / "adapter", tmp_path / "base"
+    for folder in (adapter, base):
+        folder.mkdir()
+    (base / "weights").write_text("one")
+    (adapter / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": str(base)}))
+    first = submit(home, str(adapter))
+    finish(home, begin(home, first), None, Base(model_id="base", commit=None))
+    assert submit(home, str(adapter)).reused_from == first.id
+    (base / "weights").write_text("two")
+    assert submit(home, str(adapter)).reused_from is None
 
 
 def test_a_folder_is_reused_by_its_content_unless_that_changed_during_the_run(home, tmp_path):

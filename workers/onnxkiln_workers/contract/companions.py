@@ -6,7 +6,7 @@ VOCABULARIES = (
 )
 SETTINGS = (
     *("generation_config.json", "tokenizer_config.json", "special_tokens_map.json"),
-    *("preprocessor_config.json", "processor_config.json"),
+    *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
     *("sentence_*_config.json", "config_sentence_transformers.json"),
 )
 OTHERS = (

@@ -22,6 +22,8 @@ class OptimizeOrder(BaseModel):
     output: Path
     scratch: Path
     samples: Path | None = None  # Saved by `onnxkiln_workers.samples`.
+    # Under which an adapter's base may lie on disk. None: anywhere, as for the command line.
+    base_roots: tuple[Path, ...] | None = None
 
 
 class RewriteOrder(BaseModel):

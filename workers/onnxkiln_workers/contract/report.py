@@ -12,6 +12,14 @@ from onnxkiln_workers.contract.measurements import Benchmark, Interval, Parity
 from onnxkiln_workers.contract.progress import Stage
 
 
+class Base(BaseModel):
+    """The model that an adapter names."""
+
+    model_id: str = Field(description="The Hub id; for a local folder, its name alone.")
+    revision: str | None = Field(None, description="As the adapter names it.")
+    commit: str | None = Field(description="Null for a local folder.")
+
+
 class Source(BaseModel):
     model_id: str = Field(description="The Hub id; for a local folder, its name alone.")
     commit: str | None = Field(description="Null for a local folder.")
@@ -21,6 +29,8 @@ class Source(BaseModel):
     format: Literal["pytorch", "onnx"] = Field(
         "pytorch", description="What parity, accuracy and speed were judged against."
     )
+    adapter: str | None = Field(None, description="The kind of PEFT adapter that was merged.")
+    base: Base | None = Field(None, description="Null also where it lay beside its adapter.")
 
 
 class Machine(BaseModel):

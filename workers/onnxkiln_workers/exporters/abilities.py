@@ -20,7 +20,7 @@ from onnxkiln_workers.pipeline.runtime.machine import (
 _LIBRARIES = (
     *GRAPH_LIBRARIES,
     *EXPORT_LIBRARIES,
-    "numpy",
+    *("numpy", "peft", "sentence-transformers"),
     # These turn samples into the inputs that calibrate a model and measure its accuracy.
     *("tokenizers", "sentencepiece", "pillow", "torchvision", "soundfile", "soxr"),
 )

@@ -9,7 +9,9 @@ from onnxkiln_workers.pipeline.runtime.process import serve
 def carry_out(text: bytes, emit: Emit) -> Result:
     order = ORDER.validate_json(text)
     if isinstance(order, OptimizeOrder):
-        report = run_pipeline(order.request, order.output, order.scratch, emit, order.samples)
+        report = run_pipeline(
+            order.request, order.output, order.scratch, emit, order.samples, order.base_roots
+        )
         return Optimized(report=report)
     return Rewritten(report=rewrite_file(order, emit))
 

@@ -33,16 +33,21 @@ from onnxkiln_workers.targets import TARGETS
 
 
 def run_pipeline(
-    request: OptimizeRequest, output: Path, scratch: Path, emit: Emit, samples: Path | None = None
+    request: OptimizeRequest,
+    output: Path,
+    scratch: Path,
+    emit: Emit,
+    samples: Path | None = None,
+    base_roots: tuple[Path, ...] | None = None,
 ) -> Report:
     """`output` appears, complete, only on success. Nothing is left in `scratch` either way."""
     with _begin(request, scratch, emit) as (stages, bundle):
-        repository = open_repository(request, emit)
+        repository = open_repository(request, emit, base_roots=base_roots)
         order = ProducerOrder(
             producer=choose_producer(repository, request),
             request=request.model_copy(update={"revision": repository.commit}),
             bundle=bundle.folder,
-            hub_entry=repository.hub_entry,
+            hub_entry=repository.pins,
             samples=samples,
         )
         build, report = _run(order, stages)

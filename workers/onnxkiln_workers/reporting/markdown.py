@@ -98,6 +98,8 @@ def render(
 
 def _facts(report: Report) -> Iterator[summary.Line]:
     commit = [f"commit {report.source.commit[:8]}"] if report.source.commit else []
+    if (base := report.source.base) and base.commit:
+        commit.append(f"base commit {base.commit[:8]}")
     yield "Source", ", ".join((*commit, *captions.task_and_precision(report)))
     if report.benchmark:
         yield "Speed-up", summary.overall_gain(report, report.benchmark)

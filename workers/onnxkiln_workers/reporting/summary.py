@@ -47,6 +47,8 @@ def _report_lines(report: Report | RewriteReport, reused_from: str | None) -> It
     if isinstance(report, Report):
         commit = f" at {report.source.commit[:8]}" if report.source.commit else ""
         yield "Model", ", ".join((report.source.model_id + commit, *task_and_precision(report)))
+        if base := report.source.base:
+            yield "Base", base.model_id + (f" at {base.commit[:8]}" if base.commit else "")
     yield from reuse_lines(reused_from)
     yield from _graphs(report.graphs)
     yield from dropped_lines(report)

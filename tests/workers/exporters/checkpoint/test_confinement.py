@@ -65,15 +65,9 @@ def test_a_backbone_may_not_be_a_path(bert, tmp_path, monkeypatch, backbone):
     assert "outside its folder" in error.message
 
 
-def test_neither_an_adapter_nor_the_config_redirects_the_weights(bert, tmp_path):
-    outside = save_model("bert", tmp_path / "outside", vocab_size=4321)
-    adapter = {"peft_type": "LORA", "base_model_name_or_path": str(outside)}
-    (bert / "adapter_config.json").write_text(json.dumps(adapter))
+def test_the_config_cannot_redirect_the_weights(bert, tmp_path):
+    outside = save_model("bert", tmp_path / "outside")
     edit_json(bert / "config.json", transformers_weights=str(outside / "model.safetensors"))
-
-    checkpoint = resolved(bert, tmp_path)
-
-    assert checkpoint.load().model.get_input_embeddings().num_embeddings != 4321
-    assert not (checkpoint.folder / "adapter_config.json").exists()
-    (bert / "model.safetensors").unlink()
-    assert refusal(bert, tmp_path).code == ErrorCode.NO_WEIGHTS
+    error = refusal(bert, tmp_path)
+    assert error.code == ErrorCode.INVALID_MODEL_FILE
+    assert "transformers_weights" in error.message

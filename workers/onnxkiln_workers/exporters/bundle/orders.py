@@ -23,12 +23,29 @@ class HubEntry:
     license: str | None
 
 
+@dataclass(frozen=True)
+class BasePin:
+    """An adapter's base, once it was found and allowed."""
+
+    model_id: str  # a Hub id, or a real path
+    revision: str | None  # as the adapter names it
+    entry: HubEntry | None
+
+
+@dataclass(frozen=True)
+class Pins:
+    """What makes every order of a job mean the same files."""
+
+    model: HubEntry | None = None
+    base: BasePin | None = None
+
+
 class ProducerOrder(BaseModel):
     producer: Producer
     # Its revision is a commit, so that every order of a job means the same files.
     request: OptimizeRequest
     bundle: Path
-    hub_entry: HubEntry | None = None
+    hub_entry: Pins = Pins()
     samples: Path | None = None
     # For `rewrite`: this graph alone, whatever lies beside it; its new name; and hints.
     graph: Path | None = None

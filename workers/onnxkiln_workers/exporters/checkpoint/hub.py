@@ -18,7 +18,8 @@ from onnxkiln_workers.contract.cache_ledger import Ledger
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.progress import Download, Emit
 from onnxkiln_workers.contract.request import OptimizeRequest
-from onnxkiln_workers.exporters.bundle.orders import HubEntry
+from onnxkiln_workers.exporters.bundle.orders import HubEntry, Pins
+from onnxkiln_workers.exporters.checkpoint.base_model import BaseFinder
 from onnxkiln_workers.exporters.checkpoint.hub_faults import HubCalls, unreachable
 from onnxkiln_workers.exporters.checkpoint.repository import (
     Repository,
@@ -36,15 +37,23 @@ _LARGE_BYTES = 20 * 10**6
 
 
 def open_repository(
-    request: OptimizeRequest, emit: Emit, entry: HubEntry | None = None
+    request: OptimizeRequest,
+    emit: Emit,
+    pins: Pins | None = None,
+    base_roots: tuple[Path, ...] | None = None,
 ) -> Repository:
+    """A local adapter's base may lie under `base_roots`, or anywhere if that is None."""
+    pins = pins or Pins()
     if not Path(request.model_id).is_absolute():
-        return hub_repository(request.model_id, request.revision, emit, entry)
-    if request.revision:
+        repository = hub_repository(request.model_id, request.revision, emit, pins.model)
+        base_roots = ()
+    elif request.revision:
         raise KilnError(
             ErrorCode.REVISION_NOT_FOUND, "A local folder has no revisions. Leave the revision out."
         )
-    return local_repository(Path(request.model_id))
+    else:
+        repository = local_repository(Path(request.model_id))
+    return replace(repository, bases=BaseFinder(hub_repository, emit, base_roots, pins.base))
 
 
 def hub_repository(

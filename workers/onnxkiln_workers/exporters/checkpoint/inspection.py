@@ -6,17 +6,24 @@ from typing import Any
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError, first_line
 from onnxkiln_workers.contract.request import OptimizeRequest, check_logits
+from onnxkiln_workers.exporters.checkpoint.adapter import Adapter, has_adapter, read_adapter
 from onnxkiln_workers.exporters.checkpoint.architectures import (
     FEATURES,
     check_architecture,
     check_preprocessor_class,
-    needs_remote_code,
 )
+from onnxkiln_workers.exporters.checkpoint.extra_files import check_extra_files
 from onnxkiln_workers.exporters.checkpoint.repository import (
     Repository,
     corrupt,
     invalid_file,
     stays_inside,
+)
+from onnxkiln_workers.exporters.checkpoint.sentence_stack import (
+    Stack,
+    choose_stack,
+    encoder_folder,
+    read_modules,
 )
 from onnxkiln_workers.exporters.checkpoint.task_choice import choose_task
 from onnxkiln_workers.exporters.checkpoint.transformers5.config import translate_config
@@ -28,26 +35,14 @@ _FORMATS = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+_INDEX = ".safetensors.index.json"
 _VARIANT = re.compile(r"\.(fp32|fp16|bf16)(?=\.)")
 _INSTEAD = {
-    "adapter_config.json": "It is a PEFT adapter: merge it into its base model and save that.",
     ".gguf": "It has GGUF files: name the model that they were converted from.",
     ".h5": "It has TensorFlow weights: load them with from_tf=True and save the model again.",
     ".msgpack": "It has Flax weights: load them with from_flax=True and save the model again.",
 }
-_AFTER_POOLING = {"Dense", "Dropout", "LayerNorm", "Normalize"}
 _PREPROCESSORS = {"tokenizer_config.json", "preprocessor_config.json", "processor_config.json"}
-
-
-@dataclass(frozen=True)
-class Module:
-    name: str
-    type: str
-    path: str
-
-    @property
-    def kind(self) -> str:
-        return self.type.rpartition(".")[2]
 
 
 @dataclass(frozen=True)
@@ -57,7 +52,8 @@ class Weights:
 
     @property
     def usual_name(self) -> str:
-        return _VARIANT.sub("", self.file)
+        whole = "model.safetensors" if ".safetensors" in self.file else "pytorch_model.bin"
+        return f"{whole}.index.json" if self.shards else whole
 
     @property
     def files(self) -> list[str]:
@@ -66,44 +62,77 @@ class Weights:
 
 @dataclass(frozen=True)
 class Inspection:
-    # Where config.json lies.
+    # The model that the request names: where its config.json or its adapter lies.
     repository: Repository
-    # Its content, translated for transformers 4.
+    # Where the weights lie. It differs only for an adapter that names its base.
+    base: Repository
+    # The content of config.json, translated for transformers 4.
     settings: dict[str, Any]
     task: str
     weights: Weights
     fp32_bytes: int
-    modules: list[Module]
-    has_sentence_head: bool
+    adapter: Adapter | None
+    # None also where the request names another task than the modules serve.
+    stack: Stack | None
+    notes: list[str]
 
 
 def inspect_checkpoint(whole: Repository, request: OptimizeRequest) -> Inspection:
-    modules = _read_modules(whole)
-    repository = _encoder_folder(whole, modules)
-    name, settings = repository.name, _read_config(repository)
-    check_architecture(name, settings)
+    modules = read_modules(whole)
+    repository = base = encoder_folder(whole, modules)
+    stack = choose_stack(whole, modules, request.task)
+    notes = check_extra_files(repository, request.task)
+    if len(modules) > 1 and not stack:
+        notes.append("The modules in modules.json serve another task, and are not kept.")
+    if (adapter := read_adapter(repository)) and not _weights_file(repository):
+        base = adapter.open_base()
+        notes += check_extra_files(base, request.task)
+    # An adapter's own config has its labels.
+    own = _read_config(repository if "config.json" in repository.files else base)
+    name = repository.name
+    check_architecture(base.name, own)
+    if base is not repository and "config.json" in repository.files:
+        check_architecture(base.name, _read_config(base))
     try:
-        settings = translate_config(settings)
+        settings = translate_config(own)
     except (AttributeError, KeyError, TypeError) as error:  # a setting of the wrong type
         raise invalid_file(name, "config.json", f"is not valid ({first_line(error)})") from error
-    embeds = any(module.kind == "Pooling" for module in modules)
-    task = choose_task(repository, settings, request.task, embeds)
+    requested = stack.task if stack else request.task
+    if adapter and (tuned := adapter.tuned_class(settings, requested)):
+        settings["architectures"] = tuned
+    if stack:
+        stack.check_activations(settings)
+    task = choose_task(repository, settings, requested, bool(stack and stack.task == FEATURES))
     check_logits(request.logits, task)
-    if has_head := embeds and task == FEATURES:
-        _check_modules(whole, modules)
 
-    weights = choose_weights(repository)
+    weights = _named_weights(base) or choose_weights(base)
     variant = _VARIANT.search(weights.file)
     dtype = variant[1] if variant else settings.get("dtype") or settings.get("torch_dtype")
     widening = 2 if dtype in ("fp16", "bf16", "float16", "bfloat16") else 1
-    fp32_bytes = widening * repository.reserve(weights.files)
-    for file in sorted(_PREPROCESSORS & repository.files):
-        check_preprocessor_class(name, repository.read_json(file))
-    return Inspection(repository, settings, task, weights, fp32_bytes, modules, has_head)
+    fp32_bytes = widening * base.reserve(weights.files)
+    if adapter:
+        fp32_bytes += repository.reserve([adapter.weights])
+    for place in (repository, base):
+        for file in sorted(_PREPROCESSORS & place.files):
+            check_preprocessor_class(place.name, place.read_json(file))
+    return Inspection(repository, base, settings, task, weights, fp32_bytes, adapter, stack, notes)
 
 
 def has_weights(whole: Repository) -> bool:
-    return _weights_file(_encoder_folder(whole, _read_modules(whole))) is not None
+    repository = encoder_folder(whole, read_modules(whole))
+    return _weights_file(repository) is not None or has_adapter(repository)
+
+
+def _named_weights(repository: Repository) -> Weights | None:
+    """transformers loads the file that the config names, whatever else is there."""
+    has_config = "config.json" in repository.files
+    file = repository.read_json("config.json").get("transformers_weights") if has_config else None
+    if not file:
+        return None
+    if str(file) not in repository.files or not file.endswith((".safetensors", _INDEX)):
+        fault = f"names {str(file)[:200]!r} in transformers_weights, which is none of its weights"
+        raise invalid_file(repository.name, "config.json", fault)
+    return Weights(file, _weight_map(repository, file) if file.endswith(_INDEX) else {})
 
 
 def choose_weights(repository: Repository) -> Weights:
@@ -119,49 +148,14 @@ def choose_weights(repository: Repository) -> Weights:
     )
 
 
-def _read_modules(repository: Repository) -> list[Module]:
-    """A sentence-transformers model's; empty for any other."""
-    if "modules.json" not in repository.files:
-        return []
-    modules = []
-    for index, entry in enumerate(repository.read_json("modules.json", list)):
-        if not isinstance(entry, dict) or "type" not in entry:
-            raise invalid_file(repository.name, "modules.json", "lists a module with no type")
-        if not stays_inside(path := str(entry.get("path") or "")):
-            raise invalid_file(
-                repository.name, "modules.json", f"names {path!r}, outside its folder"
-            )
-        modules.append(Module(str(entry.get("name", index)), str(entry["type"]), path))
-    return modules
-
-
-def _check_modules(repository: Repository, modules: list[Module]) -> None:
-    for index, module in enumerate(modules):
-        if not module.type.startswith("sentence_transformers."):
-            raise needs_remote_code(repository.name, module.type)
-        if module.kind not in ({"Transformer"}, {"Pooling"}, _AFTER_POOLING)[min(index, 2)]:
-            raise unsupported_module(repository, f"the module {module.kind} at position {index}")
-
-
-def unsupported_module(repository: Repository, what: str) -> KilnError:
-    return KilnError(
-        ErrorCode.UNSUPPORTED_ARCHITECTURE,
-        f"{repository.name} is a sentence-transformers model with {what}, which cannot be "
-        "exported. To export its encoder alone, name a copy of its folder without modules.json.",
-    )
-
-
-def _encoder_folder(whole: Repository, modules: list[Module]) -> Repository:
-    """Early sentence-transformers models keep their encoder in a folder of its own."""
-    return whole.below(modules[0].path) if modules else whole
-
-
 def _read_config(repository: Repository) -> dict[str, Any]:
     if "config.json" in repository.files:
         return repository.read_json("config.json")
     if "model_index.json" in repository.files:
         fault = "is a diffusers pipeline. Name a transformers model."
-    elif inner := sorted(f for f in repository.files if f.endswith("/config.json")):
+    elif inner := sorted(
+        f for f in repository.files if f.endswith(("/config.json", "/adapter_config.json"))
+    ):
         fault = (
             f"has no config.json at its top, but has {repository.prefix}{inner[0]}. Name a folder "
             "like that one with --subfolder (subfolder in a request)."

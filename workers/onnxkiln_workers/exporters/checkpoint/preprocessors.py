@@ -20,11 +20,18 @@ _PATHS = (
     *("*_file", "*_files", "*_file_*", "*_path", "*_dir", "*_spm", "*_ckpt"),
     *("vocab", "init_inputs", "audio_tokenizer"),
 )
+_TOKENIZER = (
+    *VOCABULARIES,
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+)
+_LICENCES = ("licen[cs]e*", "notice", "notice.*")
 _NESTED = ("*_kwargs", "*_processor", "feature_extractor")
 
 
-def stage_companions(repository: Repository, folder: Path) -> None:
-    for file in sorted(repository.files):
+def stage_companions(repository: Repository, folder: Path, skipped: tuple[str, ...] = ()) -> None:
+    for file in sorted(file for file in repository.files if not _matches(file, skipped)):
         if _matches(file, SETTINGS):
             kept = _without_paths(repository.read_json(file))
             check_preprocessor_class(repository.name, kept)
@@ -32,6 +39,21 @@ def stage_companions(repository: Repository, folder: Path) -> None:
         elif _matches(file, VOCABULARIES + OTHERS):
             (folder / file).parent.mkdir(exist_ok=True)
             shutil.copyfile(repository.fetch(file), folder / file)
+
+
+def stage_base_companions(base: Repository, adapter: Repository, folder: Path) -> None:
+    """Those that the adapter's own do not replace. A tokenizer's files belong together."""
+    skipped: tuple[str, ...] = ("sentence_*_config.json", "config_sentence_transformers.json")
+    if any(_matches(file, VOCABULARIES) for file in adapter.files):
+        skipped += _TOKENIZER
+    if "tokenizer_config.json" in adapter.files and "chat_template" in adapter.read_json(
+        "tokenizer_config.json"
+    ):
+        skipped += ("chat_template.*",)  # The file would go before the setting.
+    stage_companions(base, folder, skipped)
+    for file in base.files & adapter.files:
+        if _matches(file, _LICENCES):
+            (folder / file).rename(folder / f"base-{file}")
 
 
 def _without_paths(settings: dict[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import yaml
 from huggingface_hub import metadata_load
@@ -15,7 +15,7 @@ from huggingface_hub import metadata_load
 from onnxkiln_workers.contract.cache_ledger import hold_if_cached
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError, first_line
 from onnxkiln_workers.contract.settings import load_pipeline_settings
-from onnxkiln_workers.exporters.bundle.orders import HubEntry
+from onnxkiln_workers.exporters.bundle.orders import BasePin, HubEntry, Pins
 
 # They tell where the model lay and how it was loaded, which says nothing about the artifact.
 _LOCAL_KEYS = {"_name_or_path", "name_or_path", "_attn_implementation_autoset", "auto_map"}
@@ -41,6 +41,12 @@ class SizeLimit:
         return sum(self._sizes[file] for file in files)
 
 
+class Bases(Protocol):
+    pin: BasePin | None
+
+    def open(self, adapter: str, named: str, revision: str | None) -> "Repository": ...
+
+
 @dataclass(frozen=True)
 class Repository:
     name: str
@@ -53,6 +59,8 @@ class Repository:
     pipeline_tag: str | None = None
     license: str | None = None
     hub_entry: HubEntry | None = None
+    # Opens the base that an adapter in it names.
+    bases: Bases | None = None
     # The file that the request named, where it named no folder.
     lone_file: str | None = None
     # The folder from which it is seen: empty, or ending in a slash.
@@ -66,6 +74,10 @@ class Repository:
     @property
     def place(self) -> str:
         return f"{self.name}/{self.prefix}".removesuffix("/")
+
+    @property
+    def pins(self) -> Pins:
+        return Pins(self.hub_entry, self.bases.pin if self.bases else None)
 
     def reserve(self, files: Iterable[str]) -> int:
         """Their size in bytes. Refuses them, unfetched, if they make the model too large."""

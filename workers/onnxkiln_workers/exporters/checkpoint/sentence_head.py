@@ -5,18 +5,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
 from onnxkiln_workers.contract.errors import first_line
 from onnxkiln_workers.exporters.checkpoint.architectures import needs_remote_code
-from onnxkiln_workers.exporters.checkpoint.inspection import (
-    Module,
-    choose_weights,
-    unsupported_module,
-)
-from onnxkiln_workers.exporters.checkpoint.repository import Repository, invalid_file, write_json
-from onnxkiln_workers.exporters.checkpoint.weights import read_weights
+from onnxkiln_workers.exporters.checkpoint.module_files import module_folder
+from onnxkiln_workers.exporters.checkpoint.repository import Repository, invalid_file
+from onnxkiln_workers.exporters.checkpoint.sentence_stack import Module, Stack, unsupported_module
 
 # Older configs have a flag for each pooling; their outputs are joined in this order.
 _POOLING_FLAGS = {
@@ -72,30 +68,28 @@ class SentenceHead(torch.nn.Module):
         return self.layers(torch.cat(pooled, dim=1))
 
 
-def stage_sentence_head(
-    repository: Repository, modules: list[Module], folder: Path
-) -> tuple[SentenceHead, list[str]]:
-    """Build the head and write the modules' files into `folder`. Also returns notes."""
-    listed = [{"idx": 0, "name": modules[0].name, "path": "", "type": modules[0].type}]
-    poolings, layers, notes = [], [], []
-    for index, module in enumerate(modules[1:], 1):
-        source, target = repository.below(module.path), folder / f"{index}_{module.kind}"
-        listed.append({"idx": index, "name": module.name, "path": target.name, "type": module.type})
-        settings = {} if module.kind == "Normalize" else source.read_json("config.json")
-        # Also where it is empty: a folder with no file would be lost in a zip or on the Hub.
-        target.mkdir()
-        write_json(target / "config.json", settings)
-        if module.kind == "Pooling":
-            poolings = _poolings(repository, settings)
-            if settings.get("include_prompt") is False:
-                notes.append(
-                    "The model leaves a prompt's tokens out of its pooling. `sentence_embedding` "
-                    "pools every unmasked token, so use SentenceTransformer when there is a prompt."
-                )
-        elif module.kind != "Dropout":
-            layers.append(_layer(source, module, settings, target))
-    write_json(folder / "modules.json", listed)
-    return SentenceHead(poolings, layers).eval().requires_grad_(False), notes
+def load_sentence_head(stack: Stack, folder: Path) -> tuple[SentenceHead, list[str]]:
+    """From the modules staged in `folder`. Also returns notes."""
+    pooling, *later = stack.module_settings
+    layers = [
+        _layer(stack.repository, module, settings, module_folder(folder, index, module))
+        for index, (module, settings) in enumerate(zip(stack.modules[2:], later, strict=True), 2)
+        if module.kind != "Dropout"
+    ]
+    notes = []
+    if pooling.get("include_prompt") is False:
+        notes.append(
+            "The model leaves a prompt's tokens out of its pooling. `sentence_embedding` "
+            "pools every unmasked token, so use SentenceTransformer when there is a prompt."
+        )
+    if stack.settings.get("default_prompt_name"):
+        notes.append(
+            "The model has a default prompt. For the graph alone, put it before each text."
+        )
+    if isinstance(width := stack.settings.get("truncate_dim"), int):
+        notes.append(f"`encode` keeps the first {width} values of `sentence_embedding`.")
+    head = SentenceHead(_poolings(stack.repository, pooling), layers)
+    return head.eval().requires_grad_(False), notes
 
 
 def _poolings(repository: Repository, settings: dict[str, Any]) -> list[str]:
@@ -112,14 +106,6 @@ def _layer(
 ) -> torch.nn.Module:
     if module.kind == "Normalize":
         return Normalize()
-    for key in ("module_input_name", "module_output_name"):
-        if settings.get(key) not in (None, "sentence_embedding"):
-            raise unsupported_module(source, f"{key} = {settings[key]!r} in a {module.kind} module")
-    file = choose_weights(source).file
-    copy = target / f"source{Path(file).suffix}"  # A cached file's own name has no suffix.
-    copy.symlink_to(source.fetch(file).resolve())
-    weights = read_weights(copy, f"{module.path}/{file} in {source.name}")
-    copy.unlink()
     layer = torch.nn.Sequential()
     try:
         if module.kind == "LayerNorm":
@@ -128,11 +114,10 @@ def _layer(
             sizes = settings["in_features"], settings["out_features"]
             layer.add_module("linear", torch.nn.Linear(*sizes, bias=settings.get("bias", True)))
             layer.add_module("activation_function", _activation(source, settings))
-        layer.load_state_dict(weights)
+        layer.load_state_dict(load_file(target / "model.safetensors"))
     except (KeyError, TypeError, RuntimeError) as error:
         fault = f"does not fit its weights ({first_line(error)})"
         raise invalid_file(source.name, f"{module.path}/config.json", fault) from error
-    save_file(layer.state_dict(), target / "model.safetensors")
     return layer
 
 

@@ -2,14 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from transformers import PretrainedConfig
 
-from onnxkiln_workers.contract.report import Source
+from onnxkiln_workers.contract.report import Base, Source
 from onnxkiln_workers.contract.request import OptimizeRequest
-from onnxkiln_workers.exporters.checkpoint.inspection import inspect_checkpoint
+from onnxkiln_workers.exporters.checkpoint.architectures import FEATURES
+from onnxkiln_workers.exporters.checkpoint.inspection import Inspection, inspect_checkpoint
 from onnxkiln_workers.exporters.checkpoint.loading import (
     caps_attention,
     load_config,
@@ -17,15 +19,22 @@ from onnxkiln_workers.exporters.checkpoint.loading import (
     needs_eager,
     quiet,
 )
-from onnxkiln_workers.exporters.checkpoint.preprocessors import load_preprocessors, stage_companions
+from onnxkiln_workers.exporters.checkpoint.module_files import stage_modules
+from onnxkiln_workers.exporters.checkpoint.preprocessors import (
+    load_preprocessors,
+    stage_base_companions,
+    stage_companions,
+)
 from onnxkiln_workers.exporters.checkpoint.repository import Repository, license_of
-from onnxkiln_workers.exporters.checkpoint.sentence_head import stage_sentence_head
+from onnxkiln_workers.exporters.checkpoint.sentence_head import load_sentence_head
 from onnxkiln_workers.exporters.checkpoint.transformers5.config import (
     saved_by_version_5,
     settle_output_head,
 )
 from onnxkiln_workers.exporters.checkpoint.weights import stage_weights
+from onnxkiln_workers.exporters.optimum.sentence_library import SentenceModel, library_note
 from onnxkiln_workers.exporters.optimum.torch_model import TorchModel
+from onnxkiln_workers.pipeline.runtime.machine import release_free_memory
 from onnxkiln_workers.pipeline.runtime.progress import doing
 
 
@@ -51,18 +60,27 @@ def resolve(request: OptimizeRequest, repository: Repository, folder: Path) -> C
     folder.mkdir(parents=True)
     load_config(name, settings, folder)  # The tokenizer's loader reads it.
 
+    adapter, stack, beside = found.adapter, found.stack, found.base is repository
+    if not beside:
+        stage_base_companions(found.base, repository, folder)
     stage_companions(repository, folder)
     tokenizer, processor, notes = load_preprocessors(name, folder)
+    notes += found.notes
     head = None
-    if found.has_sentence_head:
-        head, head_notes = stage_sentence_head(whole, found.modules, folder)
+    if stack:
+        stage_modules(stack, folder)
+        notes.append(library_note(stack))
+    if stack and stack.has_sentence_head:
+        head, head_notes = load_sentence_head(stack, folder)
         notes += head_notes
-    elif len(found.modules) > 1:
-        notes.append("The modules that follow the encoder in modules.json are not exported.")
+    if adapter:
+        into = "the weights beside it" if beside else found.base.name
+        at = f" at commit {found.base.commit}" if found.base.commit and not beside else ""
+        notes.append(f"The {adapter.kind} adapter was merged into {into}{at}.")
     configs = {folder / "config.json", folder / "generation_config.json"}
     companions = sorted(p for p in folder.rglob("*") if p.is_file() and p not in configs)
 
-    tensors = stage_weights(repository, found.weights, folder)
+    tensors = stage_weights(found.base, found.weights, folder)
     head_from_embeddings = settle_output_head(settings, tensors)
     config = load_config(name, settings, folder)
     notes += _ensure_pad_token(config, task, tokenizer)
@@ -81,24 +99,56 @@ def resolve(request: OptimizeRequest, repository: Repository, folder: Path) -> C
         commit=repository.commit,
         task=task,
         model_type=config.model_type,
-        license=license_of(whole) or license_of(top),
+        license=_joined(
+            license_of(whole) or license_of(top), None if beside else license_of(found.base)
+        ),
+        adapter=adapter.kind if adapter else None,
+        base=None if beside else _base(found),
     )
+
+    @cache  # It replaces the staged weights.
+    def merge() -> None:
+        if adapter:
+            doing("merging the adapter")
+            # peft takes a second to import, which other models need not wait for.
+            from onnxkiln_workers.exporters.checkpoint.adapter_merge import merge_adapter
+
+            merge_adapter(adapter, folder, config, beside, head_from_embeddings)
+            release_free_memory()
 
     @quiet()
     def load() -> TorchModel:
+        merge()
         doing("loading the model")
         model = load_model(
             name,
             folder,
             config,
             task,
-            embeds_sentences=head is not None,
-            head_from_embeddings=head_from_embeddings,
+            embeds_sentences=stack is not None and task == FEATURES,
+            head_from_embeddings=head_from_embeddings and not adapter,
             eager=eager,
         )
+        if stack:
+            config.to_json_file(folder / "config.json")  # The library loads this folder too.
+            return SentenceModel(
+                model, task, tokenizer, processor, head, stack=stack, folder=folder
+            )
         return TorchModel(model, task, tokenizer, processor, head)
 
     return Checkpoint(source, folder, companions, tokenizer, processor, notes, load)
+
+
+def _base(found: Inspection) -> Base:
+    pin = found.repository.pins.base
+    return Base(
+        model_id=found.base.name, revision=pin.revision if pin else None, commit=found.base.commit
+    )
+
+
+def _joined(*licenses: str | None) -> str | None:
+    names = (name for stated in licenses if stated for name in stated.split(", "))
+    return ", ".join(dict.fromkeys(names)) or None
 
 
 def _ensure_pad_token(config: PretrainedConfig, task: str, tokenizer: Any) -> list[str]:

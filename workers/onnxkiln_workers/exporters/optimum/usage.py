@@ -34,6 +34,12 @@ from onnxkiln_workers.exporters.inputs.layout import input_names
 from onnxkiln_workers.exporters.inputs.snippets import SNIPPET, run_snippet
 from onnxkiln_workers.exporters.inputs.text import PROSE
 from onnxkiln_workers.exporters.optimum.reference import reference_of
+from onnxkiln_workers.exporters.optimum.sentence_library import (
+    Answers,
+    SentenceModel,
+    compare_library,
+    source_answers,
+)
 from onnxkiln_workers.exporters.optimum.snippet import (
     MASK_REPAIR,
     needs_mask_repair,
@@ -63,6 +69,7 @@ class Search:
 class _Plan:
     token_ids: list[int] | None = None
     searches: dict[str, Search] = field(default_factory=dict)
+    library: Answers | None = None
 
 
 @contextmanager
@@ -93,6 +100,8 @@ def prepare_usage(source: TorchModel, graphs: tuple[Graph, ...], bundle: Bundle)
             case = Case(SNIPPET, {name: value.numpy() for name, value in names["inputs"].items()})
             with if_pytorch_takes("snippet's case", notes):
                 bundle.write(SNIPPET_CASE, reference_of(source, signature, case, ()), Reference)
+    if isinstance(source, SentenceModel):
+        plan.library = source_answers(source, notes)
     bundle.write(_PLAN, plan, _Plan)
     return notes
 
@@ -116,6 +125,9 @@ def use_folder(bundle: Bundle, folder: Path, provider: Provider, exact: bool) ->
         bound = TF32_BOUND if provider == "cuda" else MAX_BOUND
         for name in counted(plan.searches, "search"):
             lines.append(_generates(names["model"], name, plan.searches[name], bound, exact))
+    if plan.library:
+        names.clear()  # The snippet's session goes before the library's comes.
+        lines += compare_library(plan.library, folder, provider, exact)
     return Usage(lines, outputs)
 
 

@@ -30,7 +30,13 @@ from onnxkiln_workers.jobs.metrics import count_stage
 from onnxkiln_workers.jobs.queue import outcomes
 from onnxkiln_workers.jobs.queue.heartbeats import list_workers
 from onnxkiln_workers.jobs.submit.reuse import find_result, take_result
-from onnxkiln_workers.jobs.submit.source_ids import Listing, hash_folder, list_folder
+from onnxkiln_workers.jobs.submit.source_ids import (
+    Listing,
+    hash_folder,
+    joined,
+    list_folder,
+    local_base,
+)
 
 # A model that takes its worker down must not take them all down, one after the other.
 MAX_ATTEMPTS = 3
@@ -55,6 +61,8 @@ class Attempt:
     request: OptimizeRequest
     # A local model's files, as they were when the attempt began.
     listing: Listing | None
+    # Those of the folder that it names as its base, if it is an adapter.
+    base_listing: Listing | None = None
 
     def require_current(self) -> None:
         with self.engine.connect() as connection:
@@ -75,6 +83,8 @@ class Attempt:
         source = report.source.commit or upload_hash(self.request.model_id)
         if is_local(self.request.model_id):
             source = hash_folder(self.request.model_id, self.listing)
+        if base := report.source.base:
+            source = joined(source, base.commit or self._hash_of_base())
         with writing(self.engine) as connection:
             for row in self._served(connection, source, built=True):
                 outcomes.succeed(connection, row, report, artifact_key, source=source)
@@ -95,6 +105,10 @@ class Attempt:
         with writing(self.engine) as connection:
             for row in self._rows(connection):
                 _take_back(connection, row, "The worker was stopped. The job will start again.")
+
+    def _hash_of_base(self) -> str | None:
+        folder = local_base(self.request)
+        return hash_folder(folder, self.base_listing) if folder else None
 
     def _served(
         self, connection: sa.Connection, source: str | None, built: bool = False
@@ -153,7 +167,8 @@ def begin_attempt(engine: sa.Engine, run_id: str, worker_id: str) -> Attempt | N
                 started_at=clock(connection),
             )
     listing = list_folder(request.model_id) if is_local(request.model_id) else None
-    return Attempt(engine, attempt_id, run_id, first["id"], request, listing)
+    base_listing = list_folder(base) if (base := local_base(request)) else None
+    return Attempt(engine, attempt_id, run_id, first["id"], request, listing, base_listing)
 
 
 def write_off_attempts(engine: sa.Engine, worker_id: str) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.model_id import beside_link, is_graph, is_local, real_path
+from onnxkiln_workers.contract.model_roots import link_that_leaves, within
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.contract.settings import Settings, variable
 from onnxkiln_workers.contract.validation import MAX_MISTAKES, FieldError, InvalidInput
@@ -56,7 +57,7 @@ def admit(request: OptimizeRequest, roots: Sequence[Path]) -> OptimizeRequest:
     model = beside_link(request.model_id) if is_file else real
     folder = model.parent if is_file else real
     # Before saying whether it exists, so that the answer tells nothing about other folders.
-    if not (_within(real, roots) and _within(folder, roots)):
+    if not (within(real, roots) and within(folder, roots)):
         raise KilnError(
             ErrorCode.PATH_NOT_ALLOWED,
             f"{request.model_id[:200]!r} is not under a folder that this service may read. "
@@ -70,7 +71,7 @@ def admit(request: OptimizeRequest, roots: Sequence[Path]) -> OptimizeRequest:
         )
     if is_file:
         refuse_second_choice(request)
-    if link := _link_that_leaves(folder, roots):
+    if link := link_that_leaves(folder, roots):
         raise KilnError(
             ErrorCode.PATH_NOT_ALLOWED,
             f"{str(link)!r} is a link that leads out of ONNXKILN_MODEL_ROOTS. "
@@ -84,24 +85,3 @@ def refuse_second_choice(request: OptimizeRequest) -> None:
     if request.subfolder or request.onnx_file:
         message = "model_id names a graph already. Leave subfolder and onnx_file out."
         raise KilnError(ErrorCode.INVALID_VALUE, message)
-
-
-def _within(path: Path, roots: Sequence[Path]) -> bool:
-    return any(path.is_relative_to(root) for root in roots)
-
-
-def _link_that_leaves(folder: Path, roots: Sequence[Path]) -> Path | None:
-    pending, seen = [folder], {folder}
-    while pending:
-        for parent, folders, files in os.walk(pending.pop()):
-            for name in folders + files:
-                entry = Path(parent, name)
-                if not os.path.islink(entry):  # noqa: PTH114
-                    continue
-                target = real_path(entry)
-                if not _within(target, roots):
-                    return entry
-                if target not in seen:
-                    seen.add(target)
-                    pending.append(target)
-    return None

@@ -1,8 +1,9 @@
 """Give a job the result of a finished run, or a part in an unfinished one.
 
 Two jobs are identical when three things are: the recipe (what the request asks to be built and
-measured), the source (a commit, or a folder's hash) and the builder (a worker's kind of machine,
-with our version and our libraries'). Whoever changes a job holds the lock on its recipe.
+measured), the source (a commit, or a folder's hash; for an adapter, also its base's) and the
+builder (a worker's kind of machine, with our version and our libraries'). Whoever changes a job
+holds the lock on its recipe.
 """
 
 import hashlib
@@ -15,7 +16,7 @@ import sqlalchemy as sa
 from onnxkiln_workers.contract.job import UNFINISHED
 from onnxkiln_workers.contract.model_id import is_local, model_name
 from onnxkiln_workers.contract.progress import Log
-from onnxkiln_workers.contract.report import Report
+from onnxkiln_workers.contract.report import Base, Report
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.jobs.db.database import clock, writing
 from onnxkiln_workers.jobs.db.job_rows import (
@@ -28,6 +29,7 @@ from onnxkiln_workers.jobs.db.job_rows import (
 from onnxkiln_workers.jobs.db.tables import IS_DOWNLOAD, IS_STEP, events, jobs, reports
 from onnxkiln_workers.jobs.queue import outcomes
 from onnxkiln_workers.jobs.storage.artifacts import ArtifactStorage
+from onnxkiln_workers.jobs.submit.source_ids import JOINED
 
 
 def recipe_of(request: OptimizeRequest) -> str:
@@ -45,6 +47,16 @@ def find_result(
     built = jobs.c.builder.in_(builders) & jobs.c.artifact_key.is_not(None)
     query = _identical(recipe, source).where(built).order_by(jobs.c.finished_at.desc())
     return connection.execute(query.limit(1)).mappings().first()
+
+
+def known_base(connection: sa.Connection, recipe: str, source: str | None) -> Base | None:
+    """The base that these files name, if an earlier run has found them to be an adapter."""
+    if source is None:
+        return None
+    with_a_base = jobs.c.source.startswith(source + JOINED, autoescape=True)
+    query = sa.select(reports.c.body).join(jobs, jobs.c.id == reports.c.job_id)
+    body = connection.scalar(query.where(jobs.c.recipe == recipe, with_a_base).limit(1))
+    return Report.model_validate_json(body).source.base if body else None
 
 
 def find_unfinished(connection: sa.Connection, recipe: str, source: str | None) -> Row | None:

@@ -1,4 +1,5 @@
-"""Name the files that a request stands for: a Hub model's commit, or a hash.
+"""Name the files that a request stands for: a Hub model's commit, or a hash. An adapter that
+names its base stands for both, and its name joins theirs.
 
 The name serves reuse alone. Where it cannot be had, or not in time, it is None and the job runs.
 """
@@ -12,6 +13,7 @@ import stat
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -19,7 +21,9 @@ from typing import NamedTuple
 import huggingface_hub as hf
 
 from onnxkiln_workers.contract.background import in_background
-from onnxkiln_workers.contract.model_id import is_local, upload_hash
+from onnxkiln_workers.contract.model_id import is_local, real_path, upload_hash
+from onnxkiln_workers.contract.model_roots import is_confined
+from onnxkiln_workers.contract.report import Base
 from onnxkiln_workers.contract.request import OptimizeRequest
 
 # GitHub waits 10 s for the answer to a webhook.
@@ -29,6 +33,7 @@ _MAX_ENTRIES = 10_000
 # File times move in ticks of up to 2 s, so a second write within one leaves no trace in them.
 _SETTLED_NANOSECONDS = 2 * 10**9
 _REMEMBERED_FOLDERS = 256
+JOINED = "+"
 
 log = logging.getLogger(__name__)
 
@@ -45,9 +50,32 @@ Listing = tuple[FileState, ...]
 
 
 def identify(requests: Sequence[OptimizeRequest]) -> list[str | None]:
-    lookups = [in_background(_identify, request) for request in requests]
+    lookups = [in_background(_identify, request.model_id, request.revision) for request in requests]
     wait(lookups, LOOKUP_SECONDS)
     return [lookup.result() if lookup.done() else None for lookup in lookups]
+
+
+def identify_bases(
+    adapters: Sequence[tuple[OptimizeRequest, Base | None]], roots: Sequence[Path]
+) -> list[str | None]:
+    """What each base is now, which need not be what it was when its report was written."""
+    lookups = [in_background(_identify_base, request, base, roots) for request, base in adapters]
+    wait(lookups, LOOKUP_SECONDS)
+    return [lookup.result() if lookup.done() else None for lookup in lookups]
+
+
+def joined(adapter: str | None, base: str | None) -> str | None:
+    return f"{adapter}{JOINED}{base}" if adapter and base else None
+
+
+def local_base(request: OptimizeRequest) -> str | None:
+    """The folder that a local adapter names. A report gives only its last part."""
+    config = Path(request.model_id, request.subfolder or "", "adapter_config.json")
+    if is_local(request.model_id) and os.path.isfile(config):  # noqa: PTH113
+        with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
+            named = str(json.loads(config.read_bytes())["base_model_name_or_path"]).strip()
+            return str(real_path(named)) if is_local(named) else None
+    return None
 
 
 def list_folder(folder: str) -> Listing | None:
@@ -84,8 +112,18 @@ def hash_folder(folder: str, listing: Listing | None) -> str | None:
     return _hashing(folder, listing).result() if settled else _hash(folder, listing)
 
 
-def _identify(request: OptimizeRequest) -> str | None:
-    model_id, revision = request.model_id, request.revision
+def _identify_base(
+    request: OptimizeRequest, base: Base | None, roots: Sequence[Path]
+) -> str | None:
+    if base is None:
+        return None
+    if base.commit:
+        return _identify(base.model_id, base.revision)
+    folder = local_base(request)
+    return _identify(folder, None) if folder and is_confined(Path(folder), roots) else None
+
+
+def _identify(model_id: str, revision: str | None) -> str | None:
     if is_local(model_id):
         return hash_folder(model_id, list_folder(model_id))
     if content := upload_hash(model_id):

@@ -26,7 +26,7 @@ from onnxkiln_workers.jobs.storage.backends import StorageError
 from onnxkiln_workers.jobs.storage.uploads import Uploads, use_upload
 from onnxkiln_workers.jobs.submit import reuse
 from onnxkiln_workers.jobs.submit.admission import admit, check_limits
-from onnxkiln_workers.jobs.submit.source_ids import identify
+from onnxkiln_workers.jobs.submit.source_ids import identify, identify_bases, joined
 from onnxkiln_workers.samples import from_request
 
 log = logging.getLogger(__name__)
@@ -94,7 +94,7 @@ class Intake:
 
     def _identify(self, requests: Sequence[OptimizeRequest]) -> list[_Identity]:
         identities, workers = [], list_workers(self.engine)
-        for request, source in zip(requests, identify(requests), strict=True):
+        for request, source in zip(requests, self._sources(requests), strict=True):
             provider, recipe = request.provider, reuse.recipe_of(request)
             builders = {one.kind(provider) for one in workers if provider in one.providers}
             if not request.force:
@@ -102,6 +102,21 @@ class Intake:
                     reuse.forget_lost_results(self.engine, self.uploads.artifacts, recipe, source)
             identities.append(_Identity(recipe, source, builders))
         return identities
+
+    def _sources(self, requests: Sequence[OptimizeRequest]) -> list[str | None]:
+        sources = identify(requests)
+        with self.engine.connect() as connection:
+            bases = [
+                reuse.known_base(connection, reuse.recipe_of(request), source)
+                for request, source in zip(requests, sources, strict=True)
+            ]
+        if not any(bases):
+            return sources
+        found = identify_bases(list(zip(requests, bases, strict=True)), self.settings.model_roots)
+        return [
+            joined(source, its_base) if base else source
+            for source, base, its_base in zip(sources, bases, found, strict=True)
+        ]
 
     def _start(self, connection: sa.Connection, submission: Submission, same: _Identity) -> str:
         request = submission.request

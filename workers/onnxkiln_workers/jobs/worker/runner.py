@@ -168,6 +168,9 @@ def _build(
         request = request.model_copy(update={"model_id": str(path)})
     order = OptimizeOrder(request=request, output=scratch / "artifact", scratch=scratch / "work")
     order.scratch.mkdir()
+    # An upload's sender has no say over this machine's folders.
+    is_upload = upload_hash(attempt.request.model_id)
+    order.base_roots = () if is_upload else deployment.settings.model_roots
     if isinstance(request.samples, str):
         order.samples = fetch(request.samples, "samples.zip")
     memory = deployment.settings.job_memory_bytes
