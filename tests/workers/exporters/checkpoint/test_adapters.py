@@ -42,11 +42,15 @@ def tune(
     with torch.no_grad():
         for weight in tuned.parameters():
             weight += 0.1 * torch.randn_like(weight) * weight.requires_grad
-    tuned.save_pretrained(tmp_path / "adapter")
+    # peft cannot look for the embeddings of a model that has none.
+    embeddings = "auto" if model.main_input_name == "input_ids" else False
+    tuned.save_pretrained(tmp_path / "adapter", save_embedding_layers=embeddings)
     return tmp_path / "adapter", tuned
 
 
 def answer(model):
+    if model.main_input_name == "input_values":
+        return model(input_values=torch.arange(4000.0).sin()[None])[0].detach()
     both = {"decoder_input_ids": IDS} if model.config.is_encoder_decoder else {}
     with torch.no_grad():
         return model(input_ids=IDS, **both)[0]
@@ -75,6 +79,19 @@ ADAPTERS = {
     "new tokens": (lora("CAUSAL_LM", ["q_proj"]), LLAMA | {"grow": 3}),
     "new tokens, tied": (lora("CAUSAL_LM", ["c_attn"]), GPT2 | {"grow": 3}),
     "T5": (lora("SEQ_2_SEQ_LM", ["q", "v"]), {"name": "t5", "task": "text2text-generation"}),
+    "T5's tied head": (
+        lora("SEQ_2_SEQ_LM", ["q"], modules_to_save=["lm_head"]),
+        {"name": "t5", "task": "text2text-generation"},
+    ),
+    "new tokens, saved": (
+        lora("CAUSAL_LM", ["q_proj"], modules_to_save=["embed_tokens", "lm_head"]),
+        LLAMA | {"grow": 2},
+    ),
+    "a new alphabet for speech": (
+        lora(None, ["q_proj"], modules_to_save=["lm_head"]),
+        {"name": "wav2vec2", "task": "automatic-speech-recognition"}
+        | {"vocab_size": 50, "ignore_mismatched_sizes": True},
+    ),
     "IA3": (peft.IA3Config(task_type="CAUSAL_LM"), LLAMA),
     "LoHa": (peft.LoHaConfig(target_modules=["query"]), {}),
     "LoKr": (peft.LoKrConfig(target_modules=["query"]), {}),
@@ -100,6 +117,15 @@ def test_an_adapter_beside_its_base_takes_that_one_whatever_it_names(tmp_path):
     checkpoint = resolved(adapter, tmp_path)
     assert (checkpoint.source.adapter, checkpoint.source.base) == ("LORA", None)
     torch.testing.assert_close(answer(checkpoint.load().model), answer(tuned), atol=1e-4, rtol=0)
+
+
+def test_an_adapter_takes_the_place_of_one_beside_its_base(tmp_path):
+    adapter, tuned = tune(tmp_path, lora())
+    shutil.copytree(adapter, tmp_path / "base", dirs_exist_ok=True)
+    merged = resolved(adapter, tmp_path).load().model
+    torch.testing.assert_close(answer(merged), answer(tuned), atol=1e-4, rtol=0)
+    (tmp_path / "base/model.safetensors").unlink()
+    assert "an adapter too" in refusal(adapter, tmp_path).message
 
 
 def test_an_adapter_is_not_merged_twice(tmp_path):

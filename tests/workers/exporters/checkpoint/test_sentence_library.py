@@ -90,6 +90,16 @@ def test_the_library_gives_the_same_from_the_artifact(tmp_path, make):
     assert report.dropped_passes == []
 
 
+@pytest.mark.wide
+def test_an_embedder_of_images_is_compared_on_images(tmp_path):
+    def of_images(folder):
+        encoder = modules.Transformer(str(save_model("vit", folder, task=FEATURES)))
+        return SentenceTransformer(modules=[encoder, modules.Pooling(64)])
+
+    _, report = optimized(saved(of_images, tmp_path)[0], tmp_path)
+    assert "two images" in [case.output for case in report.parity.cases]
+
+
 def test_a_setting_that_misses_the_artifact_fails_the_job(tmp_path, monkeypatch):
     export = producer.export
 

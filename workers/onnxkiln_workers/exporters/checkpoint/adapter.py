@@ -64,10 +64,7 @@ class Adapter:
                 f"{name} is an adapter, and its {CONFIG} names no base. Set "
                 "base_model_name_or_path there, or put the base's files beside it.",
             )
-        base = bases.open(name, named, str(revision) if revision else None)
-        if CONFIG in base.files:
-            raise unmergeable(name, f"its base {base.name} has an {CONFIG} of its own")
-        return base
+        return bases.open(name, named, str(revision) if revision else None)
 
     def tuned_class(self, base: dict[str, Any], requested: str | None) -> list[str]:
         """`architectures` for the merged model: a base is often saved with another head."""

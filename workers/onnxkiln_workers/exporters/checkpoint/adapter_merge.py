@@ -4,6 +4,7 @@ peft only warns of a tensor or a setting that it has no place for. Here each is 
 """
 
 import dataclasses
+import re
 from collections import defaultdict
 from copy import deepcopy
 from pathlib import Path
@@ -26,9 +27,12 @@ from onnxkiln_workers.exporters.checkpoint.weights import read_weights
 Tensors = dict[str, Any]
 
 _PREFIX = "base_model.model."
+_WRAPPER = re.compile(r"\.modules_to_save(\.default)?(?=\.)")
+# These scale what they give a head only while it is tied.
+_SCALED_WHEN_TIED = ("t5", "mt5", "longt5")
 _STAGED_WEIGHTS = ("model.safetensors*", "pytorch_model.bin*", "shard-*")
-# No other axis of a model has this size, so it shows which tensors have a row for each label.
-_MARK = 7919
+# No other axis of a model has these sizes, so they show which tensors have a row for each.
+_LABELS, _TOKENS = 7919, 1_000_003
 # How much of an adapter's change its base may hold by chance, in standard errors.
 _CHANCE = 5
 
@@ -68,9 +72,9 @@ def _merge(
     head_from_embeddings: bool,
 ) -> None:
     kind = _model_class(config)
-    tensors = _fit(
-        kind, config, {key.removeprefix(_PREFIX): value for key, value in stored.items()}
-    )
+    # With added tokens, peft saves a module of `modules_to_save` once more, by its wrapper's name.
+    named = {_WRAPPER.sub("", key.removeprefix(_PREFIX)): value for key, value in stored.items()}
+    tensors = _fit(kind, config, named)
     model = _load(kind, folder, config, head_from_embeddings)
     probe = _probe(model)
     tuned = _attach(adapter, model, tensors)
@@ -86,6 +90,8 @@ def _merge(
     merged = tuned.merge_and_unload()
     head, table = merged.get_output_embeddings(), _embeddings(merged)
     if head is not None and table is not None and head.weight is not table.weight:
+        if config.tie_word_embeddings and config.model_type in _SCALED_WHEN_TIED:
+            head.weight *= config.d_model**-0.5
         merged.config.tie_word_embeddings = config.tie_word_embeddings = False
     if wanted is not None and not wanted.isnan().any():
         error = compare(_answer(merged, probe).numpy(), expect(wanted.numpy())).error
@@ -107,7 +113,9 @@ def _model_class(config: PretrainedConfig) -> Any:
 def _fit(kind: Any, config: PretrainedConfig, tensors: Tensors) -> Tensors:
     """Give `config` the adapter's counts of labels and tokens, and its tensors `kind`'s names."""
     marked = deepcopy(config)
-    marked.num_labels = _MARK
+    marked.num_labels = _LABELS
+    if hasattr(marked.get_text_config(), "vocab_size"):
+        marked.get_text_config().vocab_size = _TOKENS
     with torch.device("meta"):
         outline = kind(marked)
     body = f"{outline.base_model_prefix}."
@@ -116,16 +124,14 @@ def _fit(kind: Any, config: PretrainedConfig, tensors: Tensors) -> Tensors:
         # It was trained on the body alone, and this class has a head; or the reverse.
         has_head = outline.base_model is not outline
         tensors = {body + k if has_head else k.removeprefix(body): v for k, v in tensors.items()}
-    for name, weight in outline.named_parameters():
-        is_head = weight.shape[:1] == (_MARK,) and name in tensors
-        if is_head and len(tensors[name]) != config.num_labels:
-            config.num_labels = len(tensors[name])
-    table = _embeddings(outline)
-    for name in (
-        n for n, module in outline.named_modules(remove_duplicate=False) if module is table
-    ):
-        for key in {f"{name}.weight", f"{name}.base_layer.weight"} & tensors.keys():
-            config.get_text_config().vocab_size = len(tensors[key])
+    for name, weight in outline.named_parameters(remove_duplicate=False):
+        tuned = tensors.get(name, tensors.get(name.replace(".weight", ".base_layer.weight")))
+        if tuned is not None and weight.shape[:1] == (_TOKENS,):
+            config.get_text_config().vocab_size = len(tuned)
+        elif (
+            tuned is not None and weight.shape[:1] == (_LABELS,) and len(tuned) != config.num_labels
+        ):
+            config.num_labels = len(tuned)  # This forgets their names.
     return tensors
 
 

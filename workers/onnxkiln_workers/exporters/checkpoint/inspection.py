@@ -6,7 +6,12 @@ from typing import Any
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError, first_line
 from onnxkiln_workers.contract.request import OptimizeRequest, check_logits
-from onnxkiln_workers.exporters.checkpoint.adapter import Adapter, has_adapter, read_adapter
+from onnxkiln_workers.exporters.checkpoint.adapter import (
+    Adapter,
+    has_adapter,
+    read_adapter,
+    unmergeable,
+)
 from onnxkiln_workers.exporters.checkpoint.architectures import (
     FEATURES,
     check_architecture,
@@ -87,6 +92,10 @@ def inspect_checkpoint(whole: Repository, request: OptimizeRequest) -> Inspectio
     if (adapter := read_adapter(repository)) and not _weights_file(repository):
         base = adapter.open_base()
         notes += check_extra_files(base, request.task)
+        if has_adapter(base):
+            if not _weights_file(base):
+                raise unmergeable(repository.name, f"its base {base.name} is an adapter too")
+            notes.append(f"This adapter takes the place of the one that lies in {base.name}.")
     # An adapter's own config has its labels.
     own = _read_config(repository if "config.json" in repository.files else base)
     name = repository.name

@@ -75,6 +75,11 @@ class Stack:
     module_settings: list[dict[str, Any]]
 
     @property
+    def reads_text(self) -> bool:
+        modalities = self.encoder_settings.get("modality_config") or ("text",)
+        return "text" in modalities or "message" in modalities
+
+    @property
     def has_sentence_head(self) -> bool:
         """Whether its modules also go into the graph."""
         kinds = [module.kind for module in self.modules[1:]]
@@ -85,6 +90,7 @@ class Stack:
         }
         return (
             self.task == FEATURES
+            and self.reads_text
             and kinds[:1] == ["Pooling"]
             and set(kinds[1:]) <= _AFTER_POOLING
             and features <= {None, "sentence_embedding"}
@@ -137,7 +143,7 @@ def choose_stack(whole: Repository, modules: list[Module], requested: str | None
     library = str(settings.get("model_type", "SentenceTransformer"))
     encoder = encoder_folder(whole, modules)
     found = (encoder.read_json(file) for file in _ENCODER_SETTINGS if file in encoder.files)
-    own = next(filter(None, found), {})
+    own: dict[str, Any] = next(filter(None, found), {})
     usual = "fill-mask" if modules[0].kind == "MLMTransformer" else "feature-extraction"
     task = _ENCODER_TASKS.get(named := str(own.get("transformer_task", usual)))
     if requested and canonical_task(requested) not in (task, _LIBRARY_TASKS.get(library)):
@@ -182,8 +188,9 @@ def _checked(whole: Repository, settings: dict[str, Any]) -> dict[str, Any]:
         if unknown := sorted(arguments.keys() - _IGNORED - _ARGUMENTS[key]):
             raise unsupported_module(whole, f"{unknown[0][:60]!r} in its encoder's {key}")
         kept[key] = {name: value for name, value in arguments.items() if name not in _IGNORED}
-    modalities = kept.get("modality_config")
-    for call in modalities.values() if isinstance(modalities, dict) else ():
+    if not isinstance(modalities := kept.get("modality_config", {}), dict):
+        raise invalid_file(whole.name, _ENCODER_SETTINGS[0], "has no object as modality_config")
+    for call in modalities.values():
         used = (
             (call.get("method"), call.get("method_output_name")) if isinstance(call, dict) else ()
         )

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError, one_line
 from onnxkiln_workers.contract.graphs import Provider
@@ -49,7 +50,7 @@ class SentenceModel(TorchModel):
 class Call:
     name: str
     method: str
-    texts: list[str]
+    texts: list[str]  # none for a model that reads images
     options: dict[str, str]
 
 
@@ -68,8 +69,12 @@ def library_note(stack: Stack) -> str:
 
 def source_answers(source: SentenceModel, notes: list[str]) -> Answers | None:
     stack = source.stack
-    if source.tokenizer is None:
-        notes.append(f"{stack.library} was not compared, since the model has no tokenizer.")
+    if not (
+        source.tokenizer is not None if stack.reads_text else source.main_input == "pixel_values"
+    ):
+        notes.append(
+            f"{stack.library} was not compared: the model has no tokenizer, and takes no images."
+        )
         return None
     doing("running sentence-transformers")
     attention = {"attn_implementation": source.config._attn_implementation}
@@ -89,9 +94,9 @@ def source_answers(source: SentenceModel, notes: list[str]) -> Answers | None:
     # Only where the limit was set: by itself, the library takes one that RoBERTa cannot reach.
     limit = model.max_seq_length or np.inf
     positions = getattr(source.config, "max_position_embeddings", np.inf) - source.position_offset
-    if limit <= min(_MAX_TOKENS, positions):
+    if stack.reads_text and limit <= min(_MAX_TOKENS, positions):
         first = calls[0][0]
-        long = Call(_LONG, first.method, [" ".join(_TEXTS * (limit // 10 + 1))], first.options)
+        long = Call(_LONG, first.method, [" ".join(_TEXTS * (int(limit) // 10 + 1))], first.options)
         calls.append((long, _answer(model, long)))
     return Answers(stack.library, calls)
 
@@ -139,6 +144,8 @@ def _calls(stack: Stack, model: Any) -> list[Call]:
     # An encoder alone makes no embedding of a sentence.
     alone = method == "encode" and len(stack.modules) == 1
     options = {"output_value": "token_embeddings"} if alone else {}
+    if not stack.reads_text:
+        return [Call("two images", method, [], options)]
     prompts = [name for name, text in model.prompts.items() if text][:_MAX_PROMPTS]
     return [
         Call("a padded batch", method, list(_TEXTS), options),
@@ -150,7 +157,11 @@ def _calls(stack: Stack, model: Any) -> list[Call]:
 
 
 def _answer(model: Any, call: Call) -> np.ndarray:
-    texts = [(_QUESTION, text) for text in call.texts] if call.method == "predict" else call.texts
-    result = getattr(model, call.method)(texts, show_progress_bar=False, **call.options)
+    drawings = (Image.radial_gradient, Image.linear_gradient)
+    inputs: list[Any] = call.texts or [draw("L").convert("RGB") for draw in drawings]
+    batch: list[Any] = (
+        [(_QUESTION, each) for each in inputs] if call.method == "predict" else inputs
+    )
+    result = getattr(model, call.method)(batch, show_progress_bar=False, **call.options)
     tensor = torch.cat(result) if isinstance(result, list) else torch.as_tensor(result)
     return tensor.to_dense().float().cpu().numpy()
