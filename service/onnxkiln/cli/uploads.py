@@ -27,6 +27,7 @@ _MAX_UPLOAD_BYTES = 2 * 10**9
 _LOCATION = re.compile(rb"\x0a\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01-\x20])")
 _COMPANIONS = (
     *("config.json", "modules.json", "[0-9]*_*/config.json", "readme.md"),
+    "[0-9]*_*/model.safetensors",  # of a module that follows the graph
     *companions.VOCABULARIES,
     *companions.SETTINGS,
     *companions.OTHERS,

@@ -37,6 +37,7 @@ def sent(path, **fields):
             {},
             "onnx/model.onnx onnx/w config.json 1_Pooling/config.json",
         ),
+        ("model.onnx 2_Dense/model.safetensors", "", {}, "model.onnx 2_Dense/model.safetensors"),
         ("a/model.onnx b/model.onnx", "", {"subfolder": "a"}, "a/model.onnx"),
         ("a/x.onnx b/x.onnx", "", {"onnx_file": "b/x.onnx"}, "b/x.onnx"),
         ("model.onnx>w.safetensors w.safetensors", "", {}, "model.onnx w.safetensors"),
