@@ -6,6 +6,7 @@ compared, also those that see no key.
 
 import math
 
+import numpy as np
 import pytest
 import torch
 
@@ -45,7 +46,7 @@ MASKS = {
         "padding",
     ),
     "padded queries": (lambda s, m: s + additive(m[:, None, :, None].bool()), BIAS),
-    "another row's padding": (lambda s, m: s + additive(keys_of(m.flip(0))), BIAS),
+    "another row's padding": (lambda s, m: s + additive(keys_of(m.flip(0))), "padding"),
     "causal": (lambda s, m: s + additive(ahead(s) <= 0), "causal"),
     "causal, by Trilu": (lambda s, m: s + torch.full_like(s[0, 0], -math.inf).triu(1), "causal"),
     "causal, stored": (
@@ -74,7 +75,7 @@ MASKS = {
         lambda s, m: s + additive((ahead(s) <= 0) & keys_of(m), -math.inf),
         "causal and padding",
     ),
-    "both, assigned in place": (assigned_in_place, "causal and padding"),
+    "both, assigned in place": (assigned_in_place, BIAS),
     "both, one after the other": (
         lambda s, m: s + additive(ahead(s) <= 0) + additive(keys_of(m)),
         BIAS,
@@ -112,7 +113,8 @@ def test_a_window_longer_than_any_probe_still_acts_past_its_length():
     model = b.export(lambda x, mask: attend(*qkv(x), lambda s: edit(s, mask)))
     long = b.feed(1, 4200)
     long["x"][0, :50] *= 8  # keys that would dominate if the window let them in
-    rewrite(model, [long], tolerance=1e-4)
+    (block,) = rewrite(model, [long], tolerance=1e-4)[1].attention
+    assert (block.fused, block.mask) == (True, BIAS)
 
 
 def test_a_causal_mask_folded_into_a_constant_is_recognised():
@@ -158,7 +160,8 @@ def test_a_mask_applied_again_after_the_softmax_fuses():
 
 def test_padding_does_not_leak_when_scores_are_large():
     model = b.export(lambda x, m: attend(*qkv(x), lambda s: s * 1e4 + additive(keys_of(m))))
-    rewrite(model, [b.feed(4, 6)], tolerance=1e-4)
+    (block,) = rewrite(model, [b.feed(4, 6)], tolerance=1e-4)[1].attention
+    assert (block.fused, block.mask) == (True, "padding")
 
 
 @pytest.mark.parametrize("shape", [(3, 1, 1, 5), (1, 1, 5, 5), (3, HEADS, 5, 5), (5, 5)])
@@ -193,3 +196,39 @@ def test_for_cuda_padding_goes_in_as_a_bias():
     *_, key_mask, bias = nodes_of(result, "MultiHeadAttention")[0].inputs
     assert key_mask is None
     assert bias is not None
+
+
+def cosine(x, mask, hidden, epsilon=0.0):
+    q, _, v = qkv(x)
+    k = b.split(x)
+    k = k / (k.norm(dim=-1, keepdim=True) + epsilon)
+    return attend(q, k, v, lambda scores: scores.masked_fill(hidden(scores, mask), -1e9))
+
+
+def zero_padded():
+    feed = {"x": normal(2, 5, b.WIDTH), "mask": np.array([[1] * 5, [1, 1, 1, 0, 0]])}
+    return feed | {"x": feed["x"] * feed["mask"][..., None].astype(np.float32)}
+
+
+def test_keys_that_are_nan_under_the_mask_stay_hidden():
+    model = b.export(lambda x, mask: cosine(x, mask, lambda _, mask: ~keys_of(mask)))
+    assert rewrite(model, [zero_padded()])[1].attention[0].fused
+
+
+@pytest.mark.parametrize(("epsilon", "fused"), [(0.0, False), (1e-6, True)])
+def test_scores_that_may_be_nan_for_some_queries_are_explained(epsilon, fused):
+    model = b.export(lambda x, mask: cosine(x, mask, lambda s, _: ahead(s) > 0, epsilon))
+    (block,) = rewrite(model, [zero_padded()])[1].attention
+    assert block.fused == fused
+    assert fused or "NaN" in block.reason
+
+
+def test_a_square_causal_mask_lets_a_lone_query_see_every_key():
+    def square(context, x):
+        mask = torch.full((x.shape[1], x.shape[1]), -math.inf).triu(1)
+        return attend(qkv(x)[0], *qkv(context)[1:], lambda scores: scores + mask)
+
+    feeds = [{"context": normal(2, 9, b.WIDTH), "x": normal(2, n, b.WIDTH)} for n in (9, 1)]
+    model = trace(square, {"context": "b k -", "x": "b q -"}, feeds[0])
+    (block,) = rewrite(model, feeds)[1].attention
+    assert (block.fused, block.mask) == (True, BIAS)

@@ -237,11 +237,12 @@ def test_one_operator_grows_the_cache_for_prefill_steps_and_several_tokens(
             return scores + b.additive((b.ahead(scores) <= 0) & b.keys_of(mask), hidden)
 
         wide = (repeat(each, HEADS // kv_heads) for each in (k, v))
-        return attend(q, *wide, edit, b.guard), k, v
+        return attend(q, *wide, edit, b.guard).reshape(x.shape), k, v
 
     example = b.cached_feed(2, 3, 4, kv_heads)
     model = trace(cached, b.CACHED_AXES, example, outputs=b.CACHED_OUTPUTS)
-    result, report = rewrite(model, [b.cached_feed(*shape, kv_heads) for shape in b.CACHED_SHAPES])
+    feeds = [b.cached_feed(*shape, kv_heads) for shape in b.CACHED_SHAPES]
+    result, report = rewrite(model, feeds, caches={"past_k", "past_v"})
     (block,) = report.attention
     assert (block.cache, block.num_heads, block.kv_heads) == ("appended", HEADS, kv_heads)
     (node,) = nodes_of(result, block.operator.rpartition(".")[2])
@@ -264,10 +265,12 @@ def test_a_cache_that_the_bias_is_computed_from_stays_outside_the_operator():
 def test_cached_cross_attention_keys_are_used_as_they_lie(kv_heads):
     def cross(x, mask, past_k, past_v):
         wide = (repeat_by_expand(each, HEADS // kv_heads) for each in (past_k, past_v))
-        return attend(qkv(x)[0], *wide)
+        return attend(qkv(x)[0], *wide).reshape(x.shape)
 
     model = trace(cross, b.CACHED_AXES, b.cached_feed(2, 3, 4, kv_heads))
-    result, report = rewrite(model, [b.cached_feed(n, s, 7, kv_heads) for n, s in [(1, 1), (3, 4)]])
+    feeds = [b.cached_feed(n, s, 7, kv_heads) for n, s in [(1, 1), (3, 4), (1, 2)]]
+    feeds[-1]["x"] = normal(3, 2, WIDTH)  # several beams on one row of keys
+    result, report = rewrite(model, feeds, caches={"past_k", "past_v"})
     (block,) = report.attention
     (node,) = nodes_of(result, block.operator.rpartition(".")[2])
     assert block.cache == "reused"

@@ -69,13 +69,16 @@ def build(op, tensors, source, expand_left):
 
 
 def must_go(op, tensors, source, expand_left):
-    """The rule, stated apart from the pass: each target size is 1, x's or y's."""
+    """The rule, stated apart from the pass: each target size is 1, x's or y's.
+
+    Axes of one name on two inputs may still differ, so only fixed sizes count.
+    """
     x, y, (sizes, declared) = tensors["x"][1], tensors["y"][1], tensors["t"]
     target = list(sizes) if source == "constant" else declared
     if source == "fed" or len(target) > max(len(x), len(y)) or (op == "PRelu" and expand_left):
         return False
     return all(
-        size is not None and size in (1, *x[::-1][i : i + 1], *y[::-1][i : i + 1])
+        isinstance(size, int) and size in (1, *x[::-1][i : i + 1], *y[::-1][i : i + 1])
         for i, size in enumerate(reversed(target))
     )
 

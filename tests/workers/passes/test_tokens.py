@@ -24,7 +24,7 @@ MASKS = {
 
 def encoder(x, mask, edit=MASKS["a key mask"], between=lambda x: x):
     for _ in range(2):
-        x = x + project(attend(*qkv(x), lambda s: edit(s, mask)), 3)
+        x = x + project(attend(*qkv(x), lambda s: edit(s, mask)).reshape(x.shape), 3)
         x = torch.nn.functional.layer_norm(x, [WIDTH])
         x = between(x + project(project(x, 4).relu(), 5))
     return x

@@ -21,6 +21,7 @@ from onnxkiln_workers.passes.analysis.elements import Elements
 from onnxkiln_workers.passes.analysis.facts import MAX_FOLDED_ELEMENTS, Facts, facts_of
 from onnxkiln_workers.passes.editing.builder import Builder, constant_target, editing
 from onnxkiln_workers.passes.editing.prune import discard, prune
+from onnxkiln_workers.passes.editing.shared_names import hides_names
 from onnxkiln_workers.passes.options import Outcome, PassOptions
 
 
@@ -31,8 +32,7 @@ def clean_up(model: ir.Model, options: PassOptions) -> Outcome:
         for builder in builders:
             changes["equal weights merged"] += _merge_weights(builder)
             seen: dict[Hashable, ir.Node] = {}
-            for node in list(builder.graph):
-                builder.anchor = node
+            for node in builder.find():
                 if change := _simplify(builder, node) or _merge(builder, node, seen):
                     changes[change] += 1
             _merge_weights(builder)
@@ -44,6 +44,8 @@ def clean_up(model: ir.Model, options: PassOptions) -> Outcome:
 
 def _simplify(builder: Builder, node: ir.Node) -> str | None:
     facts, result = builder.facts, node.outputs[0]
+    if hides_names(node):
+        return None
     if (source := _unchanged_operand(facts, node)) is not None:
         can_rename = source.producer() and source.graph is node.graph
         if not result.is_graph_output() or (can_rename and not source.is_graph_output()):
@@ -156,7 +158,7 @@ def _keep_from_skip_norm(facts: Facts) -> int:
         first, second = (facts.shape(value) or () for value in node.inputs)
         # Before opset 17 a layer norm is spelled out, and the session fuses that first.
         is_normed = kinds in ({"LayerNormalization"}, {"ReduceMean", "Sub"})
-        if is_normed and len(first) == 3 and first == second:
+        if is_normed and len(first) == len(second) == 3 and (1 in first) == (1 in second):
             node.op_type = "Sum"
             renamed += 1
     return renamed

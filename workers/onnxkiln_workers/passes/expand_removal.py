@@ -69,7 +69,7 @@ class _Annotations:
             for value in node.outputs
             for name, size in zip(value.shape or (), facts.shape(value) or (), strict=False)
             if facts.input_dims.get(str(name), size) != size
-            and dims.symbols(size) <= facts.symbols.of_inputs
+            and dims.symbols(size) <= facts.symbols.of_inputs.keys()
         }
 
 

@@ -16,6 +16,8 @@ class PassOptions:
     # Whether the graph is known to be a model of one stack, which is worth a higher opset where the
     # target prefers the standard Attention.
     is_one_stack: bool = False
+    # The inputs that are layers of a KV cache.
+    caches: frozenset[str] = frozenset()
 
 
 @dataclass

@@ -16,7 +16,6 @@ from itertools import product
 import onnx_ir as ir
 
 from onnxkiln_workers.passes.analysis import layout, nodes
-from onnxkiln_workers.passes.analysis.dims import Shape
 from onnxkiln_workers.passes.analysis.elements import Apply, Elements, Leaf, Number, Term
 from onnxkiln_workers.passes.analysis.facts import Facts, facts_of
 from onnxkiln_workers.passes.analysis.layout import View
@@ -184,14 +183,15 @@ def _lower(builder: Builder, rotation: Rotation) -> None:
     axes = layout.fresh(shape)
     heads, tokens = axes[rotation.heads_axis], axes[3 - rotation.heads_axis]
     flat = (axes[0], tokens, heads + axes[3])
-    half = (shape[0], layout.size(tokens), rotation.width // 2)
     inputs = [
         builder.arrange(layout.earliest(facts, View(rotation.source, axes)), flat),
-        *(_half_table(builder, rotation, table, half) for table in (rotation.cos, rotation.sin)),
+        *(_half_table(builder, rotation, table) for table in (rotation.cos, rotation.sin)),
     ]
+    # The operator does not broadcast.
+    sizes = [builder.broadcast_size(*(builder.size(v, axis) for v in inputs)) for axis in (0, 1)]
     rotated = builder.op(
         "RotaryEmbedding",
-        *inputs,
+        *(builder.expand(each, [*sizes, None]) for each in inputs),
         num_heads=layout.size(heads),
         interleaved=int(rotation.interleaved),
         rotary_embedding_dim=rotation.width,
@@ -200,12 +200,12 @@ def _lower(builder: Builder, rotation: Rotation) -> None:
     opset.raise_to_modern(facts)
 
 
-def _half_table(builder: Builder, rotation: Rotation, table: ir.Value, shape: Shape) -> ir.Value:
-    """One angle per pair, for each row and token: the operator does not broadcast."""
+def _half_table(builder: Builder, rotation: Rotation, table: ir.Value) -> ir.Value:
+    """One angle per pair, as (rows, tokens, pairs)."""
     if (builder.facts.shape(table) or ())[-1] == rotation.width:
         end, step = (rotation.width, 2) if rotation.interleaved else (rotation.width // 2, 1)
         table = builder.slice(table, -1, 0, end, step)
     own = builder.facts.shape(table) or ()
     kept = list((1,) * (_RANK - len(own)) + own)
     del kept[rotation.heads_axis]
-    return builder.broadcast_to(builder.reshape(table, own, tuple(kept)), shape)
+    return builder.reshape(table, own, tuple(kept))

@@ -3,7 +3,6 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import onnx_ir as ir
@@ -22,7 +21,7 @@ from onnxkiln_workers.passes.analysis.facts import sharing_facts
 from onnxkiln_workers.passes.attention.candidates import already_fused
 from onnxkiln_workers.passes.attention.fusion import fuse_attention, list_blocks
 from onnxkiln_workers.passes.clean_up import clean_up
-from onnxkiln_workers.passes.editing.names import separating_dim_names
+from onnxkiln_workers.passes.editing.shared_names import hide_shared_names
 from onnxkiln_workers.passes.expand_removal import remove_expands
 from onnxkiln_workers.passes.options import Outcome, PassOptions
 from onnxkiln_workers.passes.rms_norm import fuse_rms_norms
@@ -71,11 +70,13 @@ def run_passes(
     if names:
         _prepare(model)
     expands, fused = _expands(model), already_fused(model)
-    with sharing_facts(model), separating_dim_names(model) if names else nullcontext():
+    with sharing_facts(model, options.caches):
         reports, attention, decisions = _to_fixed_point(model, names, options, on_pass)
+        if has_changed := any(report.changes for report in reports):
+            hide_shared_names(model, options.caches)
     if "attention-fusion" not in names:
         attention = list_blocks(model, "The attention-fusion pass did not run.")
-    if any(report.changes for report in reports):
+    if has_changed:
         _drop_annotations(model)
     return GraphReport(
         file=file,

@@ -7,9 +7,11 @@ size", and `!=` means only "not shown to be equal".
 from __future__ import annotations
 
 import math
+import operator
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import reduce
 
 Monomial = tuple[str, ...]
 # Symbols stand for sizes, which are never negative, unless their name starts with this.
@@ -141,3 +143,33 @@ def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
         return 1
     quotient, remainder = divide(dividend, divisor)
     return quotient if remainder == 0 else None
+
+
+def factors(sizes: Iterable[Dim]) -> list[Dim]:
+    """Of their product: one number, the symbols, and the sums."""
+    number, rest = 1, list[Dim]()
+    for size in sizes:
+        match terms(size):
+            case ((monomial, count),):
+                number *= count
+                rest += map(symbol, monomial)
+            case _:
+                rest.append(size)
+    return [number, *rest]
+
+
+def simplest_equation(first: Dim, second: Dim) -> tuple[Dim, Dim]:
+    """Both sides of `first == second`, without the terms and then the factors that they share."""
+    parts = terms(first - second)
+    if not parts:
+        return 0, 0
+    sides = [(m, c) for m, c in parts if c > 0], [(m, -c) for m, c in parts if c < 0]
+    if not all(sides):  # It would say that a size is 0.
+        return 0, 0
+    shared = reduce(operator.and_, (Counter(monomial) for monomial, _ in parts))
+    times = math.gcd(*(count for _, count in parts))
+    left, right = (
+        _collect((tuple(sorted((Counter(m) - shared).elements())), c // times) for m, c in side)
+        for side in sides
+    )
+    return left, right

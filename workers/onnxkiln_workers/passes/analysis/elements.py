@@ -81,6 +81,8 @@ class Elements:
         self._facts = facts
         self._stop = stop
         self._last: dict[str, Dim] = {}
+        # Positions on an axis that may be broadcast: each is another position, or 0 if this is 1.
+        self.unless_one: dict[Dim, tuple[Dim, Dim]] = {}
         self._looked_up: dict[Term, Dim] = {}
         self._memo: dict[tuple[ir.Value, Shape], Term] = {}
         self._depth = 0
@@ -117,10 +119,12 @@ class Elements:
         if own is None or len(own) > len(shape):
             return None
         axes = list(zip(own, shape[len(shape) - len(own) :], strict=True))
-        if any(size not in (1, full) for size, full in axes):
+        if any(isinstance(size, int) and size not in (1, full) for size, full in axes):
             return None
-        positions = zip(own, index[len(index) - len(own) :], strict=True)
-        return self.at(value, tuple(0 if size == 1 else i for size, i in positions))
+        positions = zip(axes, index[len(index) - len(own) :], strict=True)
+        return self.at(
+            value, tuple(i if n == full else self._within(i, n) for (n, full), i in positions)
+        )
 
     def overwrites_all(self, scatter: ir.Node) -> bool:
         """Whether a ScatterND writes every element in its own place, as `x[..., :n] = y` may."""
@@ -132,6 +136,15 @@ class Elements:
             return False
         anywhere = tuple(self.index(f"{id(scatter)} {axis}", n) for axis, n in enumerate(shape))
         return all(self.at(indices, (*anywhere, k)) == i for k, i in enumerate(anywhere))
+
+    def _within(self, position: Dim, size: Dim) -> Dim:
+        """The position on an axis that is either 1 or as long as the position's own."""
+        if size == 1 or position == 0:
+            return 0
+        position = self.unless_one.get(position, (position,))[0]
+        found = self.index(f"({position} within {size})", size)
+        self.unless_one[found] = position, size
+        return found
 
     def _derive(self, value: ir.Value, index: Shape) -> Term | None:
         facts, node = self._facts, value.producer()
@@ -150,7 +163,8 @@ class Elements:
             args = [self.broadcast(each, index, shape) for each in inputs]
             known = tuple(arg for arg in args if arg is not None)
             return _apply(node, known, facts.dtype(value)) if len(known) == len(args) else None
-        if kind in ("Expand", "Tile"):
+        is_spread = source and all(n in (1, full) for n, full in zip(source, shape, strict=False))
+        if kind == "Expand" or (kind == "Tile" and is_spread):
             return self.broadcast(inputs[0], index, shape)
         if kind == "ConstantOfShape":
             return _stored(nodes.fill(node), ())

@@ -2,13 +2,14 @@
 
 Exports compute their shapes at run time (`Shape`, `Gather`, `Concat`, `Where`), which general
 shape inference gives up on. Here short integer vectors are followed element by element instead.
-Only the model's inputs are taken at their word: exporters leave wrong annotations elsewhere.
+Only the inputs' ranks and fixed sizes are taken at their word: exporters leave wrong annotations
+elsewhere, and give one name to axes that need not be equal.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -19,7 +20,7 @@ import onnxruntime
 from onnx import helper
 
 from onnxkiln_workers.passes.analysis import dims, nodes, shape_rules, size_rules
-from onnxkiln_workers.passes.analysis.symbols import Symbols
+from onnxkiln_workers.passes.analysis.symbols import Equation, Symbols
 from onnxkiln_workers.passes.analysis.table import Fact, FactTable, HeadHint
 
 # Larger tensors are weights or masks: computing them here would cost time and grow the file.
@@ -34,16 +35,34 @@ class Facts(FactTable):
     def __init__(
         self, model: ir.Model, symbols: Symbols | None = None, hint: HeadHint | None = None
     ) -> None:
-        super().__init__(model, symbols or Symbols(), hint)
-        self._computed = model.meta.get(_CACHE, _Cache()).computed
+        cache = model.meta.get(_CACHE, _Cache())
+        super().__init__(model, symbols or Symbols(), hint, cache.caches)
+        self._computed, self._required = cache.computed, cache.required
+        self._scopes = {model.graph: self.symbols}
+        # The facts that hold for every feed, if these do not.
+        self.certain = self
         self._visit_graph(model.graph)
+        for each in self._scopes.values():
+            each.learns = False  # A node that a pass adds may be gone again.
 
-    def assuming_equal_dims(self, hint: HeadHint | None = None) -> Facts:
-        """The facts if symbolic sizes that meet are equal; see `Symbols`."""
-        if not self.symbols.ambiguities and hint is None:
-            return self
-        # The caller may add to what a hint says, so those facts are not kept.
-        return self._with_equal_dims(hint) if hint else self._without_hint
+    @contextmanager
+    def inside(self, graph: ir.Graph) -> Iterator[None]:
+        """Within it, sizes are also equal where this subgraph requires it."""
+        outer = self.symbols
+        self.symbols = self._scopes.get(graph, outer)
+        try:
+            yield
+        finally:
+            self.symbols = outer
+
+    def assuming_equal_dims(self, hint: HeadHint | None = None, by_name: bool = False) -> Facts:
+        """The facts if sizes that meet are equal, or even those of one name; see `Symbols`.
+
+        They serve to recognise a pattern. What replaces it must hold by the `certain` facts.
+        """
+        if hint or by_name:  # The caller may add to what a hint says, so those facts are not kept.
+            return self._with_equal_dims(hint, by_name)
+        return self._without_hint if self.symbols.ambiguities else self
 
     def visit(self, node: ir.Node) -> None:
         for _, graph in nodes.subgraphs(node):
@@ -62,15 +81,14 @@ class Facts(FactTable):
     def _without_hint(self) -> Facts:
         return self._with_equal_dims(None)
 
-    def _with_equal_dims(self, hint: HeadHint | None) -> Facts:
-        symbols = Symbols()
-        symbols.assumes_equal = True
+    def _with_equal_dims(self, hint: HeadHint | None, by_name: bool = False) -> Facts:
+        symbols = Symbols(assumes_equal=True, believes_names=by_name)
         for _ in range(MAX_ROUNDS):
             before = symbols.assumptions
             facts = Facts(self.model, symbols, hint)
             if symbols.assumptions == before:
                 break
-        symbols.assumes_equal = False
+        symbols.assumes_equal, facts.certain = False, self
         return facts
 
     def _fold(self, node: ir.Node, found: list[Fact]) -> list[Fact]:
@@ -105,25 +123,35 @@ class Facts(FactTable):
         ]
 
     def _visit_graph(self, graph: ir.Graph) -> None:
-        for value in graph.inputs:
-            is_fed = graph is self.model.graph and isinstance(value.type, ir.TensorType)
-            shape = self.declared(value) if is_fed else self.unverified(value)
-            self.record(value, Fact(value.dtype, shape))
-        for node in graph:
-            self.visit(node)
+        if self.symbols.learns and graph not in self._scopes:
+            self._scopes[graph] = self.symbols.inside()
+        with self.inside(graph):
+            for value in graph.inputs:
+                is_fed = graph is self.model.graph and isinstance(value.type, ir.TensorType)
+                shape = self.fed(value) if is_fed else self.unverified(value)
+                self.record(value, Fact(value.dtype, shape))
+            if not self.symbols.believes_names:
+                self.symbols.recall(self._required.get(graph, ()))
+            if self.symbols.learns:
+                self._required[graph] = self.symbols.equations
+            for node in graph:
+                self.visit(node)
 
 
 @dataclass
 class _Cache:
+    caches: Collection[str] = ()  # the inputs that are layers of a KV cache
+    # What each graph required of its inputs. It still holds when a pass has removed the reason.
+    required: dict[ir.Graph, list[Equation]] = field(default_factory=dict)
     structure: object = None
     facts: Facts | None = None
     computed: dict[Hashable, list[np.ndarray] | None] = field(default_factory=dict)
 
 
 @contextmanager
-def sharing_facts(model: ir.Model) -> Iterator[None]:
+def sharing_facts(model: ir.Model, caches: Collection[str]) -> Iterator[None]:
     """Within it, `facts_of` infers again only after a change, and a constant is folded once."""
-    model.meta[_CACHE] = _Cache()
+    model.meta[_CACHE] = _Cache(caches)
     try:
         yield
     finally:

@@ -103,7 +103,19 @@ def _reshape(facts: FactTable, node: ir.Node) -> Shape | None:
         quotients = (dims.exact_quotient(total, others) for total in _element_counts(facts, node))
         solved = next((size for size in quotients if size is not None), None)
         result[axis] = solved or _hinted(facts, result, axis) or result[axis]
+        if source is not None and solved is None:
+            _note_the_usual(facts, source, result, axis)
+    if source is not None:
+        facts.symbols.same_count(source, tuple(result))
     return tuple(result)
+
+
+def _note_the_usual(facts: FactTable, source: Shape, result: list[Dim], axis: int) -> None:
+    """`view(rows, -1, width)` takes for granted that no broadcast has added to the rows."""
+    members, others = facts.symbols.members, result[:axis] + result[axis + 1 :]
+    meant = (next((n for n in others if members(n) <= members(size)), size) for size in source)
+    if usual := dims.exact_quotient(dims.product(meant), dims.product(others)):
+        facts.symbols.usually[result[axis]] = usual
 
 
 def _element_counts(facts: FactTable, reshape: ir.Node) -> list[Dim]:
@@ -178,12 +190,13 @@ def _concat(facts: FactTable, node: ir.Node) -> Shape | None:
     if not shapes:
         return None
     axis = nodes.attribute(node, "axis") % len(shapes[0])
-    result = list(shapes[0])
-    for shape in shapes[1:]:
-        for index, size in enumerate(shape):
+    # onnxruntime does not check the shape of an empty part.
+    result, *others = map(list, [shape for shape in shapes if 0 not in shape] or shapes[:1])
+    for other in others:
+        for index, size in enumerate(other):
             merge = result[index] + size if index == axis else None
             result[index] = facts.symbols.same(result[index], size) if merge is None else merge
-    if len(shapes) < len(node.inputs):
+    if len(shapes) < len(node.inputs) or (0 in result and len(shapes) > 1):
         result[axis] = facts.symbols.size(node.outputs[0], axis)
     return tuple(result)
 
@@ -259,7 +272,8 @@ def _attention(facts: FactTable, node: ir.Node) -> list[Shape | None]:
     head_size = value[-1] if len(value) == 4 else dims.exact_quotient(value[-1], kv_heads)
     shapes: list[Shape | None] = [None if head_size is None else (*query[:2], heads * head_size)]
     for index in (at.past_key, at.past_key + 1):
-        past = facts.shape(nodes.operand(node, index))
+        if past := facts.shape(nodes.operand(node, index)):
+            facts.symbols.same(query[0], past[0])
         shapes.append(past and (*past[:2], past[2] + value[1], past[3]))
     return shapes
 

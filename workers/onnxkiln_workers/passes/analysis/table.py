@@ -2,7 +2,10 @@
 
 import math
 import re
+from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import onnx_ir as ir
@@ -33,11 +36,13 @@ class HeadHint:
 
 
 class FactTable:
-    def __init__(self, model: ir.Model, symbols: Symbols, hint: HeadHint | None) -> None:
+    def __init__(
+        self, model: ir.Model, symbols: Symbols, hint: HeadHint | None, caches: Collection[str]
+    ) -> None:
         self.model, self.symbols, self.hint = model, symbols, hint
         # Where a symbol that no input carries first shows: (value, index, is it an element?).
         self.origins: dict[str, tuple[ir.Value, int, bool]] = {}
-        self.input_dims = self._name_input_dims()
+        self._caches = caches
         self._known: dict[ir.Value, Fact] = {}
 
     @property
@@ -105,6 +110,37 @@ class FactTable:
                 if name := dims.lone_symbol(dim):
                     self.origins.setdefault(name, (value, index, is_element))
 
+    def fed(self, value: ir.Value) -> Shape | None:
+        """An input's shape. Nothing holds a caller to an axis's name, so each has its own size.
+
+        The exception is a cache, whose layers come from one call: those declared alike are alike.
+        """
+        if value.shape is None:
+            return None
+        owner = str(value.shape) if value.name in self._caches else value.name
+
+        def size(axis: int, dim: int | ir.SymbolicDim) -> Dim:
+            if isinstance(dim, int) and dim >= 0:
+                return dim
+            if PLACEHOLDER.fullmatch(str(dim)):
+                return self.symbols.of_input(f"{value.name} {axis}")
+            return self.symbols.of_input(
+                str(dim) if self.symbols.believes_names else f"{owner} {axis}"
+            )
+
+        return tuple(size(*each) for each in enumerate(value.shape))
+
+    @cached_property
+    def input_dims(self) -> dict[str, Dim]:
+        """The size behind each name of the inputs' axes, unless it may stand for several."""
+        named = defaultdict(list)
+        for value in self.model.graph.inputs:
+            for dim, size in zip(value.shape or (), self.fed(value) or (), strict=True):
+                if not PLACEHOLDER.fullmatch(str(dim)):
+                    named[str(dim)].append(size)
+        assumes = self.symbols.assumes_equal
+        return {name: own[0] for name, own in named.items() if assumes or len({*own}) == 1}
+
     def declared(self, value: ir.Value) -> Shape | None:
         """The annotated shape, for want of better; a name means something only on an input."""
         if value.shape is None:
@@ -144,20 +180,6 @@ class FactTable:
             array = np.array(known, np.int64).astype(fact.dtype.numpy()).reshape(shape)
             return replace(fact, tensor=ir.Tensor(array))
         return fact
-
-    def _name_input_dims(self) -> dict[str, Dim]:
-        names = {
-            dim.value
-            for value in self.model.graph.inputs
-            for dim in value.shape or ()
-            if isinstance(dim, ir.SymbolicDim) and not PLACEHOLDER.fullmatch(dim.value or "")
-        }
-        # "past + new" is read as a sum. "past + 1" is not: exports that say so take any length.
-        parts = {name: [part.strip() for part in name.split("+")] for name in names if name}
-        return {
-            name: sum(map(self.symbols.of_input, summands if names >= {*summands} else [name]))
-            for name, summands in sorted(parts.items())
-        }
 
     def _resolved(self, entries: Shape | None) -> Shape | None:
         if entries is None or not self.symbols.assumptions:

@@ -5,7 +5,7 @@ from functools import cache, partial
 import onnx_ir as ir
 
 from onnxkiln_workers.contract.graphs import AttentionBlock
-from onnxkiln_workers.passes.analysis import dims, layout, nodes
+from onnxkiln_workers.passes.analysis import dims, nodes
 from onnxkiln_workers.passes.analysis.facts import Facts, facts_of
 from onnxkiln_workers.passes.analysis.table import HeadHint
 from onnxkiln_workers.passes.attention.block import Block, Refusal, UnknownHeads
@@ -48,20 +48,20 @@ def list_blocks(model: ir.Model, reason: str) -> list[AttentionBlock]:
 def _sweep(
     model: ir.Model, options: PassOptions, hint: HeadHint | None
 ) -> dict[ir.Node, AttentionBlock]:
-    certain = facts_of(model)
-    facts = certain.assuming_equal_dims(hint)
+    facts = facts_of(model).assuming_equal_dims(hint)
     entries = {}
     with editing(facts) as builders:
         for builder in builders:
-            lowering = Lowering(builder, options, cache(partial(classify_mask, facts)))
+            lowering = Lowering(builder, options, cache(partial(classify_mask, facts.certain)))
             # Decided up front: once a block is fused, its product no longer shows.
-            for softmax in [n for n in builder.find(*SOFTMAXES) if is_attention(facts, n)]:
+            blocks = {node for node in builder.find(*SOFTMAXES) if is_attention(facts, node)}
+            for softmax in filter(blocks.__contains__, builder.find(*SOFTMAXES)):
                 entry = AttentionBlock(
                     name=nodes.label(softmax), branch=builder.branch, fused=False
                 )
                 try:
                     block = _recognise_with_hint(facts, softmax)
-                    entry = lowering.lower(block, entry, _has_two_batch_sizes(certain, block))
+                    entry = lowering.lower(block, entry)
                 except Refusal as refusal:
                     entry.reason = _QUANTIZED if is_quantized(facts, softmax) else str(refusal)
                 except UnreadableSize:
@@ -85,13 +85,3 @@ def _recognise_with_hint(facts: Facts, softmax: ir.Node) -> Block:
             if (name := dims.lone_symbol(open_size)) and number:
                 facts.symbols.equal[name] = number
         return recognise(facts, softmax)
-
-
-def _has_two_batch_sizes(certain: Facts, block: Block) -> bool:
-    rows = {(certain.shape(view.value) or (1,))[0] for view in (block.query, block.key)}
-    on_first_axis = all(
-        layout.same(view.layout[:1], [block.batch]) for view in (block.query, block.key)
-    )
-    origins = [certain.origins.get(dims.lone_symbol(size) or "") for size in rows]
-    are_fed = all(origin and origin[0].is_graph_input() for origin in origins)
-    return len(rows) == 2 and are_fed and on_first_axis

@@ -12,12 +12,14 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from onnxkiln_workers.contract.graphs import AttentionBlock
-from onnxkiln_workers.passes.analysis import layout, nodes
+from onnxkiln_workers.passes.analysis import nodes
 from onnxkiln_workers.passes.analysis.layout import Layout, View
 from onnxkiln_workers.passes.attention import masking
 from onnxkiln_workers.passes.attention.block import Block, Refusal, count
+from onnxkiln_workers.passes.attention.extent import Extent, aligned, extent_of, unfolded
 from onnxkiln_workers.passes.attention.mask import Mask
 from onnxkiln_workers.passes.attention.masking import Masking, build_bias, lowest, place
+from onnxkiln_workers.passes.attention.undefined import with_finite_scores
 from onnxkiln_workers.passes.editing import opset
 from onnxkiln_workers.passes.editing.builder import Builder
 from onnxkiln_workers.passes.options import PassOptions
@@ -33,29 +35,32 @@ class Lowering:
         self._prefers_standard = options.is_one_stack and options.target.prefers_standard_attention
         self._position = {node: index for index, node in enumerate(builder.graph)}
 
-    def lower(self, block: Block, entry: AttentionBlock, loose_batch: bool) -> AttentionBlock:
+    def lower(self, block: Block, entry: AttentionBlock) -> AttentionBlock:
         builder = self._builder
         if builder.facts.opset < opset.OLDEST:
             raise Refusal(f"The model's opset is older than {opset.OLDEST}; export it anew.")
         builder.anchor = block.product
         presents = [block.key.value, block.value.value] if block.cache else []
-        for value in (*block.replaced, *presents):
-            builder.detach_shape_readers(value)
-
+        builder.detach_shape_readers((*block.replaced, *presents))
+        block = with_finite_scores(builder, block)
         bias = build_bias(builder, block)
+        extent = extent_of(builder, block, _inputs(builder, block, False)[0], bias)
         if block.cache and (
-            _feeds(presents, [bias, *_sources(block)], self._position)
+            not extent.is_whole
+            or _feeds(presents, [bias, *_sources(block)], self._position)
             or not self._has_whole_vectors(block)  # It would drop the rest of an odd head.
         ):
             block = replace(block, cache=None)
-        standard, masks = self._choose(block, bias)
+            extent = extent_of(builder, block, _inputs(builder, block, False)[0], bias)
+        standard, masks = self._choose(block, extent, bias)
         if standard and (obstacle := opset.obstacle(builder.facts, self._target)):
             raise Refusal(f"It needs the Attention operator of opset 23, but {obstacle}.")
-        inputs, produced = _inputs(builder, block, standard)
-        if loose_batch and block.cache is None:
-            inputs = _at_common_batch(builder, inputs)
+
+        operands, produced = _inputs(builder, block, standard)
+        inputs, bias = aligned(builder, extent, operands, masks.bias)
         emit = _standard_attention if standard else _multi_head_attention
-        result, *cache = emit(builder, block, inputs, masks)
+        result, *cache = emit(builder, block, inputs, replace(masks, bias=bias))
+        result = unfolded(builder, extent, result)
         if masks.sees_a_key is not None:
             result = builder.op("Mul", result, masks.sees_a_key)
 
@@ -80,7 +85,7 @@ class Lowering:
             }
         )
 
-    def _choose(self, block: Block, bias: ir.Value | None) -> tuple[bool, Masking]:
+    def _choose(self, block: Block, extent: Extent, bias: ir.Value | None) -> tuple[bool, Masking]:
         """Whether the standard operator is needed, and how it is to mask."""
         builder, target = self._builder, self._target
         two_sizes = count(block.channels) != count(block.value_channels)
@@ -88,17 +93,18 @@ class Lowering:
         standard = bool(block.group) or block.softcap is not None or (two_sizes and cached)
         if bias is None:
             return standard, Masking()
-        mask = self._classify_mask(bias, layout.sizes(block.scores))
+        scores = extent.rows.dim, count(block.heads), extent.tokens.dim, extent.keys.dim
+        mask = self._classify_mask(bias, scores)
         if self._prefers_standard and mask and mask.padding and not mask.causal:
             standard |= not opset.obstacle(builder.facts, target)
         takes_padding = not standard and target.prefers_key_mask
-        if mask and (flags := masking.without_bias(builder, block, mask, takes_padding)):
+        if mask and (flags := masking.without_bias(builder, block, extent, mask, takes_padding)):
             return standard, flags
         guard = masking.may_give_nan(block, mask)
         per_head = (builder.facts.shape(bias) or (0, 0))[1] != 1
         standard |= guard and per_head
         if target.may_misalign_bias and self._has_whole_vectors(block):
-            standard |= layout.size(block.tokens) != layout.size(block.keys)
+            standard |= extent.tokens.dim != extent.keys.dim or extent.shares_keys
         if (floor := target.lowest_bias) is not None:
             bias = masking.within_range(builder, block, bias, mask, floor, keep_infinity=guard)
         if standard:
@@ -164,16 +170,6 @@ def _inputs(builder: Builder, block: Block, standard: bool) -> tuple[list[ir.Val
         tensor = builder.cast(place(builder, factor.operand, query), block.dtype)
         scaled = builder.op("Mul" if factor.number > 0 else "Div", scaled, tensor)
     return [scaled, *(builder.spread(view, axes) for view, axes in rest)], result
-
-
-def _at_common_batch(builder: Builder, inputs: list[ir.Value]) -> list[ir.Value]:
-    """Queries and keys whose batch sizes are not declared equal: either may be 1 at run time."""
-    rows = [builder.op("Gather", builder.op("Shape", each), builder.ints(0)) for each in inputs]
-    result = []
-    for value, other in zip(inputs, (rows[1], rows[0], rows[0]), strict=True):
-        ones = builder.ints(*[1] * (builder.facts.rank(value) - 1))
-        result.append(builder.op("Expand", value, builder.op("Concat", other, ones, axis=0)))
-    return result
 
 
 def _multi_head_attention(

@@ -25,7 +25,7 @@ class Padding:
     """Key j of row b is visible if `(source[b, j] == marker) == marks_visible`."""
 
     source: ir.Value
-    shape: Shape  # (batch or 1, at least the keys)
+    shape: Shape  # each of its two axes is 1, or at least as long as the batch and the keys
     marker: int
     marks_visible: bool
 
@@ -53,7 +53,7 @@ def classify_mask(facts: Facts, bias: ir.Value, scores: Shape) -> Mask | None:
     except _NotAMask:
         return None
     leaf = cases.leaf
-    if leaf is not None and [i for i in leaf.index if i != 0] not in ([row, key], [key]):
+    if leaf is not None and _positions(facts, elements, leaf) not in ([row, key], [key]):
         return None
 
     visible = values == 0
@@ -70,6 +70,15 @@ def classify_mask(facts: Facts, bias: ir.Value, scores: Shape) -> Mask | None:
                     padding = _padding(facts, leaf, marker, marks_visible)
                     return Mask(causal, padding, hidden) if padding else None
     return None
+
+
+def _positions(facts: Facts, elements: Elements, leaf: Leaf) -> list[Dim]:
+    """The leaf's index, as it is once the leaf's tensor has been broadcast."""
+    found = []
+    for index, size in zip(leaf.index, facts.shape(leaf.value) or (), strict=False):
+        position, length = elements.unless_one.get(index, (index, None))
+        found += [] if index == 0 else [position if length == size else index]
+    return found
 
 
 def _padding(facts: Facts, leaf: Leaf, marker: int, marks_visible: bool) -> Padding | None:

@@ -14,6 +14,7 @@ from onnxkiln_workers.passes.analysis import layout, nodes
 from onnxkiln_workers.passes.analysis.layout import Layout, View
 from onnxkiln_workers.passes.analysis.table import Fact
 from onnxkiln_workers.passes.attention.block import Block, Operand
+from onnxkiln_workers.passes.attention.extent import Extent
 from onnxkiln_workers.passes.attention.mask import Mask, Padding
 from onnxkiln_workers.passes.attention.scores import ABSORBING
 from onnxkiln_workers.passes.editing.builder import Builder
@@ -28,7 +29,7 @@ class Masking:
     words: str = "none"
     causal: bool = False
     key_mask: ir.Value | None = None  # (batch, keys), int32
-    bias: ir.Value | None = None  # (batch or 1, heads or 1, tokens, keys)
+    bias: ir.Value | None = None  # it broadcasts to (batch, heads, tokens, keys)
     sees_a_key: ir.Value | None = None  # (batch, tokens or 1, 1); the result is multiplied by it
 
 
@@ -73,11 +74,14 @@ def place(builder: Builder, operand: Operand, against: Layout) -> ir.Value:
     return builder.spread(view, target)
 
 
-def without_bias(builder: Builder, block: Block, mask: Mask, padding: bool) -> Masking | None:
+def without_bias(
+    builder: Builder, block: Block, extent: Extent, mask: Mask, padding: bool
+) -> Masking | None:
     """The mask as flags and, if `padding` allows it, a key mask; None where it needs a bias."""
-    tokens, keys = layout.size(block.tokens), layout.size(block.keys)
-    # Without past inputs the kernels count queries from the first key, not from the last.
-    if mask.causal and block.cache is None and tokens != keys:
+    # The kernels count queries from the first new key, not from the last.
+    if mask.causal and extent.tokens.dim != extent.new_keys.dim:
+        return None
+    if extent.shares_keys and (mask.causal or mask.padding):
         return None
     highest, floor = max(mask.hidden, default=-math.inf), lowest(block.dtype)
     if mask.padding is None:
@@ -85,12 +89,13 @@ def without_bias(builder: Builder, block: Block, mask: Mask, padding: bool) -> M
         return Masking("causal" if mask.causal else "none", mask.causal) if is_tight else None
     if not padding or len(mask.hidden) != 1 or highest > max(ABSORBING, floor):
         return None
-    key_mask, sees_a_key = _key_mask(builder, block, mask.padding), None
+    key_mask, sees_a_key = _key_mask(builder, extent, mask.padding), None
     if block.nan_guard and highest == -math.inf:
         seen = builder.cast(key_mask, ir.DataType.FLOAT)
         if mask.causal:
             so_far = builder.op("CumSum", seen, builder.constant(1, ir.DataType.INT64))
-            seen = builder.op("Sign", builder.slice(so_far, 1, keys - tokens, keys))
+            last = builder.op("Neg", extent.tokens.value), extent.keys.value, builder.ints(1)
+            seen = builder.op("Sign", builder.op("Slice", so_far, *last))
         else:
             seen = builder.reduce_last_axis("ReduceMax", seen)
         sees_a_key = builder.cast(builder.op("Reshape", seen, builder.ints(0, 0, 1)), block.dtype)
@@ -106,10 +111,10 @@ def may_give_nan(block: Block, mask: Mask | None) -> bool:
 def as_multi_head_bias(builder: Builder, block: Block, bias: ir.Value, guard: bool) -> Masking:
     """MultiHeadAttention gives NaN for a row of -inf: show it zeros, and zero its result."""
     if not guard:
-        return Masking(_OWN_BIAS, bias=_per_token_and_key(builder, block, bias))
+        return Masking(_OWN_BIAS, bias=bias)
     infinite, zero = (builder.constant(number, block.dtype) for number in (-math.inf, 0))
     sees = builder.op("Greater", builder.reduce_last_axis("ReduceMax", bias), infinite)
-    finite = _per_token_and_key(builder, block, builder.op("Where", sees, bias, zero))
+    finite = builder.op("Where", sees, bias, zero)
     per_token = builder.op("Reshape", builder.cast(sees, block.dtype), builder.ints(0, -1, 1))
     return Masking(_OWN_BIAS, bias=finite, sees_a_key=per_token)
 
@@ -145,19 +150,15 @@ def as_standard_bias(
         is_lowest = builder.op("Equal", bias, builder.constant(floor))
         just_above = builder.constant(np.nextafter(floor, np.zeros_like(floor)))
         bias = builder.op("Where", is_lowest, just_above, bias)
-    return Masking(_OWN_BIAS, bias=_per_token_and_key(builder, block, bias))
+    return Masking(_OWN_BIAS, bias=bias)
 
 
-def _per_token_and_key(builder: Builder, block: Block, bias: ir.Value) -> ir.Value:
-    """The kernels broadcast a bias over rows and heads only."""
-    return builder.broadcast_to(bias, (1, 1, layout.size(block.tokens), layout.size(block.keys)))
-
-
-def _key_mask(builder: Builder, block: Block, padding: Padding) -> ir.Value:
-    shape, keys = builder.facts.shape(padding.source) or (), layout.size(block.keys)
+def _key_mask(builder: Builder, extent: Extent, padding: Padding) -> ir.Value:
+    shape, sizes = builder.certain.shape(padding.source) or (), (extent.rows, extent.keys)
     entries = builder.reshape(padding.source, shape, padding.shape)
-    if padding.shape[1] != keys:
-        entries = builder.slice(entries, 1, 0, keys)
+    if any(own not in (1, size.dim) for own, size in zip(padding.shape, sizes, strict=True)):
+        ends = builder.op("Concat", *(size.value for size in sizes), axis=0)
+        entries = builder.op("Slice", entries, builder.ints(0, 0), ends)
     if builder.facts.dtype(entries) not in nodes.INTEGERS:
         entries = builder.cast(entries, ir.DataType.INT64)
     if padding.marks_visible or padding.marker != 0:
@@ -167,4 +168,4 @@ def _key_mask(builder: Builder, block: Block, padding: Padding) -> ir.Value:
     else:
         visible = builder.cast(entries, ir.DataType.BOOL)
     as_ints = builder.cast(visible, ir.DataType.INT32)
-    return builder.broadcast_to(as_ints, (layout.size(block.batch), keys))
+    return builder.expand(as_ints, sizes)

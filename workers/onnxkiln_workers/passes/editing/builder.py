@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from functools import cached_property, partial, reduce
+from functools import partial, reduce
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -17,6 +18,13 @@ from onnxkiln_workers.passes.editing.node_builder import NodeBuilder, building
 
 class UnreadableSize(Exception):
     """A size that the graph holds nowhere from which a node could read it."""
+
+
+class Size(NamedTuple):
+    """An axis's size at any feed, and a vector of one entry that holds it."""
+
+    dim: Dim
+    value: ir.Value
 
 
 def editing(facts: Facts) -> AbstractContextManager[list[Builder]]:
@@ -33,7 +41,15 @@ class Builder(NodeBuilder):
         names: Iterator[str],
     ) -> None:
         super().__init__(model, graph, branch, names)
-        self.facts = facts
+        self.facts, self.certain = facts, facts.certain
+        self._tables = dict.fromkeys((facts, facts.certain))
+        self._detached: set[ir.Value] = set()
+        self._sizes: dict[Dim, Size] = {}
+        self._axes: dict[Facts, dict[str, tuple[ir.Value, int]]] = {}
+
+    def find(self, *kinds: str) -> Iterator[ir.Node]:
+        with self.certain.inside(self.graph):
+            yield from super().find(*kinds)
 
     def cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
         return value if self.facts.dtype(value) == dtype else self.op("Cast", value, to=int(dtype))
@@ -42,27 +58,75 @@ class Builder(NodeBuilder):
         bounds = self.vector([start]), self.vector([end]), self.ints(axis), self.ints(step)
         return self.op("Slice", value, *bounds)
 
-    def vector(self, entries: Sequence[Dim]) -> ir.Value:
+    def vector(self, entries: Sequence[Dim], facts: Facts | None = None) -> ir.Value:
         """These sizes as an int64 vector, read from the graph's inputs wherever possible."""
         if (fixed := dims.static(entries)) is not None:
             return self.ints(*fixed)
         if len(entries) > 1:
-            return self.op("Concat", *(self.vector([entry]) for entry in entries), axis=0)
+            return self.op("Concat", *(self.vector([entry], facts) for entry in entries), axis=0)
         summands = []
         for monomial, times in dims.terms(entries[0]):
-            factors = [self._read(name) for name in monomial]
+            factors = [self._read(name, facts or self.facts) for name in monomial]
             factors += [self.ints(times)] if times != 1 or not factors else []
             summands.append(reduce(lambda a, b: self.op("Mul", a, b), factors))
         return reduce(lambda a, b: self.op("Add", a, b), summands)
 
-    def reads_from_inputs(self, entries: Sequence[Dim]) -> bool:
-        return all(dims.symbols(entry) <= self._input_axes.keys() for entry in entries)
+    def reads_from_inputs(self, entries: Iterable[Dim]) -> bool:
+        """Of sizes from the certain facts."""
+        known = self._input_axes(self.certain).keys()
+        return all(dims.symbols(entry) <= known for entry in entries)
+
+    def size(self, value: ir.Value, axis: int) -> Size:
+        """Read off the value itself, or off one that certainly has that size too."""
+        shape = self.certain.shape(value)
+        dim = shape[axis] if shape else self.certain.symbols.size(value, axis)
+        if isinstance(dim, int):
+            return Size(dim, self.ints(dim))
+        if dim not in self._sizes:
+            self._sizes[dim] = Size(
+                dim, self.op("Gather", self.op("Shape", value), self.ints(axis))
+            )
+        return self._sizes[dim]
+
+    def broadcast_size(self, *sizes: Size) -> Size:
+        """Of axes that meet in a broadcast."""
+        dim = self.certain.symbols.broadcast(size.dim for size in sizes)
+        if own := [size for size in sizes if size.dim == dim]:
+            return own[0]
+        values = dict.fromkeys(size.value for size in sizes if size.dim != 1)
+        return Size(dim, self.op("Max", *values))
+
+    def expand(self, value: ir.Value, sizes: Sequence[Size | None]) -> ir.Value:
+        """Broadcast the value's axes to these sizes, unless it certainly has them."""
+        wanted = [
+            None if size is None or size.dim == self.size(value, axis).dim else size.value
+            for axis, size in enumerate(sizes)
+        ]
+        if not any(wanted):
+            return value
+        target = self.op("Concat", *(each or self.ints(1) for each in wanted), axis=0)
+        return self.op("Expand", value, target)
 
     def reshape(self, value: ir.Value, source: Shape, target: Shape) -> ir.Value:
+        """Sizes are read off the value where it has them, as they may only be assumed equal."""
         if source == target:
             return value
-        entries = constant_target(source, target) or target
-        return self.op("Reshape", value, self.vector(entries))
+        unused = {axis: size for axis, size in enumerate(source) if not isinstance(size, int)}
+        origins = []
+        for size in target:
+            origins.append(next((axis for axis, own in unused.items() if own == size), None))
+            unused.pop(origins[-1], None)  # type: ignore[arg-type]
+        entries = [
+            size if isinstance(size, int) else 0 if origin == axis else -1
+            for axis, (size, origin) in enumerate(zip(target, origins, strict=True))
+        ]
+        if entries.count(-1) <= 1 and 0 not in target:
+            return self.op("Reshape", value, self.ints(*entries))
+        parts = [
+            self.vector([size]) if origin is None else self.size(value, origin).value
+            for size, origin in zip(target, origins, strict=True)
+        ]
+        return self.op("Reshape", value, self.op("Concat", *parts, axis=0))
 
     def arrange(self, view: View, target: Layout) -> ir.Value:
         """The view's elements in another layout of the same runs, by the fewest nodes."""
@@ -99,70 +163,76 @@ class Builder(NodeBuilder):
         whole = View(self.op("Expand", apart, repeats), tuple((run,) for run in want))
         return self.arrange(whole, target)
 
-    def broadcast_to(self, value: ir.Value, shape: Shape) -> ir.Value:
-        """Broadcast the value against this shape, unless it is certain to cover it already."""
-        covers = all(
-            wanted in (1, own)
-            for own, wanted in zip(self.facts.shape(value) or (), shape, strict=True)
-        )
-        if covers and not self.facts.symbols.assumptions:
-            return value
-        return self.op("Expand", value, self.vector(shape))
-
-    def detach_shape_readers(self, value: ir.Value) -> None:
-        """Let nodes that read only the value's shape do without the value."""
-        for reader in value.consumers():
-            sizes = self.facts.sizes(reader.outputs[0])
-            if nodes.kind(reader) != "Shape" or sizes is None or not reader.outputs[0].uses():
+    def detach_shape_readers(self, values: Sequence[ir.Value]) -> None:
+        """Let nodes that read only these values' shapes do without the values."""
+        self._detached.update(values)
+        for reader in [reader for value in values for reader in value.consumers()]:
+            if nodes.kind(reader) != "Shape" or not reader.outputs[0].uses():
                 continue
-            sources = (
-                self.facts.origins.get(name) for size in sizes for name in dims.symbols(size)
-            )
-            if not any(origin and origin[0] is value for origin in sources):
-                self.replace(reader.outputs[0], self.vector(sizes))
+            for facts in (self.certain, self.facts):
+                sizes = facts.sizes(reader.outputs[0])
+                names = (name for size in sizes or () for name in dims.symbols(size))
+                if sizes is not None and not any(self._is_lost(facts, n) for n in names):
+                    self.replace(reader.outputs[0], self.vector(sizes, facts))
+                    break
 
     def replace(self, old: ir.Value, new: ir.Value) -> None:
         if old is new:
             return
-        for name in dims.symbols(sum((*(self.facts.shape(old) or ()), 0))):
-            origin = self.facts.origins.get(name)
-            if origin is not None and origin[0] is old:
-                self.facts.origins[name] = (new, *origin[1:])
-        if self.facts.of(new).shape is None:
-            self.facts.record(new, self.facts.of(old))
+        for facts in self._tables:
+            for name in dims.symbols(sum((*(facts.shape(old) or ()), 0))):
+                origin = facts.origins.get(name)
+                if origin is not None and origin[0] is old:
+                    facts.origins[name] = (new, *origin[1:])
+            if facts.of(new).shape is None:
+                facts.record(new, facts.of(old))
         super().replace(old, new)
 
     def _insert(self, node: ir.Node) -> None:
         super()._insert(node)
-        self.facts.visit(node)
+        for facts in self._tables:
+            facts.visit(node)
         forget_facts(self.model)
 
-    def _read(self, name: str) -> ir.Value:
-        if name in self._input_axes:
-            value, index = self._input_axes[name]
+    def _is_lost(self, facts: Facts, name: str) -> bool:
+        """Whether the symbol can be read only off a value that is to go."""
+        if name in self._input_axes(facts) or self._members(facts, name):
+            return False
+        return name not in facts.origins or facts.origins[name][0] in self._detached
+
+    def _members(self, facts: Facts, name: str) -> list[Dim]:
+        """Of a broadcast size, if the inputs tell them all."""
+        members = facts.symbols.members(dims.symbol(name))
+        known = self._input_axes(facts).keys()
+        return sorted(members, key=str) if all(dims.symbols(m) <= known for m in members) else []
+
+    def _read(self, name: str, facts: Facts) -> ir.Value:
+        if name in (axes := self._input_axes(facts)):
+            value, index = axes[name]
             return self.op("Gather", self.op("Shape", value), self.ints(index))
-        if name not in self.facts.origins:
+        if members := self._members(facts, name):
+            return self.op("Max", *(self.vector([member], facts) for member in members))
+        if name not in facts.origins:
             raise UnreadableSize(name)
-        value, index, is_element = self.facts.origins[name]
+        value, index, is_element = facts.origins[name]
         if not is_element:
             return self.op("Gather", self.op("Shape", value), self.ints(index))
         entries = self.op("Reshape", self.cast(value, ir.DataType.INT64), self.ints(-1))
         return self.op("Gather", entries, self.ints(index))
 
-    @cached_property
-    def _input_axes(self) -> dict[str, tuple[ir.Value, int]]:
+    def _input_axes(self, facts: Facts) -> dict[str, tuple[ir.Value, int]]:
         """An axis for each symbol, on an input that this graph itself reads.
 
-        A merged decoder is fed placeholders for the inputs of the branch that is not taken, and
-        their sizes are not what their names say.
+        A merged decoder is fed placeholders for the inputs of the branch that is not taken.
         """
-        read = {value for node in self.graph for value in nodes.operands(node)}
-        found: dict[str, tuple[ir.Value, int]] = {}
-        for value in self.model.graph.inputs:
-            for axis, size in enumerate(self.facts.shape(value) or () if value in read else ()):
-                if name := dims.lone_symbol(size):
-                    found.setdefault(name, (value, axis))
-        return found
+        if facts not in self._axes:
+            read = {value for node in self.graph for value in nodes.operands(node)}
+            found = self._axes.setdefault(facts, {})
+            for value in self.model.graph.inputs:
+                for axis, size in enumerate(facts.shape(value) or () if value in read else ()):
+                    if name := dims.lone_symbol(size):
+                        found.setdefault(name, (value, axis))
+        return self._axes[facts]
 
 
 def constant_target(source: Shape, target: Shape) -> tuple[int, ...] | None:

@@ -28,8 +28,8 @@ class NodeBuilder:
         self._made: dict[Hashable, Any] = {}
 
     def find(self, *kinds: str) -> Iterator[ir.Node]:
-        """The nodes of these kinds, in order; each becomes the anchor in turn."""
-        for node in [node for node in self.graph if nodes.kind(node) in kinds]:
+        """The nodes of these kinds, or of any, in order; each becomes the anchor in turn."""
+        for node in [node for node in self.graph if not kinds or nodes.kind(node) in kinds]:
             self.anchor = node
             yield node
 

@@ -89,6 +89,8 @@ def _keeps_leading_axes(facts: Facts, node: ir.Node, rank: int, result_rank: int
     if kind == "Reshape":
         target = dims.static(facts.sizes(node.inputs[1])) or ()
         return target[:2] == (0, 0) and not nodes.attribute(node, "allowzero")
+    if kind == "Expand":  # of the rows alone
+        return rank == result_rank and (facts.sizes(node.inputs[1]) or ())[1:] == (1,) * (rank - 1)
     if kind in _NORMS:
         weights = (facts.shape(value) or () for value in node.inputs[1:])
         return nodes.attribute(node, "axis", -1) % rank > 1 and all(len(w) < 2 for w in weights)

@@ -41,7 +41,8 @@ def _optimize(
     model = load_graph(bundle.plain / graph.file)
     if bundle.manifest.last_logits and graph.logits:
         keep_last_token(model, graph.logits)
-    options = PassOptions(target, graph.num_heads, graph.hidden_size, graph.is_one_stack)
+    caches = frozenset(each.name for each in graph.inputs if each.is_cache)
+    options = PassOptions(target, graph.num_heads, graph.hidden_size, graph.is_one_stack, caches)
     report = run_passes(
         model,
         passes,
