@@ -10,12 +10,13 @@ import numpy as np
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError, one_line
 from onnxkiln_workers.contract.request import OptimizeRequest, Workload
 from onnxkiln_workers.exporters.bundle.accuracy import AccuracySet, Reading, Trial
+from onnxkiln_workers.exporters.bundle.answers import nan_share, reference_of
 from onnxkiln_workers.exporters.bundle.cases import Case, Feed, Load, Reference
 from onnxkiln_workers.exporters.inputs.bounds import bounds_of
 from onnxkiln_workers.exporters.inputs.examples import CALIBRATION_SHARE, MIN_TO_SPLIT
 from onnxkiln_workers.exporters.onnx_source.probes import Probe, main_input
 from onnxkiln_workers.exporters.onnx_source.probing import Prober, unsuitable
-from onnxkiln_workers.exporters.onnx_source.reference import nan_share, open_graphs, reference_of
+from onnxkiln_workers.exporters.onnx_source.reference import open_graphs
 from onnxkiln_workers.exporters.onnx_source.tensor_samples import batch_of, feeds_of
 from onnxkiln_workers.pipeline.runtime.progress import counted
 from onnxkiln_workers.samples import Samples

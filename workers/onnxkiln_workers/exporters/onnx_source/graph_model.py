@@ -14,6 +14,7 @@ from onnxkiln_workers.contract.errors import ErrorCode, KilnError, one_line
 from onnxkiln_workers.contract.request import OptimizeRequest, Workload, check_logits
 from onnxkiln_workers.contract.task_names import canonical_task
 from onnxkiln_workers.exporters.bundle.agreement import Tensors
+from onnxkiln_workers.exporters.bundle.answers import nan_share
 from onnxkiln_workers.exporters.bundle.cases import Case, Decoding, Reference
 from onnxkiln_workers.exporters.bundle.manifest import Graph
 from onnxkiln_workers.exporters.checkpoint.loading import load_config, quiet
@@ -28,12 +29,7 @@ from onnxkiln_workers.exporters.inputs.signature import MODALITIES, part_config
 from onnxkiln_workers.exporters.inputs.text import vocabulary_of
 from onnxkiln_workers.exporters.onnx_source.probes import is_fixed
 from onnxkiln_workers.exporters.onnx_source.probing import Prober
-from onnxkiln_workers.exporters.onnx_source.reference import (
-    NoTask,
-    calls_of,
-    nan_share,
-    open_graphs,
-)
+from onnxkiln_workers.exporters.onnx_source.reference import NoTask, calls_of, open_graphs
 from onnxkiln_workers.exporters.onnx_source.survey import Survey
 from onnxkiln_workers.pipeline.runtime.progress import counted
 from onnxkiln_workers.pipeline.runtime.runner import GraphRunner

@@ -8,17 +8,13 @@ import numpy as np
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError, one_line
 from onnxkiln_workers.contract.request import Workload
+from onnxkiln_workers.exporters.bundle.answers import nan_share, reference_of
 from onnxkiln_workers.exporters.bundle.cases import Case, Reference
 from onnxkiln_workers.exporters.bundle.manifest import Graph
 from onnxkiln_workers.exporters.inputs.generator import SINGLE
 from onnxkiln_workers.exporters.onnx_source import probes
 from onnxkiln_workers.exporters.onnx_source.probes import Plan, Probe
-from onnxkiln_workers.exporters.onnx_source.reference import (
-    nan_share,
-    open_graphs,
-    reference_of,
-    unrunnable,
-)
+from onnxkiln_workers.exporters.onnx_source.reference import open_graphs, unrunnable
 from onnxkiln_workers.exporters.onnx_source.survey import Survey
 from onnxkiln_workers.pipeline.runtime.machine import memory_limit
 from onnxkiln_workers.pipeline.runtime.progress import counted

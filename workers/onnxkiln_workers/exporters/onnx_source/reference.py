@@ -1,15 +1,15 @@
 """What the input graphs answer, kept for their builds to be compared with."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError, one_line
-from onnxkiln_workers.exporters.bundle.agreement import JITTER, MAX_KEPT_VALUES, Tensors, expect
-from onnxkiln_workers.exporters.bundle.cases import Case, Output, Reference
+from onnxkiln_workers.exporters.bundle.agreement import JITTER
+from onnxkiln_workers.exporters.bundle.answers import kept_outputs
+from onnxkiln_workers.exporters.bundle.cases import Case, Output
 from onnxkiln_workers.exporters.bundle.manifest import Graph
 from onnxkiln_workers.exporters.onnx_source.input_roles import all_nodes
 from onnxkiln_workers.pipeline.runtime.graph_files import save_graph
@@ -18,7 +18,6 @@ from onnxkiln_workers.targets import Target
 
 # The operators whose long sums make most of a graph's rounding.
 ROUNDING = {"Conv", "Gemm", "LayerNormalization", "MatMul", "ReduceMean", "Softmax"}
-Masks = Sequence[np.ndarray]
 
 
 class NoTask(Exception):
@@ -37,11 +36,6 @@ def open_graphs(
         raise unrunnable(name, f"onnxruntime cannot load it ({cause})") from error
 
 
-def reference_of(case: Case, outputs: Tensors, masks: Masks) -> Reference:
-    """Of a case of one call. `masks` tell real positions from padded ones, by their shapes."""
-    return Reference(case, [(case.name, _kept(case.name, outputs, masks, {}))])
-
-
 def calls_of(
     runner: GraphRunner, case: Case, graphs: Sequence[Graph], last_logits: bool
 ) -> Iterator[tuple[str, dict[str, Output]]]:
@@ -54,7 +48,7 @@ def calls_of(
             frames = next((v.shape[1] for v in outputs.values() if v.ndim == 3), read.shape[1])
             read = np.arange(frames) < np.floor(frames * read.mean(-1, keepdims=True))
         label = next(labels)
-        yield label, _kept(label, outputs, [] if read is None else [read], {})
+        yield label, kept_outputs(label, outputs, [] if read is None else [read], {})
     if (decoding := case.decoding) is None:
         return
     source = [] if read is None else [read]
@@ -65,14 +59,7 @@ def calls_of(
         outputs = {name: v for name, v in call.outputs.items() if is_last or name not in caches}
         if last_logits:
             outputs["logits"] = outputs["logits"][:, -1:]
-        yield label, _kept(label, outputs, [new, *source], caches)
-
-
-def nan_share(reference: Reference) -> float:
-    """Of the values that are compared. An integer made from NaN is no answer, so floats decide."""
-    kept = (o.expected for _, outputs in reference.calls for o in outputs.values())
-    floats = [each.values for each in kept if each and each.values.dtype.kind == "f"]
-    return sum(int(np.isnan(v).sum()) for v in floats) / max(1, sum(v.size for v in floats))
+        yield label, kept_outputs(label, outputs, [new, *source], caches)
 
 
 def save_jittered(model: ir.Model, path: Path) -> None:
@@ -96,29 +83,3 @@ def unrunnable(name: str, cause: str, advice: str = "") -> KilnError:
         f"No change to {name} could be checked: {cause}. Make sure that onnxruntime runs the file "
         f"as it is{advice}.",
     )
-
-
-def _kept(
-    label: str, outputs: Tensors, masks: Masks, caches: Mapping[str, Masks]
-) -> dict[str, Output]:
-    """Padded positions are kept apart from the real ones. A cache has masks of its own."""
-    kept = {}
-    for name, value in outputs.items():
-        is_cache, real = name.startswith("present"), _marks(caches.get(name, masks), value)
-        limit = MAX_KEPT_VALUES // (len(outputs) if is_cache else 1)
-        expected, padded = expect(value, real, limit), None
-        if real is not None and not real.all():
-            padded = replace(expect(value, real == 0, limit // 8), nan_is_a_value=True)
-        line = label, "present" if is_cache else name
-        kept[name] = Output(line, replace(expected, nan_is_a_value=True), padded)
-    return kept
-
-
-def _marks(masks: Masks, value: np.ndarray) -> np.ndarray | None:
-    for mask in masks:
-        if value.ndim == 4 and value.shape[::2] == mask.shape:
-            return mask[:, None]
-        for layout in (mask, mask.T):
-            if value.shape[:2] == layout.shape:
-                return layout
-    return None

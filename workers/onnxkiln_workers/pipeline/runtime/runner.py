@@ -22,6 +22,7 @@ from onnxkiln_workers.targets import Target
 
 @dataclass(frozen=True)
 class Call:
+    file: str
     session: ort.InferenceSession
     feed: Feed
     outputs: Tensors
@@ -111,7 +112,7 @@ class GraphRunner:
             item.name: inputs[item.name] for item in session.get_inputs() if item.name in inputs
         }
         start = time.perf_counter()
-        return Call(session, feed, outputs_of(session, feed), time.perf_counter() - start)
+        return Call(file, session, feed, outputs_of(session, feed), time.perf_counter() - start)
 
 
 def outputs_of(session: ort.InferenceSession, feed: Feed) -> Tensors:

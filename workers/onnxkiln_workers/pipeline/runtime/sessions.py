@@ -51,6 +51,7 @@ def open_session(
     timed: bool = False,
     max_bytes: int | None = None,
     record_placement: bool = False,
+    literal: bool = False,
 ) -> ort.InferenceSession:
     """A session with the default graph optimizations, which are part of what gets checked."""
     options = _limited(ort.SessionOptions())
@@ -60,6 +61,9 @@ def open_session(
         )
         ort.create_and_register_allocator(place, ort.OrtArenaCfg({"max_mem": max_bytes}))
         options.add_session_config_entry("session.use_env_allocators", "1")
+    if literal:  # Both of these believe the axes' names.
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.enable_mem_reuse = False
     if record_placement:
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     providers: list[Any] = [CPU]

@@ -14,14 +14,17 @@ from onnxkiln_workers.exporters.bundle.folder import SNIPPET_CASE, Bundle
 from onnxkiln_workers.exporters.bundle.orders import Noise
 from onnxkiln_workers.pipeline.build import Build
 from onnxkiln_workers.pipeline.producer import ProducerProcess
+from onnxkiln_workers.pipeline.runtime.machine import release_free_memory
 from onnxkiln_workers.pipeline.runtime.progress import counted, doing
 from onnxkiln_workers.pipeline.runtime.runner import GraphRunner
+from onnxkiln_workers.pipeline.verify.unusual_feeds import misrun, write_unusual_feeds
 from onnxkiln_workers.targets import Target
 
 TF32_NOTE = (
     "On CUDA, parity was checked with TF32 off. The model card's snippet and the benchmark leave "
     "it on, as a default session does."
 )
+UNUSUAL = "axes of 1, and of sizes of their own"
 PADDING_NOTE = "Outputs at padded positions differ from the input graph's; no others do."
 
 # The outputs of each of a case's calls.
@@ -32,7 +35,7 @@ Run = Callable[[Case], Iterator[Tensors]]
 class _Findings:
     """Of one case."""
 
-    name: str
+    case: Case
     lines: dict[Line, list[Finding]] = field(default_factory=lambda: defaultdict(list))
     at_padding: list[Finding] = field(default_factory=list)
 
@@ -48,6 +51,7 @@ class Verifier:
     target: Target
     producer: ProducerProcess
     _noise: Noise = field(default_factory=dict)
+    _unusual: list[str] | None = None  # the keys of those cases
 
     def verify(self, build: Build) -> Build:
         exact = build.precision == "fp32"
@@ -61,6 +65,10 @@ class Verifier:
 
     def check_graphs(self, folder: Path, exact: bool = True) -> tuple[Parity, list[str]]:
         manifest = self.bundle.manifest
+        if exact and self._unusual is None:  # First, so that one model is in memory at a time.
+            cases = [self.bundle.reference(key).case for key in manifest.cases]
+            self._unusual = write_unusual_feeds(self.bundle, cases)
+            release_free_memory()
         doing("loading the graphs")
         try:
             runner = GraphRunner(folder, manifest.graphs, self.target)
@@ -69,13 +77,36 @@ class Verifier:
         except Exception as error:
             cause = one_line(error).replace(f"{folder}/", "")
             return Parity.of([judge("loading", "the graph", [Finding(None, cause)])]), []
-        found = {
-            key: self._examine(key, lambda case: (c.outputs for c in runner.run(case)), exact)
-            for key in counted(manifest.cases, "case")
-        }
+
+        def examine(keys: Sequence[str], step: str) -> dict[str, _Findings]:
+            def run(case: Case) -> Iterator[Tensors]:
+                return (call.outputs for call in runner.run(case))
+
+            return {key: self._examine(key, run, exact) for key in counted(keys, step)}
+
+        found = examine(manifest.cases, "case")
+        unusual = examine(self._unusual or () if exact else (), "unusual feed")
         runner.close()  # The source may have to be loaded next.
         lines, notes = self._judge(found, manifest.bound, exact)
-        return Parity.of(lines), notes
+        return Parity.of([*lines, *self._judge_unusual(unusual)] if lines else []), notes
+
+    def _judge_unusual(self, found: dict[str, _Findings]) -> list[ParityCase]:
+        """One line, unless some fail. The source cannot measure its rounding on such a feed."""
+        bound = max(agreement.MAX_BOUND, self.bundle.manifest.bound)
+        by_key = {
+            key: [judge(*line, own, bound) for line, own in each.lines.items()]
+            for key, each in found.items()
+        }
+        doubted = [key for key, own in by_key.items() if not all(line.passed for line in own)]
+        kept = by_key.keys() - misrun(self.bundle, doubted, bound)
+        lines = [line for key in by_key if key in kept for line in by_key[key]]
+        if failed := [line for line in lines if not line.passed]:
+            return failed
+        worst = Finding(
+            max((line.error or 0.0 for line in lines), default=0.0),
+            f"{len(kept)} feeds, compared with the graphs before any pass.",
+        )
+        return [judge(UNUSUAL, "all outputs", [worst], bound)] if lines else []
 
     def check_usage(self, folder: Path, exact: bool = True) -> tuple[Parity, list[str]]:
         """Use the folder as its model card says, `generate` included."""
@@ -90,7 +121,7 @@ class Verifier:
         reference = self.bundle.reference(key)
         inputs = (each for graph in self.bundle.manifest.graphs for each in graph.inputs)
         cache = {each.fed_by for each in inputs if each.is_cache}
-        found, calls = _Findings(reference.case.name), run(reference.case)
+        found, calls = _Findings(reference.case), run(reference.case)
         for label, outputs in reference.calls:
             try:
                 got = next(calls)
@@ -133,7 +164,7 @@ class Verifier:
         lines = []
         for key in found:
             own = lines_of(key, self._noise[key] if key in missed else ())
-            sound = judge(found[key].name, "the run", [agreement.UNJUDGED])
+            sound = judge(found[key].case.name, "the run", [agreement.UNJUDGED])
             lines += own if exact else [line for line in own if not line.passed] or [sound]
         notes = agreement.widening_note(lines, least)
         at_padding = [finding for each in found.values() for finding in each.at_padding]
