@@ -1,7 +1,7 @@
 """Replace a recognised block by the operator that suits it.
 
 MultiHeadAttention takes what it can. The standard Attention takes the rest: grouped keys, soft
-caps, guarded per-head biases, and what the target asks for. GroupQueryAttention is not
+caps, and what the target asks for. GroupQueryAttention is not
 used: it fails on several new tokens over a cache in a batch, and with a growing cache it is the
 slowest of the three on a CPU.
 """
@@ -62,7 +62,7 @@ class Lowering:
         result, *cache = emit(builder, block, inputs, replace(masks, bias=bias))
         result = unfolded(builder, extent, result)
         if masks.sees_a_key is not None:
-            result = builder.op("Mul", result, masks.sees_a_key)
+            result = masking.zeroed_without_keys(builder, block, result, masks.sees_a_key)
 
         views = [(View(result, produced), block.result)]
         for value, old, channels in zip(
@@ -101,16 +101,13 @@ class Lowering:
         if mask and (flags := masking.without_bias(builder, block, extent, mask, takes_padding)):
             return standard, flags
         guard = masking.may_give_nan(block, mask)
-        per_head = (builder.facts.shape(bias) or (0, 0))[1] != 1
-        standard |= guard and per_head
         if target.may_misalign_bias and self._has_whole_vectors(block):
             standard |= extent.tokens.dim != extent.keys.dim or extent.shares_keys
         if (floor := target.lowest_bias) is not None:
             bias = masking.within_range(builder, block, bias, mask, floor, keep_infinity=guard)
-        if standard:
-            may_be_lowest = floor is None or block.dtype != ir.DataType.FLOAT
-            return True, masking.as_standard_bias(builder, block, bias, mask, may_be_lowest)
-        return False, masking.as_multi_head_bias(builder, block, bias, guard)
+        if standard and (floor is None or block.dtype != ir.DataType.FLOAT):
+            bias = masking.above_the_lowest(builder, block, bias, mask)
+        return standard, masking.as_bias(builder, block, bias, guard)
 
     def _has_whole_vectors(self, block: Block) -> bool:
         sizes = count(block.channels), count(block.value_channels)

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from onnxkiln_workers.passes.analysis import layout, nodes
 from onnxkiln_workers.passes.analysis.layout import Layout, View
 from onnxkiln_workers.passes.analysis.table import Fact
-from onnxkiln_workers.passes.attention.block import Block, Operand
+from onnxkiln_workers.passes.attention.block import Block, Operand, count
 from onnxkiln_workers.passes.attention.extent import Extent
 from onnxkiln_workers.passes.attention.mask import Mask, Padding
 from onnxkiln_workers.passes.attention.scores import ABSORBING
@@ -30,7 +30,7 @@ class Masking:
     causal: bool = False
     key_mask: ir.Value | None = None  # (batch, keys), int32
     bias: ir.Value | None = None  # it broadcasts to (batch, heads, tokens, keys)
-    sees_a_key: ir.Value | None = None  # (batch, tokens or 1, 1); the result is multiplied by it
+    sees_a_key: ir.Value | None = None  # like the bias, with one key; it multiplies the result
 
 
 def lowest(dtype: ir.DataType) -> float:
@@ -98,7 +98,9 @@ def without_bias(
             seen = builder.op("Sign", builder.op("Slice", so_far, *last))
         else:
             seen = builder.reduce_last_axis("ReduceMax", seen)
-        sees_a_key = builder.cast(builder.op("Reshape", seen, builder.ints(0, 0, 1)), block.dtype)
+        sees_a_key = builder.cast(
+            builder.op("Reshape", seen, builder.ints(0, 1, -1, 1)), block.dtype
+        )
     words = "causal and padding" if mask.causal else "padding"
     return Masking(words, mask.causal, key_mask, sees_a_key=sees_a_key)
 
@@ -108,15 +110,27 @@ def may_give_nan(block: Block, mask: Mask | None) -> bool:
     return block.nan_guard and (mask is None or -math.inf in mask.hidden)
 
 
-def as_multi_head_bias(builder: Builder, block: Block, bias: ir.Value, guard: bool) -> Masking:
-    """MultiHeadAttention gives NaN for a row of -inf: show it zeros, and zero its result."""
+def as_bias(builder: Builder, block: Block, bias: ir.Value, guard: bool) -> Masking:
+    """A row of -inf gives NaN, in Attention up to 1.27: show it zeros, and zero its result."""
     if not guard:
         return Masking(_OWN_BIAS, bias=bias)
     infinite, zero = (builder.constant(number, block.dtype) for number in (-math.inf, 0))
     sees = builder.op("Greater", builder.reduce_last_axis("ReduceMax", bias), infinite)
     finite = builder.op("Where", sees, bias, zero)
-    per_token = builder.op("Reshape", builder.cast(sees, block.dtype), builder.ints(0, -1, 1))
-    return Masking(_OWN_BIAS, bias=finite, sees_a_key=per_token)
+    return Masking(_OWN_BIAS, bias=finite, sees_a_key=builder.cast(sees, block.dtype))
+
+
+def zeroed_without_keys(
+    builder: Builder, block: Block, result: ir.Value, sees_a_key: ir.Value
+) -> ir.Value:
+    """`result` is (batch, heads, tokens, channels), or has the heads among its channels."""
+    if builder.facts.rank(result) == 3 and builder.size(sees_a_key, 1).dim == 1:
+        sees_a_key = builder.op("Reshape", sees_a_key, builder.ints(0, -1, 1))
+    elif builder.facts.rank(result) == 3:
+        sizes = builder.ints(1, 1, count(block.heads), count(block.value_channels))
+        each = builder.op("Expand", builder.op("Transpose", sees_a_key, perm=[0, 2, 1, 3]), sizes)
+        sees_a_key = builder.op("Reshape", each, builder.ints(0, 0, -1))
+    return builder.op("Mul", result, sees_a_key)
 
 
 def within_range(
@@ -141,16 +155,14 @@ def within_range(
     return builder.op("Where", is_infinite, bias, raised)
 
 
-def as_standard_bias(
-    builder: Builder, block: Block, bias: ir.Value, mask: Mask | None, may_be_lowest: bool
-) -> Masking:
-    """Attention gives zeros for a row of -inf, and also for a row of the lowest float."""
+def above_the_lowest(builder: Builder, block: Block, bias: ir.Value, mask: Mask | None) -> ir.Value:
+    """Attention gives zeros for a row of the lowest float, where the graph gives the mean."""
     floor = np.asarray(lowest(block.dtype), block.dtype.numpy())
-    if may_be_lowest and (mask is None or float(floor) in mask.hidden):
+    if mask is None or float(floor) in mask.hidden:
         is_lowest = builder.op("Equal", bias, builder.constant(floor))
         just_above = builder.constant(np.nextafter(floor, np.zeros_like(floor)))
         bias = builder.op("Where", is_lowest, just_above, bias)
-    return Masking(_OWN_BIAS, bias=bias)
+    return bias
 
 
 def _key_mask(builder: Builder, extent: Extent, padding: Padding) -> ir.Value:
