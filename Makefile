@@ -4,10 +4,14 @@ BIN := $(VENV)/bin
 
 # Older releases of two libraries, each in a folder that goes ahead of the environment's own.
 OLD_TRANSFORMERS := $(VENV)/transformers-4.49
-OLD_RUNTIME := $(VENV)/onnxruntime-1.30
+OLD_RUNTIME := $(VENV)/onnxruntime-1.30.0
+# Those that load an artifact: a few for every run, and then the rest.
+SOME_RELEASES := $(addprefix $(VENV)/onnxruntime-,1.20.1 1.23.0 1.23.2 1.26.0)
+ALL_RELEASES := $(SOME_RELEASES) $(OLD_RUNTIME) $(addprefix $(VENV)/onnxruntime-,1.20.0 1.21.0 1.21.1 \
+	1.22.0 1.22.1 1.23.1 1.24.1 1.24.2 1.24.3 1.24.4 1.25.0 1.25.1 1.27.0 1.28.0 1.29.0 1.31.0 1.31.1)
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: help install install-cuda run test test-wide test-oldest test-cuda lint format docs bench bench-job bench-load
+.PHONY: help install install-cuda run test test-wide test-oldest test-releases test-cuda lint format docs bench bench-job bench-load
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-18s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -31,7 +35,7 @@ run: install ## Start the service with one worker (flags: ARGS="--port 9000")
 test: install ## Run the quick tests
 	$(PYTEST) -m 'not wide' $(ARGS)
 
-test-wide: install ## Run the slow tests, beside PostgreSQL and SeaweedFS; .ci/run lists what they need
+test-wide: install $(SOME_RELEASES) ## Run the slow tests, beside PostgreSQL and SeaweedFS; .ci/run lists what they need
 	$(BIN)/python -m tests.servers $(PYTEST) -m wide $(ARGS)
 
 test-oldest: $(OLD_TRANSFORMERS) $(OLD_RUNTIME) ## Test under the oldest transformers and onnxruntime
@@ -39,14 +43,17 @@ test-oldest: $(OLD_TRANSFORMERS) $(OLD_RUNTIME) ## Test under the oldest transfo
 		tests/workers/passes/test_architectures.py tests/workers/pipeline/test_bart.py
 	PYTHONPATH=$(abspath $(OLD_RUNTIME)) $(PYTEST) -m 'not wide' tests/workers/passes
 
+test-releases: $(ALL_RELEASES) ## Load tiny artifacts in every onnxruntime from 1.20 on
+	$(BIN)/pytest tests/runtimes
+
 test-cuda: install ## Run the tests that need a GPU; they fail without one
 	$(BIN)/pytest -m cuda --cuda $(ARGS)
 
 $(OLD_TRANSFORMERS): | install
 	$(BIN)/pip install --quiet --no-deps --target $@ transformers==4.49.0 'tokenizers==0.21.*'
 
-$(OLD_RUNTIME): | install
-	$(BIN)/pip install --quiet --no-deps --target $@ 'onnxruntime==1.30.*'
+$(VENV)/onnxruntime-%: | install
+	$(BIN)/pip install --quiet --no-deps --target $@ onnxruntime==$*
 
 docs: install ## Write the generated files: the JSON schemas and the tables of architectures
 	$(BIN)/python -m onnxkiln_workers.contract.schemas schemas

@@ -18,15 +18,19 @@ HEADER = """\
 ALSO = {"RotaryEmbedding": "rotary", "RMSNormalization": "RMS norm"}
 
 
-def optimize(name, attention, folder):
-    """The graphs' reports, and their parity with PyTorch."""
+def bundled(name, attention, folder):
     entry, model = ZOO[name], build_model(name, attention=attention)
     tokenizer, processor = build_preprocessor(name), None
     if entry.family in ("vision", "speech"):
         tokenizer, processor = getattr(tokenizer, "tokenizer", None), tokenizer
     export_model(model, entry.task, folder / "plain")
-    bundled = Bundled(TorchModel(model, entry.task, tokenizer, processor), folder / "plain")
-    return bundled.optimize(folder / "optimized"), bundled.verify(folder / "optimized")
+    return Bundled(TorchModel(model, entry.task, tokenizer, processor), folder / "plain")
+
+
+def optimize(name, attention, folder):
+    """The graphs' reports, and their parity with PyTorch."""
+    model = bundled(name, attention, folder)
+    return model.optimize(folder / "optimized"), model.verify(folder / "optimized")
 
 
 def row(name, graphs):

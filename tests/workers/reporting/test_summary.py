@@ -45,6 +45,10 @@ def test_a_failed_check_shows_its_figures_without_a_benchmark():
     assert "| mean\\_cosine | **failed** | 0.9 | at least 0.995 |" in markdown
 
 
+def test_the_summary_names_the_oldest_release():
+    assert "onnxruntime 1.30 or later" in summarize(of_a_graph(fp32_report()), None)
+
+
 def of_a_graph(report):
     report.source.format, report.source.task = "onnx", "unknown"
     report.requires = Requirements(provider="cpu", opsets={}, min_onnxruntime="1.30")

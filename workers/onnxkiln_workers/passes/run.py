@@ -16,6 +16,7 @@ from onnxkiln_workers.contract.graphs import (
     PassName,
     PassReport,
 )
+from onnxkiln_workers.passes import releases
 from onnxkiln_workers.passes.analysis import nodes
 from onnxkiln_workers.passes.analysis.facts import sharing_facts
 from onnxkiln_workers.passes.attention.candidates import already_fused
@@ -47,14 +48,16 @@ OnPass = Callable[[PassName], object]
 
 def count_operators(model: ir.Model) -> dict[str, int]:
     """Nodes by operator, subgraphs and local functions included, the commonest first."""
-    bodies = [model.graph, *(function.graph for function in model.functions.values())]
-    return dict(Counter(node.op_type for body in bodies for node in body.all_nodes()).most_common())
+    functions = (each.graph for each in model.functions.values() if each.domain != releases.DOMAIN)
+    found = (node for body in (model.graph, *functions) for node in body.all_nodes())
+    return dict(Counter(n.op_type for n in found if n.domain != releases.DOMAIN).most_common())
 
 
 def describe_result(model: ir.Model) -> dict[str, Any]:
     """The fields of a `GraphReport` that follow the graph when it changes."""
     after = count_operators(model)
     opsets = {domain or "ai.onnx": version for domain, version in model.opset_imports.items()}
+    opsets.pop(releases.DOMAIN, None)
     return {"operators_after": after, "nodes_after": sum(after.values()), "opsets": opsets}
 
 

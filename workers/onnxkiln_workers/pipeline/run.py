@@ -123,7 +123,7 @@ def _run(order: ProducerOrder, stages: Stages) -> tuple[Build, Report]:
             raise CheckFailed(chosen.error.code, chosen.error.message, report)
         for dropped in chosen.dropped:
             emit(Log(level="warning", message=f"Left out {dropped.name}: {dropped.reason}"))
-        report.requires = requirements(report.graphs, target)
+        report.requires = requirements(chosen.folder, report.graphs, target)
         return chosen, report
 
     stages.enter("optimize")

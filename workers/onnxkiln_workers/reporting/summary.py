@@ -58,6 +58,8 @@ def _report_lines(report: Report | RewriteReport, reused_from: str | None) -> It
         yield from [("GPU", report.machine.gpu)] if report.machine.gpu else []
         yield from (*fallback_lines(report), *_speed(report))
     yield from size_lines(report, "->")
+    if report.requires:
+        yield "Runs on", f"onnxruntime {report.requires.min_onnxruntime} or later"
     yield from (("Note", note) for note in report.notes)
 
 

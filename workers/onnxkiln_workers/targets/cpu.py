@@ -5,6 +5,7 @@ from onnxkiln_workers.targets.target import Target
 CPU = Target(
     provider="cpu",
     name="onnxruntime",
+    oldest_release=20,
     max_opset=23,
     old_opsets_only=frozenset(
         "Bernoulli GlobalLpPool MaxRoiPool Multinomial RandomNormal RandomNormalLike RandomUniform "

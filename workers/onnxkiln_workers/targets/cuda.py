@@ -6,6 +6,7 @@ from onnxkiln_workers.targets.target import Target
 CUDA = Target(
     provider="cuda",
     name="CUDA",
+    oldest_release=30,
     max_opset=CPU.max_opset,
     # These would move to the CPU.
     old_opsets_only=CPU.old_opsets_only.union(

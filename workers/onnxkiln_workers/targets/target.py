@@ -11,6 +11,7 @@ class Target:
     provider: Provider
     name: str  # in messages
 
+    oldest_release: int  # of onnxruntime 1.x, whose kernels are known
     max_opset: int  # to which a pass may raise a graph
     old_opsets_only: frozenset[str]  # operators that would lose their kernel if it did
     has_slow_skip_norm: bool  # which its sessions make of an Add before a layer norm

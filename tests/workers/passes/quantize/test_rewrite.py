@@ -1,7 +1,6 @@
 import numpy as np
 import onnx
 import onnx_ir as ir
-import onnxruntime
 import pytest
 
 from onnxkiln_workers.passes.quantize.encoding import Format, encode
@@ -110,9 +109,6 @@ def test_a_row_does_not_depend_on_its_neighbours():
     assert not together[2].any()
 
 
-@pytest.mark.xfail(
-    onnxruntime.__version__.startswith("1.30."), reason="It raises an error there.", strict=True
-)
 def test_a_product_takes_no_tokens_at_all():
     loaded = session(quantized(graph(PRODUCT, W=normal(64, 48)), PER_TOKEN))
     assert run(loaded, {"x": normal(3, 0, 64)})[0].shape == (3, 0, 48)

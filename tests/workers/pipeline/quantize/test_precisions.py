@@ -70,6 +70,7 @@ def test_each_family_passes_in_a_lower_precision(name, precision, tmp_path):
     assert min(report.accuracy.samples, report.accuracy.calibration_samples) > 0
     assert any("Your own data judges better" in note for note in report.notes)
     assert Report.model_validate_json((output / "report.json").read_text()) == report
+    assert name != "llama" or report.requires.min_onnxruntime == "1.24"  # for its grouped keys
 
 
 @pytest.mark.wide

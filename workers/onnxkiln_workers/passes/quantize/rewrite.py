@@ -128,6 +128,8 @@ class _Quantized:
         below = builder.op("Neg", builder.reduce_last_axis("ReduceMin", x))
         above = builder.reduce_last_axis("ReduceMax", x)
         ranges = builder.op("Max", above, below, builder.constant(_LEAST_RANGE, _FLOAT))
+        # Up to onnxruntime 1.31, a reduction of no tokens keeps its axis whole.
+        ranges = builder.op("Slice", ranges, *map(builder.ints, (0, 1, -1)))
         tokens = builder.op("QuantizeLinear", builder.op("Div", x, ranges), step, middle)
         codes = self._codes
         if self.weight.lookups:

@@ -8,6 +8,7 @@ from onnxkiln_workers.contract.graphs import GraphReport
 from onnxkiln_workers.exporters.bundle.folder import Bundle
 from onnxkiln_workers.exporters.bundle.manifest import Graph
 from onnxkiln_workers.passes.options import PassOptions
+from onnxkiln_workers.passes.releases import bar_wrong_releases, remove_bar
 from onnxkiln_workers.passes.run import describe_result, run_passes
 from onnxkiln_workers.passes.tokens.unread import keep_last_token
 from onnxkiln_workers.pipeline.build import Build, Passes
@@ -39,6 +40,7 @@ def _optimize(
 ) -> GraphReport:
     doing(f"reading {graph.file}")
     model = load_graph(bundle.plain / graph.file)
+    remove_bar(model)  # The graph may be an artifact.
     if bundle.manifest.last_logits and graph.logits:
         keep_last_token(model, graph.logits)
     caches = frozenset(each.name for each in graph.inputs if each.is_cache)
@@ -53,6 +55,7 @@ def _optimize(
     # After the passes, which learn the head count from the cache's declared shape.
     if accept_the_loaders_cache(model, graph):
         report = report.model_copy(update=describe_result(model))
+    bar_wrong_releases(model)
     doing(f"saving {graph.file}")
     save_graph(model, folder / graph.file)
     return report

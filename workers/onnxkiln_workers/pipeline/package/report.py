@@ -10,6 +10,7 @@ from pathlib import Path
 from onnxkiln_workers.contract.graphs import GraphReport
 from onnxkiln_workers.contract.report import Candidate, FileEntry, Report, Requirements
 from onnxkiln_workers.exporters.bundle.manifest import Manifest
+from onnxkiln_workers.passes.releases import oldest_release
 from onnxkiln_workers.passes.run import describe_result
 from onnxkiln_workers.passes.tokens.padding import ZEROED
 from onnxkiln_workers.pipeline.benchmark.slowdown import slowdown
@@ -17,9 +18,6 @@ from onnxkiln_workers.pipeline.build import Build
 from onnxkiln_workers.pipeline.runtime.graph_files import load_graph
 from onnxkiln_workers.pipeline.runtime.machine import describe_machine, library_versions
 from onnxkiln_workers.targets import Target
-
-# The oldest release that has every operator the passes emit; CI loads tiny artifacts in it.
-MIN_ONNXRUNTIME = "1.30"
 
 
 def report_on(chosen: Build, builds: Sequence[Build], manifest: Manifest, target: Target) -> Report:
@@ -40,12 +38,14 @@ def report_on(chosen: Build, builds: Sequence[Build], manifest: Manifest, target
     )
 
 
-def requirements(graphs: Iterable[GraphReport], target: Target) -> Requirements:
+def requirements(folder: Path, graphs: Sequence[GraphReport], target: Target) -> Requirements:
     opsets: dict[str, int] = {}
     for graph in graphs:
         for domain, version in graph.opsets.items():
             opsets[domain] = max(version, opsets.get(domain, 0))
-    return Requirements(provider=target.provider, opsets=opsets, min_onnxruntime=MIN_ONNXRUNTIME)
+    own = (oldest_release(load_graph(folder / graph.file)) for graph in graphs)
+    oldest = f"1.{max(target.oldest_release, *own)}"
+    return Requirements(provider=target.provider, opsets=opsets, min_onnxruntime=oldest)
 
 
 def _notes(build: Build, manifest: Manifest) -> Iterable[str]:

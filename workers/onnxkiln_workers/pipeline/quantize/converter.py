@@ -20,6 +20,7 @@ from onnxkiln_workers.passes.quantize.rewrite import imitate_half, quantize
 from onnxkiln_workers.passes.quantize.rounding import Activations, smoothquant
 from onnxkiln_workers.passes.quantize.watching import watch
 from onnxkiln_workers.passes.quantize.weights import Weight, find_weights
+from onnxkiln_workers.passes.releases import bar_wrong_releases, remove_bar
 from onnxkiln_workers.pipeline.quantize.accuracy import AccuracyCheck
 from onnxkiln_workers.pipeline.runtime.graph_files import MIN_EXTERNAL_BYTES, load_graph, save_graph
 from onnxkiln_workers.pipeline.runtime.machine import release_free_memory
@@ -66,6 +67,7 @@ class Converter:
                 to_half(model, keep, peaks[file], self._check.target)
             else:
                 quantize(model, self._codes(plan, weights))
+            bar_wrong_releases(model)
             doing(f"writing {file}")
             save_graph(model, folder / file)
             for key, weight in weights.items():
@@ -110,7 +112,7 @@ class Converter:
 
     def _graphs(self) -> Iterator[tuple[str, ir.Model, dict[Key, Weight]]]:
         for path in self._mapped:
-            model = load_graph(path)
+            remove_bar(model := load_graph(path))
             weights = find_weights(model, self._check.target)
             yield path.name, model, {(path.name, str(each.value.name)): each for each in weights}
 
