@@ -22,7 +22,7 @@ def build_model(name, *, task=None, attention=None, **overrides):
         model = entry.auto_class(task).from_config(
             entry.config(**overrides), attn_implementation=attention or entry.attentions[0]
         )
-        _draw_weights(model, entry.gain)
+        draw_weights(model, entry.gain)
     return model.eval()
 
 
@@ -33,7 +33,7 @@ def save_model(name, folder, *, task=None, preprocessor=True, **overrides):
     return Path(folder)
 
 
-def _draw_weights(model, gain):
+def draw_weights(model, gain):
     for name, weight in model.named_parameters():
         owner = model.get_submodule(name.rpartition(".")[0])
         # Some checkpoints leave sinusoidal tables out, and weight norm sets its own scale.

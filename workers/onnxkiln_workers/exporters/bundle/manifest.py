@@ -41,6 +41,8 @@ class Input:
     is_sequence: bool = False  # of such tensors
     is_optional: bool = False
     has_any_rank: bool = False
+    has_default: bool = False  # an initializer, so that a feed may leave it out
+    longest: int | None = None  # the most tokens in a row, where the graph refuses more
 
     @property
     def is_cache(self) -> bool:

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,23 @@ _RUN_SETTINGS = {
 }
 # Checkpoints often leave these out; only training reads them.
 _TRAINING_ONLY = ("masked_spec_embed", "mask_token")
+
+
+@dataclass(frozen=True)
+class Leftovers:
+    """Where a checkpoint and the class that loaded it differ."""
+
+    unloaded: tuple[str, ...] = ()  # weights for which the class has no place
+    random: tuple[str, ...] = ()  # of the class, which the checkpoint lacks
+
+
+def leftovers_of(model: PreTrainedModel) -> Leftovers:
+    return getattr(model, "checkpoint_leftovers", Leftovers())
+
+
+def is_own_class(model: PreTrainedModel) -> bool:
+    """Whether the checkpoint was saved from the class that now holds it."""
+    return type(model).__name__ in (model.config.architectures or ())
 
 
 @contextmanager
@@ -127,6 +145,7 @@ def load_model(
         key = mismatched[0] if isinstance(mismatched[0], str) else mismatched[0][0]
         raise corrupt(f"In {name}, {key} has another shape than config.json describes")
     _refuse_random_weights(name, model, task, missing)
+    model.checkpoint_leftovers = Leftovers(tuple(loaded["unexpected_keys"]), tuple(sorted(missing)))
     if model.can_generate():
         # Older checkpoints keep generation settings in the config; take those `generate` would.
         model.generation_config = model._prepare_generation_config(None)[0]
@@ -140,6 +159,11 @@ def _model_class(config: PretrainedConfig, task: str, embeds_sentences: bool) ->
         wanted = embeds_sentences or encoder in (config.architectures or ())
         if wanted and hasattr(transformers, encoder):
             return getattr(transformers, encoder)
+        # `AutoModel` would leave out what a class such as `...ModelWithProjection` adds to it.
+        body = type(config).__name__.removesuffix("Config") + "Model"
+        for name in config.architectures or ():
+            if str(name).startswith(f"{body}With") and hasattr(transformers, name):
+                return getattr(transformers, name)
     return TasksManager.get_model_class_for_task(
         task, framework="pt", model_type=config.model_type, library="transformers"
     )

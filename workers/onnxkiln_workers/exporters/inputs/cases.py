@@ -1,16 +1,23 @@
 """The parity cases of each kind of model. The export is traced at 2 x 16; none has that shape."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from onnxkiln_workers.exporters.bundle.agreement import Tensors
 from onnxkiln_workers.exporters.bundle.cases import Case, Decoding
+from onnxkiln_workers.exporters.bundle.manifest import Graph, Input
 from onnxkiln_workers.exporters.bundle.masks import PADDING_WORDS, padding_mask
+from onnxkiln_workers.exporters.inputs.emitted import emitted_inputs
 from onnxkiln_workers.exporters.inputs.generator import BATCH, PADDED, SHORTEST, SINGLE, Shape
-from onnxkiln_workers.exporters.inputs.media import audio_inputs, image_inputs
+from onnxkiln_workers.exporters.inputs.media import (
+    at_image_size,
+    audio_inputs,
+    image_inputs,
+    ragged_images,
+)
 from onnxkiln_workers.exporters.inputs.signature import Signature, part_config, signature_of
 from onnxkiln_workers.exporters.inputs.source_model import SourceModel
 from onnxkiln_workers.exporters.inputs.text import (
@@ -22,6 +29,7 @@ from onnxkiln_workers.exporters.inputs.text import (
 )
 
 ONE_TOKEN = "one token"
+RAGGED_CLIPS, RAGGED_SECONDS = "clips of different lengths", (3.1, 0.6, 1.9)
 # After the prefill: two steps of one token, then three tokens at once.
 STEPS = (1, 1, 3)
 
@@ -39,10 +47,25 @@ class Sampler:
 
     source: SourceModel
     names: Collection[str]
+    # Once they are exported: they may take fewer sizes than the model.
+    graphs: tuple[Graph, ...] = ()
+
+    @cached_property
+    def inputs(self) -> dict[str, Input]:
+        return {each.name: each for graph in self.graphs[:1] for each in graph.inputs}
 
     @cached_property
     def signature(self) -> Signature:
-        return signature_of(self.source)
+        signature, ids = signature_of(self.source), self.inputs.get("input_ids")
+        return replace(signature, max_length=ids.longest) if ids and ids.longest else signature
+
+    @cached_property
+    def image_size(self) -> tuple[int, int] | None:
+        """Where the graph takes no other."""
+        match self.inputs.get("pixel_values"):
+            case Input(dims=(_, _, int(height), int(width))):
+                return height, width
+        return None
 
     @cached_property
     def source_vocabulary(self) -> Vocabulary:
@@ -64,7 +87,14 @@ class Sampler:
             return image_inputs(self.source, batch)
         if self.signature.reads == "audio":
             return self.clips(*[seconds] * batch)
-        return self.source.dummy_encoder_inputs(batch)
+        return self._fitted(self.source.dummy_encoder_inputs(batch))
+
+    def dummy_cases(self, name: str, batch: int) -> list[Case]:
+        cases = self.source.dummy_cases(name, batch)
+        return [replace(case, inputs=self._fitted(case.inputs)) for case in cases]
+
+    def _fitted(self, inputs: Tensors) -> Tensors:
+        return at_image_size(inputs, self.image_size) if self.image_size else inputs
 
     def decoding(self, mask: np.ndarray, *ends: int) -> Decoding:
         return Decoding(self.decoder_vocabulary.fill(mask), mask, ends)
@@ -81,16 +111,56 @@ class Sampler:
         return Case(name, inputs, self.decoding(mask, *ends))
 
 
-def parity_cases(sampler: Sampler) -> list[Case]:
+def parity_cases(sampler: Sampler, switches: Collection[int] = ()) -> list[Case]:
+    """`switches` are the lengths past which the model computes otherwise."""
+    cases = [*_usual_cases(sampler), *_ragged_cases(sampler)]
+    if optional := {name for name, each in sampler.inputs.items() if each.has_default}:
+        # The last batch that has a mask with padding, if any has.
+        padded = max(reversed(cases), key=_is_padded)
+        inputs = {name: value for name, value in padded.inputs.items() if name not in optional}
+        cases.append(replace(padded, name=f"without {', '.join(sorted(optional))}", inputs=inputs))
+    return cases + [case for each in sorted(switches) for case in switch_cases(sampler, each)]
+
+
+def switch_cases(sampler: Sampler, switch: int) -> list[Case]:
+    """At that length and just past it; for a decoder, also across it on the cache."""
+    masks = [padding_mask(1, length, "none") for length in (switch, switch + 1)]
+    if sampler.signature.decoder != "causal":
+        return [sampler.case(f"1 x {mask.shape[1]}", sampler.text(mask), 1) for mask in masks]
+    across = sampler.decoding(masks[1], switch - 1, switch, switch + 1)
+    return [
+        Case(f"across {switch} tokens", decoding=across),
+        Case(f"past {switch} tokens", decoding=sampler.decoding(masks[1], switch + 1)),
+    ]
+
+
+def _is_padded(case: Case) -> bool:
+    return any(name.endswith("mask") and not np.all(v) for name, v in case.inputs.items())
+
+
+def _ragged_cases(sampler: Sampler) -> list[Case]:
+    """The processor's own padding and mask, where the usual cases have none."""
+    source, signature = sampler.source, sampler.signature
+    emitted = emitted_inputs(source)
+    if signature.decoder or len(sampler.graphs) != 1 or source.accepts("input_ids"):
+        return []
+    if "pixel_mask" in emitted and not sampler.image_size:
+        name, inputs = "images of different sizes", ragged_images(source)
+    elif "attention_mask" in emitted and signature.reads == "dummy":
+        name, inputs = RAGGED_CLIPS, sampler.clips(*RAGGED_SECONDS)
+    else:
+        return []
+    return [Case(name, inputs, file=sampler.graphs[0].file)]
+
+
+def _usual_cases(sampler: Sampler) -> list[Case]:
     signature = sampler.signature
     if signature.decoder == "causal":
         return _causal_cases(sampler)
     if signature.reads == "text":
         return _text_cases(sampler)
     if signature.reads == "dummy" and signature.decoder is None:
-        return [
-            c for n in (1, BATCH) for c in sampler.source.dummy_cases(f"dummy inputs, batch {n}", n)
-        ]
+        return [c for n in (1, BATCH) for c in sampler.dummy_cases(f"dummy inputs, batch {n}", n)]
 
     longest = (
         longest_length(sampler.source, signature.max_decoder_length) if signature.decoder else 0
@@ -101,19 +171,21 @@ def parity_cases(sampler: Sampler) -> list[Case]:
     ]
     if signature.reads == "audio":
         cases += [
-            sampler.case("clips of different lengths", sampler.clips(3.1, 0.6, 1.9), 2, 1),
+            sampler.case(RAGGED_CLIPS, sampler.clips(*RAGGED_SECONDS), 2, 1),
             sampler.case("a long clip", sampler.clips(20), longest - 1, 1),
         ]
         if signature.decoder is None:
             cases.append(sampler.case("a short clip", sampler.clips(0.1)))
-    elif signature.reads == "image" and not hasattr(sampler.source.config, "image_size"):
+    elif signature.reads == "image" and not (
+        sampler.image_size or hasattr(sampler.source.config, "image_size")
+    ):
         cases.append(Case("an image of 96 x 160", image_inputs(sampler.source, 1, (96, 160))))
     return cases
 
 
-def case_notes(source: SourceModel) -> list[str]:
+def case_notes(source: SourceModel, signature: Signature | None = None) -> list[str]:
     """What the cases leave out, for the report."""
-    signature = signature_of(source)
+    signature = signature or signature_of(source)
     reader: Part = "decoder" if signature.decoder == "causal" else "encoder"
     notes = []
     if signature.reads == "dummy":
@@ -138,17 +210,31 @@ def case_notes(source: SourceModel) -> list[str]:
             notes.append(
                 f"Parity was checked up to {longest} tokens, of the model's {signature.max_length}."
             )
-        if signature.window and longest <= signature.window < (signature.max_length or np.inf):
-            notes.append(
-                f"No parity case reaches past the sliding window of {signature.window} tokens."
-            )
+        if window := unreached_window(source, signature):
+            notes.append(f"No parity case reaches past the sliding window of {window} tokens.")
     return notes
 
 
-def longest_length(source: SourceModel, limit: int | None, window: int | None = None) -> int:
+def unreached_window(source: SourceModel, signature: Signature) -> int | None:
+    window = signature.window
+    longest = longest_length(source, signature.max_length, window) if window else 0
+    return window if window and longest <= window < (signature.max_length or np.inf) else None
+
+
+def longest_reach(source: SourceModel) -> int:
+    """The longest text that is worth its cost, where something changes at that length."""
+    return max(ALWAYS_AFFORDABLE, min(LONGEST_FOR_A_WINDOW, int(_affordable(source))))
+
+
+def _affordable(source: SourceModel) -> float:
     affordable = MAX_PARAMETERS_X_TOKENS / source.parameters
     if source.task in ("fill-mask", "text-generation", "text2text-generation"):
         affordable = min(affordable, MAX_LOGITS / part_config(source.config, "decoder").vocab_size)
+    return affordable
+
+
+def longest_length(source: SourceModel, limit: int | None, window: int | None = None) -> int:
+    affordable = _affordable(source)
     length = max(ALWAYS_AFFORDABLE, min(LONGEST if limit else 0, int(affordable)))
     if window and window + PAST_THE_WINDOW <= min(LONGEST_FOR_A_WINDOW, affordable):
         length = max(length, window + PAST_THE_WINDOW)

@@ -12,6 +12,8 @@ from onnxkiln_workers.exporters.inputs.source_model import SourceModel
 from onnxkiln_workers.pipeline.runtime.graph_files import load_graph
 
 PAST, PRESENT = "past_key_values.", "present."
+# In a graph's metadata: the most tokens in a row that it takes.
+LONGEST_KEY = "max_sequence_length"
 _ROLES: dict[str, Role] = {
     "encoder_model.onnx": "encoder",
     "decoder_model_merged.onnx": "decoder",
@@ -26,12 +28,13 @@ def describe_graphs(folder: Path, source: SourceModel) -> tuple[Graph, ...]:
     graphs = []
     for path in sorted(folder.glob("*.onnx"), key=lambda p: (_ROLES.get(p.name) != "encoder", p)):
         role = _ROLES.get(path.name, "decoder" if decodes else "model")
-        graph = load_graph(path).graph
+        model = load_graph(path)
+        graph, longest = model.graph, int(model.metadata_props.get(LONGEST_KEY, 0)) or None
         graphs.append(
             Graph(
                 path.name,
                 role,
-                tuple(_input(value) for value in graph.inputs if not value.is_initializer()),
+                tuple(_input(v, longest) for v in graph.inputs if not _is_weight(v)),
                 tuple(str(value.name) for value in graph.outputs),
                 "logits" if decodes and role != "encoder" else None,
                 *_heads_and_width(
@@ -40,7 +43,7 @@ def describe_graphs(folder: Path, source: SourceModel) -> tuple[Graph, ...]:
                 is_one_stack=not source.config.is_encoder_decoder,
             )
         )
-        del graph  # with its weights, before the next is read
+        del model, graph  # with its weights, before the next is read
     return tuple(graphs)
 
 
@@ -48,11 +51,24 @@ def input_names(graphs: tuple[Graph, ...]) -> frozenset[str]:
     return frozenset(each.name for graph in graphs for each in graph.inputs)
 
 
-def _input(value: ir.Value) -> Input:
+def _is_weight(value: ir.Value) -> bool:
+    """Old exporters list weights among the inputs. An optional input has free axes."""
+    return value.is_initializer() and (value.shape is None or value.shape.is_static())
+
+
+def _input(value: ir.Value, longest: int | None) -> Input:
     name, dtype = str(value.name), (value.dtype or ir.DataType.FLOAT).numpy().name
     dims = tuple(size if isinstance(size, int) else size.value for size in value.shape or ())
     if not name.startswith(PAST):
-        return Input(name, MEANINGS.get(name, "data"), dtype, dims, _FED_BY.get(name))
+        return Input(
+            name,
+            MEANINGS.get(name, "data"),
+            dtype,
+            dims,
+            _FED_BY.get(name),
+            has_default=value.is_initializer(),
+            longest=longest if name == "input_ids" else None,
+        )
     meaning: Meaning = "cross cache" if ".encoder." in name else "cache"
     return Input(name, meaning, dtype, dims, name.replace(PAST, PRESENT))
 

@@ -9,6 +9,7 @@ from PIL import ImageOps
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.exporters.bundle.agreement import Tensors
 from onnxkiln_workers.exporters.bundle.masks import mask_of
+from onnxkiln_workers.exporters.inputs.emitted import emitted_inputs
 from onnxkiln_workers.exporters.inputs.signature import part_config
 from onnxkiln_workers.exporters.inputs.source_model import SourceModel
 from onnxkiln_workers.samples.media import decode_clip, decode_image
@@ -16,6 +17,7 @@ from onnxkiln_workers.samples.value import NamedFile
 
 DEFAULT_IMAGE_SIZE = 224
 DEFAULT_SAMPLING_RATE = 16_000
+RAGGED = ((96, 160), (128, 64))  # heights and widths
 # Attention's memory grows with the square of a clip's length, and speech models learn from less.
 MAX_CLIP_SECONDS = 30
 # Below some 25 ms, the first convolutions leave no frame.
@@ -30,6 +32,28 @@ def image_inputs(source: SourceModel, batch: int, size: tuple[int, int] | None =
     if processor is not None and size is None and channels == 3:
         return _processed(processor, [(255 * picture).astype(np.uint8) for picture in pictures])
     return _normalised(pictures)
+
+
+def ragged_images(source: SourceModel) -> Tensors:
+    """A wide and a tall image as the processor pads them, with its mask.
+
+    They are not resized, since a detector's 800 pixels cost gigabytes and show no more.
+    """
+    pictures = [(255 * _picture(n, *size, 3)).astype(np.uint8) for n, size in enumerate(RAGGED)]
+    prepared = _unwrapped(source.processor, "image_processor")(
+        images=pictures, do_resize=False, input_data_format="channels_last", return_tensors="pt"
+    )
+    return {name: value.numpy() for name, value in prepared.items() if source.accepts(name)}
+
+
+def at_image_size(inputs: Tensors, size: tuple[int, int]) -> Tensors:
+    """The same inputs, with their pixels stretched to that height and width."""
+    resized = dict(inputs)
+    for name in inputs.keys() & {"pixel_values", "pixel_mask"}:
+        for axis, side in zip((-2, -1), size, strict=True):
+            picks = np.arange(side) * inputs[name].shape[axis] // side
+            resized[name] = resized[name].take(picks, axis)
+    return resized
 
 
 def prepared_images(source: SourceModel, files: Sequence[NamedFile]) -> Tensors:
@@ -134,7 +158,7 @@ def _batch_of(
         shape = (len(clips), config.num_mel_bins, 2 * config.max_source_positions)
         values, mask = np.random.default_rng(0).normal(0, 0.5, shape), np.ones(shape[::2])
     inputs = {main: np.asarray(values, np.float32)}
-    if "attention_mask" in names:
+    if "attention_mask" in {*names, *emitted_inputs(source)}:
         inputs["attention_mask"] = np.asarray(mask, np.int64)
     return inputs
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from onnxkiln_workers.exporters.bundle.agreement import Tensors
 from onnxkiln_workers.exporters.bundle.manifest import Input
+from onnxkiln_workers.exporters.inputs.emitted import emitted_inputs
 from onnxkiln_workers.exporters.inputs.generator import MEANINGS, Content, fill
 from onnxkiln_workers.exporters.inputs.signature import part_config
 from onnxkiln_workers.exporters.inputs.source_model import SourceModel
@@ -82,6 +83,7 @@ def inputs_around(
     source: SourceModel, ids: np.ndarray, mask: np.ndarray, names: Collection[str]
 ) -> Tensors:
     wanted = {"input_ids", *names, *filter(source.accepts, ["attention_mask"])}
+    wanted |= emitted_inputs(source) & {"token_type_ids"}
     types, inputs = getattr(source.config, "type_vocab_size", None), {}
     for name in (name for name in TEXT_INPUTS if name in wanted):
         content = Content(np.ones_like(mask) if name.startswith("decoder") else mask, ids)

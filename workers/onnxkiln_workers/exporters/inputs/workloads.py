@@ -46,9 +46,8 @@ def load_of(sampler: Sampler, workload: Workload) -> Load:
     if workload.lengths is None:
         batch = workload.batch_size or 1
         if signature.reads == "dummy" and signature.decoder is None:
-            return Load(
-                workload, sampler.source.dummy_cases(workload.name, batch), False, batch, "inputs/s"
-            )
+            cases = sampler.dummy_cases(workload.name, batch)
+            return Load(workload, cases, False, batch, "inputs/s")
         calls = (cached, 1) if cached else (1,)
         case = sampler.case(workload.name, sampler.media(batch, CLIP_SECONDS), *calls)
         things = "tokens" if cached else {"image": "images", "audio": "clips"}.get(signature.reads)

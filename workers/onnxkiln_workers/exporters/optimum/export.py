@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
+from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -10,17 +11,31 @@ from typing import Any
 import onnx_ir as ir
 import torch
 from optimum.utils import DEFAULT_DUMMY_SHAPES
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError, first_line
 from onnxkiln_workers.exporters.checkpoint.architectures import exported_task
-from onnxkiln_workers.exporters.checkpoint.loading import encoder_alone_config, quiet, save_configs
+from onnxkiln_workers.exporters.checkpoint.loading import quiet, save_configs
 from onnxkiln_workers.exporters.inputs.signature import signature_of
+from onnxkiln_workers.exporters.optimum.decisions import (
+    Decisions,
+    configured_sizes,
+    recording_decisions,
+)
+from onnxkiln_workers.exporters.optimum.input_edits import (
+    bound_length,
+    fix_image_size,
+    make_optional,
+)
 from onnxkiln_workers.exporters.optimum.merging import merge_decoders, share_tied_weights
-from onnxkiln_workers.exporters.optimum.torch_model import TorchModel, split_for_export
+from onnxkiln_workers.exporters.optimum.rotary import rotary_in_the_graph
+from onnxkiln_workers.exporters.optimum.size_probes import Prober
+from onnxkiln_workers.exporters.optimum.speaker_pooling import pooling_in_the_graph
+from onnxkiln_workers.exporters.optimum.state import unchanged
+from onnxkiln_workers.exporters.optimum.torch_model import TorchModel
 from onnxkiln_workers.exporters.optimum.tracing import (
     add_sentence_embedding,
-    trace_at_the_configured_image_size,
+    trace_at_image_size,
     trace_graph,
     trace_on_a_real_cache,
 )
@@ -32,6 +47,15 @@ _CACHED_STEP = "decoder_with_past_model.onnx"
 _MERGED = "decoder_model_merged.onnx"
 
 
+@dataclass
+class Findings:
+    """What tracing showed of a model."""
+
+    weights: set[int] = field(default_factory=set)  # the addresses of those that reach a graph
+    sizes: set[int] = field(default_factory=set)  # that it compares with a size, in Python
+    notes: list[str] = field(default_factory=list)
+
+
 def export_model(
     model: PreTrainedModel,
     task: str,
@@ -39,18 +63,20 @@ def export_model(
     *,
     sentence_head: torch.nn.Module | None = None,
     preprocessors: list[Any] | None = None,
+    findings: Findings | None = None,
 ) -> list[Path]:
     """Write the graphs and configs into `folder`, and return the graphs' paths.
 
     The attention is the one that the model was loaded with, and the model is left as it came.
     """
     folder.mkdir(parents=True, exist_ok=True)
+    given = {isinstance(each, PreTrainedTokenizerBase): each for each in preprocessors or ()}
+    source = TorchModel(model, task, given.get(True), given.get(False), sentence_head)
     try:
         with TemporaryDirectory(dir=folder) as traced, _restored(model), quiet():
-            names = _trace(model, task, Path(traced), sentence_head, preprocessors)
-            subsamples = model.main_input_name != "input_ids"
-            names = [name for name in names if name != _CACHED_STEP]
-            files = [_finish(Path(traced), name, folder, subsamples) for name in names]
+            limits = _trace(source, Path(traced), findings or Findings())
+            limits.pop(_CACHED_STEP, None)
+            files = [_finish(source, Path(traced), name, folder, limits[name]) for name in limits]
     except (KilnError, MemoryError, OSError):
         raise
     except Exception as error:
@@ -65,42 +91,82 @@ def export_model(
     return files
 
 
-def _trace(
-    model: PreTrainedModel,
-    task: str,
-    folder: Path,
-    sentence_head: torch.nn.Module | None,
-    preprocessors: list[Any] | None,
-) -> list[str]:
-    asked = exported_task(model.config.model_type, task)
-    config, parts = split_for_export(model, asked, preprocessors)
-    for part, part_config in parts.values():
-        if getattr(part_config, "use_past_in_inputs", False):
-            trace_on_a_real_cache(part, part_config)
-        if not preprocessors:
-            trace_at_the_configured_image_size(part_config)
-    if (encoder_alone := encoder_alone_config(model)) is not None:
-        parts = {"model": (model, encoder_alone)}
-    if sentence_head is not None:
-        add_sentence_embedding(model, parts["model"][1], sentence_head)
+@dataclass(frozen=True)
+class _Limits:
+    """The sizes at which a traced graph is right."""
 
-    opset, shapes = config.DEFAULT_ONNX_OPSET, _dummy_shapes(model, task)
+    image_size: tuple[int, int] | None = None
+    longest: int | None = None
+
+
+def _trace(source: TorchModel, folder: Path, findings: Findings) -> dict[str, _Limits]:
+    parts = source.parts(exported_task(source.config.model_type, source.task))
+    limits = {}
     for name in counted(parts, "tracing graph"):
-        part, part_config = parts[name]
-        trace_graph(part, part_config, folder / f"{name}.onnx", opset, shapes)
-    return [f"{name}.onnx" for name in parts]
+        decisions = _trace_part(source, *parts[name], folder / name, findings)
+        limits[name] = _probe(source, *parts[name], folder / name, decisions, findings)
+    return limits
 
 
-def _finish(traced: Path, name: str, folder: Path, subsamples: bool) -> Path:
+def _trace_part(
+    source: TorchModel, part: Any, config: Any, path: Path, findings: Findings
+) -> Decisions:
+    shapes, opset = (
+        _dummy_shapes(source.model, source.task),
+        source.export_config().DEFAULT_ONNX_OPSET,
+    )
+    with _restored(source.model):
+        if getattr(config, "use_past_in_inputs", False):
+            trace_on_a_real_cache(part, config)
+        if source.sentence_head is not None:
+            add_sentence_embedding(source.model, config, source.sentence_head)
+        with rotary_in_the_graph(part), pooling_in_the_graph(part), recording_decisions() as found:
+            findings.weights |= trace_graph(part, config, path, opset, shapes)
+    found.sizes |= configured_sizes(source.config)
+    return found
+
+
+def _probe(
+    source: TorchModel, part: Any, config: Any, path: Path, decisions: Decisions, findings: Findings
+) -> _Limits:
+    signature, axes = signature_of(source), config.inputs
+    reads_images = {2, 3} <= set(axes.get("pixel_values", ())) and len(axes["pixel_values"]) <= 4
+    is_encoder = signature.decoder != "causal" and not path.name.startswith("decoder")
+    if not reads_images:
+        findings.sizes |= decisions.sizes
+        if not (decisions.sizes and signature.reads == "text" and is_encoder):
+            return _Limits()
+    doing("trying other sizes")
+    with _restored(source.model):
+        prober = Prober(source, path, source.dummy_case(path.name, config), findings.notes)
+        if not reads_images:
+            length = _dummy_shapes(source.model, source.task)["sequence_length"]
+            return _Limits(longest=prober.longest_text(length, decisions.sizes))
+        traced = prober.usual.inputs["pixel_values"].shape[2:]
+        size = prober.fixed_image_size(traced, decisions)
+    del prober  # with its session
+    if size is not None and size != traced:
+        trace_at_image_size(config, size)
+        _trace_part(source, part, config, path, findings)
+    return _Limits(size)
+
+
+def _finish(source: TorchModel, traced: Path, name: str, folder: Path, limits: _Limits) -> Path:
     model = load_graph(traced / name)
     share_tied_weights(model)
     _free_image_sizes(model.graph)
+    for optional, companion in source.additions.optional_inputs.items():
+        make_optional(model.graph, optional, companion)
+    if limits.image_size:
+        fix_image_size(model.graph, limits.image_size)
+    if limits.longest:
+        bound_length(model, limits.longest)
     if name == _FIRST_STEP and (traced / _CACHED_STEP).exists():
         doing("merging the decoders")
         cached = load_graph(traced / _CACHED_STEP)
         share_tied_weights(cached)
         model, name = merge_decoders(model, cached), _MERGED
-    if subsamples:
+    if source.main_input != "input_ids":
         _name_the_source_mask_apart(model.graph)
     doing(f"writing {name}")
     save_graph(model, folder / name)
@@ -152,15 +218,10 @@ def _restored(model: PreTrainedModel) -> Iterator[None]:
         (config, {k: v if hasattr(v, "to_dict") else deepcopy(v) for k, v in vars(config).items()})
         for config in configs
     ]
-    unpatched = [module for module in modules if "forward" not in vars(module)]
-    children = dict(model._modules)
     try:
-        yield
+        with unchanged(model):
+            yield
     finally:
         for config, values in settings:
             vars(config).clear()
             vars(config).update(values)
-        for module in unpatched:
-            vars(module).pop("forward", None)
-        for name in set(model._modules) - set(children):
-            delattr(model, name)

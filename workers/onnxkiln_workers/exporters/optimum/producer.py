@@ -1,7 +1,7 @@
 """From a checkpoint to a bundle: export it, and keep what PyTorch answers to every check."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -18,17 +18,29 @@ from onnxkiln_workers.exporters.bundle.manifest import Graph, Manifest
 from onnxkiln_workers.exporters.bundle.orders import Noise, ProducerOrder, Usage
 from onnxkiln_workers.exporters.checkpoint.hub import open_repository
 from onnxkiln_workers.exporters.checkpoint.loading import quiet, save_configs
-from onnxkiln_workers.exporters.inputs.cases import ONE_TOKEN, Sampler, case_notes, parity_cases
+from onnxkiln_workers.exporters.inputs.cases import (
+    ONE_TOKEN,
+    Sampler,
+    case_notes,
+    longest_reach,
+    parity_cases,
+    unreached_window,
+)
 from onnxkiln_workers.exporters.inputs.layout import describe_graphs, input_names
 from onnxkiln_workers.exporters.inputs.plan import InputPlan
 from onnxkiln_workers.exporters.inputs.signature import signature_of
-from onnxkiln_workers.exporters.optimum.export import export_model
+from onnxkiln_workers.exporters.optimum.dropped_weights import account_for_weights
+from onnxkiln_workers.exporters.optimum.export import Findings, export_model
 from onnxkiln_workers.exporters.optimum.loader_cache import guessed_cache
 from onnxkiln_workers.exporters.optimum.reference import jittered_references, reference_of
+from onnxkiln_workers.exporters.optimum.refusal import if_pytorch_takes
 from onnxkiln_workers.exporters.optimum.resolve import Checkpoint, resolve
+from onnxkiln_workers.exporters.optimum.rotary import rotary_switches
+from onnxkiln_workers.exporters.optimum.sentence_library import SentenceModel
+from onnxkiln_workers.exporters.optimum.shrunk import check_on_a_shrunk_copy
 from onnxkiln_workers.exporters.optimum.snippet import usage_signature, usage_snippet
 from onnxkiln_workers.exporters.optimum.torch_model import TorchModel, require_gpu
-from onnxkiln_workers.exporters.optimum.usage import if_pytorch_takes, prepare_usage, use_folder
+from onnxkiln_workers.exporters.optimum.usage import prepare_usage, use_folder
 from onnxkiln_workers.pipeline.runtime.host_lock import heavy_work
 from onnxkiln_workers.pipeline.runtime.machine import (
     EXPORT_LIBRARIES,
@@ -55,19 +67,25 @@ def produce(order: ProducerOrder, bundle: Bundle, emit: Emit) -> None:
             source = replace(checkpoint.load(), last_logits=request.logits == "last")
             plan = InputPlan.of(request, source, order.samples)
             emit(StageStarted(stage="export"))
-            export(checkpoint, source, bundle)
-            describe(source, origin, request.provider, bundle, checkpoint.notes)
-            plan.write(Sampler(source, input_names(bundle.manifest.graphs)), bundle)
+            found = export(checkpoint, source, bundle)
+            notes = [*checkpoint.notes, *found.notes]
+            is_chosen = bool(request.task) or isinstance(source, SentenceModel)
+            notes += account_for_weights(source, found.weights, is_chosen)
+            describe(source, origin, request.provider, bundle, notes, found.sizes)
+            graphs = bundle.manifest.graphs
+            plan.write(Sampler(source, input_names(graphs), graphs), bundle)
 
 
-def export(checkpoint: Checkpoint, source: TorchModel, bundle: Bundle) -> None:
+def export(checkpoint: Checkpoint, source: TorchModel, bundle: Bundle) -> Findings:
     """Write the bundle's graphs and files."""
+    findings = Findings()
     export_model(
         source.model,
         source.task,
         bundle.plain,
         sentence_head=source.sentence_head,
         preprocessors=source.preprocessors,
+        findings=findings,
     )
     bundle.files.mkdir()
     save_configs(source.model, bundle.files)
@@ -75,16 +93,29 @@ def export(checkpoint: Checkpoint, source: TorchModel, bundle: Bundle) -> None:
         target = bundle.files / path.relative_to(checkpoint.folder)
         target.parent.mkdir(exist_ok=True)
         shutil.copyfile(path, target)
+    return findings
 
 
 def describe(
-    source: TorchModel, origin: Source, provider: Provider, bundle: Bundle, notes: list[str]
+    source: TorchModel,
+    origin: Source,
+    provider: Provider,
+    bundle: Bundle,
+    notes: list[str],
+    sizes: Collection[int] = (),
 ) -> None:
-    """Write the cases and the manifest of a bundle that has its graphs and files."""
+    """Write the cases and the manifest of a bundle that has its graphs and files.
+
+    `sizes` are those that the model compared with a size while it was traced.
+    """
     release_free_memory()
     graphs = exported_graphs(source, bundle)
-    notes = [*notes, *case_notes(source)]
-    cases, peaks = bundle.write_references(_references(source, graphs, notes))
+    sampler = Sampler(source, input_names(graphs), graphs)
+    notes = [*notes, *case_notes(source, sampler.signature), *_input_notes(sampler)]
+    near, far = _switches(source, sampler, sizes)
+    if far:
+        notes.append(check_on_a_shrunk_copy(source, far, bundle.folder))
+    cases, peaks = bundle.write_references(_references(source, sampler, near, notes))
     if all(bundle.reference(key).case.name == ONE_TOKEN for key in cases):
         cases = ()  # Attention over one token returns that token, whatever its scale and mask.
     notes += prepare_usage(source, graphs, bundle)
@@ -149,10 +180,32 @@ def _with_loader_cache(graph: Graph, source: TorchModel) -> Graph:
     return replace(graph, loader_cache=guessed_cache(source.config, merged))
 
 
+def _input_notes(sampler: Sampler) -> Iterator[str]:
+    for name in (name for name, each in sampler.inputs.items() if each.has_default):
+        need = "" if name == "position_ids" else " Give it whenever the preprocessing does."
+        yield (
+            f"The input {name} is optional.{need} Optimum's classes do not pass it on; "
+            "onnxruntime's session takes it, and lists it under get_overridable_initializers."
+        )
+
+
+def _switches(
+    source: TorchModel, sampler: Sampler, sizes: Collection[int]
+) -> tuple[set[int], set[int]]:
+    """The lengths past which it computes otherwise: those in the cases' reach, and the others."""
+    signature = sampler.signature
+    if signature.reads != "text":
+        return set(), set()
+    limit = signature.max_length
+    switches = {size for size in sizes if limit is None or size < limit}
+    switches |= rotary_switches(source.model)  # Dynamic scaling begins at the config's limit.
+    near = {switch for switch in switches if switch < longest_reach(source)}
+    return near, switches - near | set(filter(None, [unreached_window(source, signature)]))
+
+
 def _references(
-    source: TorchModel, graphs: tuple[Graph, ...], notes: list[str]
+    source: TorchModel, sampler: Sampler, switches: set[int], notes: list[str]
 ) -> Iterator[Reference]:
-    sampler = Sampler(source, input_names(graphs))
-    for case in counted(parity_cases(sampler), "case"):
+    for case in counted(parity_cases(sampler, switches), "case"):
         with if_pytorch_takes(f"parity case '{case.name}'", notes):
-            yield reference_of(source, sampler.signature, case, graphs)
+            yield reference_of(source, sampler.signature, case, sampler.graphs)

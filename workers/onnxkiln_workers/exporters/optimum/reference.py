@@ -20,13 +20,15 @@ from onnxkiln_workers.exporters.bundle.cases import Case, Decoding, Output, Refe
 from onnxkiln_workers.exporters.bundle.manifest import Graph
 from onnxkiln_workers.exporters.inputs.layout import MEANINGS, PAST, PRESENT, input_names
 from onnxkiln_workers.exporters.inputs.signature import Signature
+from onnxkiln_workers.exporters.optimum.interface import with_inner_outputs
+from onnxkiln_workers.exporters.optimum.state import unchanged
 from onnxkiln_workers.exporters.optimum.torch_model import TorchModel, as_torch
 
 # For each call of a case (the encoder or whole model, then each of the decoder's), its outputs.
 Answers = list[dict[str, Expected]]
 
 # Outputs with one vector for each row of the batch, and not one for each position.
-POOLED_OUTPUTS = {"sentence_embedding", "pooler_output"}
+POOLED_OUTPUTS = {"sentence_embedding", "pooler_output", "text_embeds", "image_embeds"}
 POOLED_TASKS = {"audio-classification", "image-classification", "text-classification"}
 CACHE_NAMES = {
     1: ("key_value",),
@@ -65,9 +67,9 @@ def answers_of(
     source: TorchModel, signature: Signature, case: Case, names: Collection[str]
 ) -> Answers:
     """`names` are the graphs' inputs."""
-    with torch.no_grad():
+    with torch.no_grad(), unchanged(source.model):
         if case.decoding is None:
-            outputs = (_dummy_outputs if signature.reads == "dummy" else _outputs)(source, case)
+            outputs = (part_outputs if signature.reads == "dummy" else _outputs)(source, case)
             return [
                 {n: expect(v, _real(source, signature, case, n, v)) for n, v in outputs.items()}
             ]
@@ -99,30 +101,30 @@ def jittered_references(
 def _outputs(source: TorchModel, case: Case) -> Tensors:
     inputs = as_torch(case.inputs)
     asked = {"return_dict": True} if source.accepts("return_dict") else {}
-    outputs = dict(source.model(**inputs, **asked))
+    outputs = with_inner_outputs(source.model, lambda: source.model(**inputs, **asked))
     if source.sentence_head is not None:
         hidden = outputs["last_hidden_state"]
         outputs["sentence_embedding"] = source.sentence_head(hidden, inputs["attention_mask"])
     return _flat(outputs)
 
 
-def _dummy_outputs(source: TorchModel, case: Case) -> Tensors:
-    """From the model as it is; through Optimum's patches only where they make the outputs."""
+@torch.no_grad()
+def part_outputs(source: TorchModel, case: Case) -> Tensors:
+    """Of one graph's module as it is; through Optimum's patches only where they make them."""
     module, config = source.parts()[str(case.file)]
-    inputs = {case.source_names[name]: value for name, value in case.inputs.items()}
+    inputs = {case.source_names.get(name, name): value for name, value in case.inputs.items()}
 
     def run() -> Tensors:
-        outputs = module(**as_torch(inputs))
-        if not isinstance(outputs, Mapping):
-            return {}
+        with unchanged(module):
+            outputs = with_inner_outputs(module, lambda: module(**as_torch(inputs)))
         return _flat({config.torch_to_onnx_output_map.get(k, k): v for k, v in outputs.items()})
 
     outputs: Tensors = {}
-    if case.file == "model.onnx":
+    if case.file in ("model.onnx", "encoder_model.onnx"):
         with suppress(TypeError):  # an argument that only the patched model takes
             outputs = run()
     if not set(config.outputs) <= set(outputs):
-        with _patched(module, config):
+        with unchanged(module), _patched(module, config):
             outputs = run()
     return {name: value for name, value in outputs.items() if name in config.outputs}
 
@@ -206,7 +208,7 @@ def _real(
 ) -> np.ndarray | None:
     """The positions of an output that are not padding; None where it has no such axis."""
     mask = case.inputs.get("attention_mask")
-    if mask is None or name in POOLED_OUTPUTS or source.task in POOLED_TASKS:
+    if mask is None or name in POOLED_OUTPUTS or (source.task in POOLED_TASKS and value.ndim < 3):
         return None
     if value.shape[:2] == mask.shape and (signature.reads == "text" or value.ndim > 2):
         return mask

@@ -9,6 +9,7 @@ from dataclasses import replace
 from optimum.utils import is_transformers_version
 
 from onnxkiln_workers.contract.graphs import Provider
+from onnxkiln_workers.exporters.inputs.emitted import emitted_inputs
 from onnxkiln_workers.exporters.inputs.media import audio_inputs, has_fixed_window, image_inputs
 from onnxkiln_workers.exporters.inputs.signature import MODALITIES, Signature, signature_of
 from onnxkiln_workers.exporters.inputs.snippets import FOLDER, bare_sessions
@@ -91,6 +92,8 @@ def usage_signature(source: TorchModel) -> Signature:
     """What the snippet feeds the model, which may be more than the parity cases do."""
     signature, model = signature_of(source), source.model
     reads = MODALITIES.get(model.main_input_name)
+    if source.task == "feature-extraction" and signature.outputs:
+        return replace(signature, outputs=(*signature.outputs, *_shown_outputs(source)))
     if source.processor is None or not reads or reads != SHOWN_WITH_A_PROCESSOR.get(source.task):
         return signature
     if source.task == "image-to-text":
@@ -101,10 +104,18 @@ def usage_signature(source: TorchModel) -> Signature:
     return replace(signature, reads=reads, outputs=("logits",))
 
 
+def _shown_outputs(source: TorchModel) -> list[str]:
+    """Embeddings that the model's own class returns, and Optimum's does not."""
+    return [name for name in source.additions.outputs if name.endswith("_embeds")]
+
+
 def loader_can_bind(source: TorchModel) -> bool:
     """With IO binding, its default on CUDA, Optimum's loader must know each output's size ahead."""
     signature = usage_signature(source)
     if not signature.decoder:
+        further = source.additions.outputs.items()
+        if any(axis.startswith(name) for name, axes in further for axis in axes.values()):
+            return False
         return not (signature.reads == "image" and source.task == "feature-extraction")
     # It gives an encoder-decoder's logits a row for every token.
     is_cut_short = source.last_logits and signature.decoder == "cross"
@@ -121,6 +132,7 @@ def usage_snippet(source: TorchModel, provider: Provider = "cpu", inputs_only: b
     declared = () if signature.decoder else source.export_config().inputs
     # Optimum declares a decoder's inputs also for an encoder that was saved without its decoder.
     names = {name for name in declared if source.accepts(name)}
+    names = (names | set(source.additions.optional_inputs)) - _left_out(source)
     loader = LOADERS[source.task]
     if signature.reads == "audio" and signature.decoder:
         loader = "ORTModelForSpeechSeq2Seq"
@@ -157,6 +169,11 @@ def usage_snippet(source: TorchModel, provider: Provider = "cpu", inputs_only: b
     return "\n\n".join("\n".join(lines) for lines in (imports, setup, body)) + "\n"
 
 
+def _left_out(source: TorchModel) -> set[str]:
+    """The optional inputs that no tokenizer or processor gives."""
+    return set(source.additions.optional_inputs) - emitted_inputs(source)
+
+
 def _text_fits(source: TorchModel, signature: Signature) -> bool:
     """Whether the tokenizer turns the snippet's sentence into ids that the model can take."""
     causal = signature.decoder == "causal"
@@ -188,6 +205,12 @@ def _inputs(source: TorchModel, signature: Signature, names: set[str]) -> list[s
         return [
             'image = Image.radial_gradient("L").convert("RGB")  # or Image.open("photo.jpg")',
             'inputs = processor(images=image, return_tensors="pt")',
+        ]
+    if "attention_mask" in names & set(source.additions.optional_inputs):
+        return [
+            "rate, noise = processor.sampling_rate, np.random.default_rng(0)",
+            "clips = [noise.normal(0, 0.1, n) for n in (rate, rate // 2)]  # your recordings, mono",
+            'inputs = processor(clips, sampling_rate=rate, padding=True, return_tensors="pt")',
         ]
     masked = "attention_mask" in names or (
         signature.decoder and not has_fixed_window(source.processor)
@@ -254,9 +277,17 @@ def _call(source: TorchModel, signature: Signature, names: set[str]) -> list[str
     passed_on = LOADER_INPUTS | ({"position_ids"} if source.task == "feature-extraction" else set())
     if signature.reads == "audio" and source.task != "feature-extraction":
         passed_on -= {"attention_mask"}
-    if source.sentence_head is not None or not names <= passed_on:
-        # Optimum's class would drop an input, or the sentence embedding.
-        shown = signature.outputs[-1]
+    shown = signature.outputs[-1]
+    if optional := sorted(names & set(source.additions.optional_inputs)):
+        return [
+            f"# Optimum's class would leave out {' and '.join(optional)}, so call its session.",
+            "taken = model.session.get_inputs() + model.session.get_overridable_initializers()",
+            "feed = {i.name: inputs[i.name].numpy() for i in taken if i.name in inputs}",
+            "outputs = dict(zip(model.output_names, model.session.run(None, feed)))",
+            f'print(outputs["{shown}"].shape)',
+        ]
+    if source.sentence_head is not None or _shown_outputs(source) or not names <= passed_on:
+        # Optimum's class would drop an input, or the embedding.
         return [
             "feed = {name: inputs[name].numpy() for name in model.input_names}",
             "outputs = dict(zip(model.output_names, model.session.run(None, feed)))",

@@ -5,6 +5,7 @@ import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from onnxkiln_workers.exporters.bundle.agreement import Tensors
 from onnxkiln_workers.exporters.bundle.cases import Case
 from onnxkiln_workers.exporters.checkpoint.loading import encoder_alone_config
 from onnxkiln_workers.exporters.inputs.signature import signature_of
+from onnxkiln_workers.exporters.optimum.interface import Additions, add_to_config, additions_of
+from onnxkiln_workers.exporters.optimum.tracing import trace_at_the_configured_image_size
 from onnxkiln_workers.pipeline.runtime.sessions import no_cuda
 
 DUMMY_LENGTH = 21  # the export is traced at 16
@@ -85,21 +88,53 @@ class TorchModel:
         )
         return build(self.config, preprocessors=self.preprocessors)
 
-    def parts(self) -> dict[str, tuple[Any, Any]]:
-        """For each file of the export, the module that it is traced from, and its description."""
-        _, parts = split_for_export(self.model, self.task, self.preprocessors)
+    @cached_property
+    def additions(self) -> Additions:
+        """To Optimum's inputs and outputs."""
+        if signature_of(self).decoder or list(parts := self._split(self.task)) != ["model"]:
+            return Additions()
+        with seeded(0):
+            return additions_of(self, *parts["model"])
+
+    def parts(self, task: str | None = None) -> dict[str, tuple[Any, Any]]:
+        """For each file of the export, the module that it is traced from, and its description.
+
+        `task` is Optimum's name, where that has `-with-past`.
+        """
+        parts = self._split(task or self.task)
+        if "model" in parts:
+            add_to_config(self.additions, *parts["model"])
         return {f"{name}.onnx": part for name, part in parts.items()}
 
+    def _split(self, task: str) -> dict[str, tuple[Any, Any]]:
+        if (encoder_alone := encoder_alone_config(self.model)) is not None:
+            return {"model": (self.model, encoder_alone)}
+        _, parts = _get_submodels_and_onnx_configs(
+            self.model,
+            task,
+            monolith=False,
+            custom_onnx_configs={},
+            custom_architecture=False,
+            _variant="default",
+            library_name="transformers",
+            preprocessors=self.preprocessors,
+        )
+        if not self.preprocessors:
+            for _, config in parts.values():
+                trace_at_the_configured_image_size(config)
+        return parts
+
     def dummy_cases(self, name: str, batch: int) -> list[Case]:
-        parts, cases = self.parts(), []
-        for file, (_, config) in parts.items():
-            inputs = self._dummy_inputs(config, batch)
-            names = {config.torch_to_onnx_input_map.get(own, own): own for own in inputs}
-            feed = {name: inputs[own] for name, own in names.items()}
-            cases.append(
-                Case(f"{name}, {file}" if len(parts) > 1 else name, feed, None, file, names)
-            )
-        return cases
+        parts = self.parts()
+        return [
+            self.dummy_case(file, config, f"{name}, {file}" if len(parts) > 1 else name, batch)
+            for file, (_, config) in parts.items()
+        ]
+
+    def dummy_case(self, file: str, config: Any, name: str = "", batch: int = 1) -> Case:
+        inputs = self._dummy_inputs(config, batch)
+        names = {config.torch_to_onnx_input_map.get(own, own): own for own in inputs}
+        return Case(name, {name: inputs[own] for name, own in names.items()}, None, file, names)
 
     def dummy_encoder_inputs(self, batch: int) -> Tensors:
         return self._dummy_inputs(self.export_config().with_behavior("encoder"), batch)
@@ -121,20 +156,6 @@ class TorchModel:
             inputs = onnx_config.generate_dummy_inputs(framework="pt", **shapes)
         inputs = onnx_config.rename_ambiguous_inputs(inputs)
         return {name: value.numpy() for name, value in inputs.items() if torch.is_tensor(value)}
-
-
-def split_for_export(model: PreTrainedModel, task: str, preprocessors: list[Any] | None) -> Any:
-    """Optimum's description of the whole model, and its parts by name."""
-    return _get_submodels_and_onnx_configs(
-        model,
-        task,
-        monolith=False,
-        custom_onnx_configs={},
-        custom_architecture=False,
-        _variant="default",
-        library_name="transformers",
-        preprocessors=preprocessors,
-    )
 
 
 def as_torch(inputs: Tensors) -> dict[str, torch.Tensor]:

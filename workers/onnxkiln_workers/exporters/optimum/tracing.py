@@ -19,6 +19,7 @@ from optimum.utils.input_generators import (
 )
 from transformers import PreTrainedModel
 
+from onnxkiln_workers.exporters.inputs.media import at_image_size
 from onnxkiln_workers.pipeline.runtime.graph_files import MIN_EXTERNAL_BYTES
 from onnxkiln_workers.pipeline.runtime.machine import release_free_memory
 from onnxkiln_workers.pipeline.runtime.sessions import within_the_cpu_limit
@@ -26,16 +27,24 @@ from onnxkiln_workers.pipeline.runtime.sessions import within_the_cpu_limit
 
 def trace_graph(
     model: PreTrainedModel, config: OnnxConfig, path: Path, opset: int, shapes: dict[str, int]
-) -> None:
+) -> set[int]:
     """Optimum's export of one graph, with the weights in a file of their own.
 
     Inside the graph, PyTorch would hold four copies of them while it serialises, and Optimum would
-    load them three times more.
+    load them three times more. Returns the addresses of the weights that the graph reads.
     """
     data = path.with_suffix(".weights")
     spans: dict[str, tuple[torch.Size, int, int]] = {}
     deduplicate = torch._C._jit_pass_onnx_deduplicate_initializers  # the last step before saving
     infer = torch._C._jit_pass_onnx_graph_shape_type_inference
+
+    fold = torch._C._jit_pass_onnx_eval_peephole  # the first step that merges weights
+    reached: set[int] = set()
+
+    def note_weights(graph: Any, weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        read = {value.debugName() for value in graph.inputs() if value.uses()}
+        reached.update(weight.data_ptr() for name, weight in weights.items() if name in read)
+        return fold(graph, weights)
 
     def infer_shapes(graph: Any, weights: dict[str, torch.Tensor], opset: int) -> None:
         """It copies each weight that it is given, and needs only their shapes, which it has."""
@@ -54,6 +63,7 @@ def trace_graph(
         torch._C,
         _jit_pass_onnx_deduplicate_initializers=write_weights,
         _jit_pass_onnx_graph_shape_type_inference=infer_shapes,
+        _jit_pass_onnx_eval_peephole=note_weights,
     ):
         export(model, config, path, opset, input_shapes=shapes, disable_dynamic_axes_fix=True)
     proto = onnx.load(path, load_external_data=False)
@@ -68,6 +78,7 @@ def trace_graph(
     options.add_session_config_entry("session.disable_prepacking", "1")  # It is one more copy.
     with within_the_cpu_limit(), mock.patch("onnxruntime.SessionOptions", lambda: options):
         config.fix_dynamic_axes(path, input_shapes=shapes, dtype="fp32")
+    return reached
 
 
 def _is_external(weight: torch.Tensor) -> bool:
@@ -129,6 +140,18 @@ def trace_at_the_configured_image_size(config: OnnxConfig) -> None:
         DummyVisionInputGenerator if generator in needs_processor else generator
         for generator in config.DUMMY_INPUT_GENERATOR_CLASSES
     )
+
+
+def trace_at_image_size(config: OnnxConfig, size: tuple[int, int]) -> None:
+    generate = config.generate_dummy_inputs
+
+    def resized(framework: str = "pt", **shapes: int) -> dict[str, Any]:
+        inputs = generate(framework=framework, **shapes)
+        images = {name: np.asarray(v) for name, v in inputs.items() if name.startswith("pixel_")}
+        convert = torch.from_numpy if framework == "pt" else np.asarray
+        return inputs | {name: convert(v) for name, v in at_image_size(images, size).items()}
+
+    config.generate_dummy_inputs = resized
 
 
 def add_sentence_embedding(

@@ -111,6 +111,9 @@ class GraphRunner:
         feed = {
             item.name: inputs[item.name] for item in session.get_inputs() if item.name in inputs
         }
+        for item in session.get_overridable_initializers():
+            if item.name in inputs:
+                feed[item.name] = np.asarray(inputs[item.name], numpy_type(item.type))
         start = time.perf_counter()
         return Call(file, session, feed, outputs_of(session, feed), time.perf_counter() - start)
 

@@ -1,0 +1,80 @@
+"""Account for the weights of a checkpoint that reach no graph."""
+
+from collections.abc import Collection
+
+import transformers
+from transformers import PreTrainedModel
+
+from onnxkiln_workers.contract.errors import ErrorCode, KilnError
+from onnxkiln_workers.exporters.checkpoint.architectures import architectures
+from onnxkiln_workers.exporters.checkpoint.loading import is_own_class, leftovers_of
+from onnxkiln_workers.exporters.optimum.torch_model import TorchModel
+
+# Older releases of transformers saved these constants.
+_OLD_BUFFERS = (
+    *("position_ids", "token_type_ids", "inv_freq", "masked_bias", "causal_mask", "_float_tensor"),
+    *("attn.bias", "attention.bias", "num_batches_tracked", ".version"),
+)
+# What pre-training leaves behind, in a checkpoint whose class we cannot see.
+_PRETRAINING_PARTS = {"pooler", "seq_relationship", "sop_classifier"}
+_MOST_NAMED = 12
+
+
+def account_for_weights(source: TorchModel, reached: Collection[int], is_chosen: bool) -> list[str]:
+    """Returns notes, and raises if the model's user would miss one.
+
+    `reached` are the addresses of the traced weights. The task `is_chosen` where the request or
+    modules.json names it.
+    """
+    model, leftovers = source.model, leftovers_of(source.model)
+    unloaded = [key for key in leftovers.unloaded if not key.endswith(_OLD_BUFFERS)]
+    untraced = [
+        name
+        for name, weight in model.named_parameters()
+        if weight.numel() and weight.data_ptr() not in reached and name not in leftovers.random
+    ]
+    if experts := [name for name in untraced if "experts" in name.split(".")]:
+        raise KilnError(
+            ErrorCode.EXPORT_FAILED,
+            "The model picks its experts in Python, and the trace holds only those that its "
+            f"dummy input chose. These reach no graph: {_listed(experts)}. The exporter cannot "
+            "trace this configuration.",
+        )
+    is_known = any(hasattr(transformers, str(name)) for name in model.config.architectures or ())
+    heads = [key for key in unloaded if is_known or not _PRETRAINING_PARTS & {*key.split(".")}]
+    if heads and not (is_chosen or _is_accounted_for(model, source.task)):
+        raise KilnError(
+            ErrorCode.UNSUPPORTED_TASK,
+            f"The checkpoint was saved as {model.config.architectures[0]}, which cannot be "
+            f"exported. As {type(model).__name__}, these weights would reach no graph: "
+            f"{_listed(heads)}. Name the task that it was trained for; or, to do without those "
+            f"weights, name the task {source.task}.",
+        )
+    if not unloaded and not untraced:
+        return []
+    return [
+        "These weights of the checkpoint reach no graph, since the exported outputs do not depend "
+        f"on them: {_listed([*unloaded, *untraced])}."
+    ]
+
+
+def _is_accounted_for(model: PreTrainedModel, task: str) -> bool:
+    """Whether the saved class would not load them, or has them for training or another task."""
+    saved = model.config.architectures or ()
+    if not saved or is_own_class(model) or any(name.endswith("PreTraining") for name in saved):
+        return True
+    classes = architectures()[model.config.model_type].classes
+    tasks = {own for own, names in classes.items() if {*names} & {*saved}}
+    return bool(tasks) and task not in tasks  # The Hub's tag chose it.
+
+
+def _listed(names: list[str]) -> str:
+    """By their modules, and those by their parents, until the list is short."""
+    depth = max(name.count(".") for name in names) + 1
+    listed = sorted(names)
+    while len(listed) > _MOST_NAMED and depth > 1:
+        depth -= 1
+        parts = [name.split(".") for name in names]
+        listed = sorted({".".join(p[:depth] + ["*"] * (len(p) > depth)) for p in parts})
+    more = len(listed) - _MOST_NAMED
+    return ", ".join(listed[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
