@@ -100,6 +100,16 @@ def test_an_embedder_of_images_is_compared_on_images(tmp_path):
     assert "two images" in [case.output for case in report.parity.cases]
 
 
+@pytest.mark.wide
+def test_an_embedder_that_the_librarys_backend_cannot_feed_is_delivered_with_a_note(tmp_path):
+    def with_a_decoder(folder):
+        encoder = modules.Transformer(str(save_model("bart", folder, task=FEATURES)))
+        return SentenceTransformer(modules=[encoder, modules.Pooling(64)])
+
+    _, report = optimized(saved(with_a_decoder, tmp_path)[0], tmp_path)
+    assert any("cannot feed this model's decoder" in note for note in report.notes)
+
+
 def test_a_setting_that_misses_the_artifact_fails_the_job(tmp_path, monkeypatch):
     export = producer.export
 

@@ -69,7 +69,6 @@ def resolve(request: OptimizeRequest, repository: Repository, folder: Path) -> C
     head = None
     if stack:
         stage_modules(stack, folder)
-        notes.append(library_note(stack))
     if stack and stack.has_sentence_head:
         head, head_notes = load_sentence_head(stack, folder)
         notes += head_notes
@@ -83,6 +82,7 @@ def resolve(request: OptimizeRequest, repository: Repository, folder: Path) -> C
     tensors = stage_weights(found.base, found.weights, folder)
     head_from_embeddings = settle_output_head(settings, tensors)
     config = load_config(name, settings, folder)
+    notes += [library_note(stack, config)] if stack else []
     notes += _ensure_pad_token(config, task, tokenizer)
     if saved_by_version_5(settings):
         notes.append("The checkpoint was saved by transformers 5, and translated for version 4.")

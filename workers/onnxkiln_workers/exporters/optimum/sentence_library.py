@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import transformers
 from PIL import Image
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError, one_line
@@ -60,15 +61,28 @@ class Answers:
     calls: list[tuple[Call, Array]]
 
 
-def library_note(stack: Stack) -> str:
+def library_note(stack: Stack, config: Any) -> str:
+    if _has_a_decoder(config):
+        return (
+            f"The ONNX backend of {stack.library} cannot feed this model's decoder, so it was not "
+            "compared. Run the graph itself, as the snippet does."
+        )
     load = f'`sentence_transformers.{stack.library}(folder, backend="onnx")`'
     if stack.has_sentence_head:
         return f"{load} loads the artifact with the source's settings."
     return f"The graph ends with the encoder. {load} applies the source's modules and settings."
 
 
+def _has_a_decoder(config: Any) -> bool:
+    """The library drops a T5's, and so does the export."""
+    encoder = type(config).__name__.removesuffix("Config") + "EncoderModel"
+    return bool(config.is_encoder_decoder) and not hasattr(transformers, encoder)
+
+
 def source_answers(source: SentenceModel, notes: list[str]) -> Answers | None:
     stack = source.stack
+    if _has_a_decoder(source.config):
+        return None
     if not (
         source.tokenizer is not None if stack.reads_text else source.main_input == "pixel_values"
     ):
