@@ -50,22 +50,28 @@ def install(requirement, folder):
     packages = next(folder.glob("lib/python*/site-packages"))
     # The .pth files of a folder named in a .pth file are not read, so the checkout stays hidden.
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    assert run(python, "-P", "-c", "import workers; print(workers.__file__)").startswith(
-        str(folder)
-    )
+    where = "import onnxkiln_workers; print(onnxkiln_workers.__file__)"
+    assert run(python, "-P", "-c", where).startswith(str(folder))
+    assert all(path.name.startswith(("onnxkiln", "borrowed")) for path in packages.iterdir())
     return (str(folder / "bin" / "onnxkiln"),)
 
 
-def shipped(root):
+def shipped(*roots):
     """Templates, static files, migrations and tables of data, as well as the code."""
-    files = (file for package in ("service", "workers") for file in (root / package).rglob("*"))
-    return {f.relative_to(root) for f in files if f.is_file() and "__pycache__" not in f.parts}
+    return {
+        file.relative_to(root)
+        for root in roots
+        for package in ("onnxkiln", "onnxkiln_workers")
+        for file in (root / package).rglob("*")
+        if file.is_file() and "__pycache__" not in file.parts
+    }
 
 
 @pytest.mark.parametrize("source", [wheel, git_url])
 def test_an_installed_copy_runs_the_main_job(source, tmp_path):
     command = install(source(tmp_path / "source"), tmp_path / "environment")
-    assert shipped(next(tmp_path.glob("environment/lib/python*/site-packages"))) == shipped(ROOT)
+    packages = next(tmp_path.glob("environment/lib/python*/site-packages"))
+    assert shipped(packages) == shipped(ROOT / "service", ROOT / "workers") != set()
     model = save_model("bert", tmp_path / "models" / "bert")
     with serving(tmp_path, command=command, ONNXKILN_MODEL_ROOTS=model.parent) as service:
         job = service.ended(service.submit(str(model), workloads=[{"name": "a", "lengths": [8]}]))
