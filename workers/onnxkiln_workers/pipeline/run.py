@@ -47,7 +47,7 @@ def run_pipeline(
             producer=choose_producer(repository, request),
             request=request.model_copy(update={"revision": repository.commit}),
             bundle=bundle.folder,
-            hub_entry=repository.pins,
+            pins=repository.pins,
             samples=samples,
         )
         build, report = _run(order, stages)

@@ -45,7 +45,7 @@ class ProducerOrder(BaseModel):
     # Its revision is a commit, so that every order of a job means the same files.
     request: OptimizeRequest
     bundle: Path
-    hub_entry: Pins = Pins()
+    pins: Pins = Pins()
     samples: Path | None = None
     # For `rewrite`: this graph alone, whatever lies beside it; its new name; and hints.
     graph: Path | None = None

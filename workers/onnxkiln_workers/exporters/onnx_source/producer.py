@@ -133,7 +133,7 @@ def _fetch(
     if order.graph:
         source.model_id = order.graph.name
         return source, {order.file: order.graph}, None
-    repository = open_repository(order.request, emit, order.hub_entry)
+    repository = open_repository(order.request, emit, order.pins)
     selection = select_graphs(repository, order.request)
     source.model_id, source.commit = repository.name, repository.commit
     if companions := selection.companions:

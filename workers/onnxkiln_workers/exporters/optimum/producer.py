@@ -165,7 +165,7 @@ def use(order: ProducerOrder, bundle: Bundle) -> Usage:
 
 
 def _resolve(order: ProducerOrder, scratch: str, emit: Emit) -> Checkpoint:
-    repository = open_repository(order.request, emit, order.hub_entry)
+    repository = open_repository(order.request, emit, order.pins)
     return resolve(order.request, repository, Path(scratch, "checkpoint"))
 
 

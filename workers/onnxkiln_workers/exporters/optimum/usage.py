@@ -1,7 +1,6 @@
 """Use a build as its model card says. What PyTorch gives for the same is kept at the export."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from copy import copy, deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -34,6 +33,7 @@ from onnxkiln_workers.exporters.inputs.layout import input_names
 from onnxkiln_workers.exporters.inputs.snippets import SNIPPET, run_snippet
 from onnxkiln_workers.exporters.inputs.text import PROSE
 from onnxkiln_workers.exporters.optimum.reference import reference_of
+from onnxkiln_workers.exporters.optimum.refusal import if_pytorch_takes
 from onnxkiln_workers.exporters.optimum.sentence_library import (
     Answers,
     SentenceModel,
@@ -70,19 +70,6 @@ class _Plan:
     token_ids: list[int] | None = None
     searches: dict[str, Search] = field(default_factory=dict)
     library: Answers | None = None
-
-
-@contextmanager
-def if_pytorch_takes(what: str, notes: list[str]) -> Iterator[None]:
-    try:
-        yield
-    except (MemoryError, OSError):
-        raise
-    except Exception as error:
-        notes.append(
-            f"The {what} was left out, because the PyTorch model does not take it "
-            f"({one_line(error)})."
-        )
 
 
 def prepare_usage(source: TorchModel, graphs: tuple[Graph, ...], bundle: Bundle) -> list[str]:
