@@ -17,7 +17,7 @@ from onnxkiln_workers.pipeline.producer import ProducerProcess
 from onnxkiln_workers.pipeline.runtime.machine import release_free_memory
 from onnxkiln_workers.pipeline.runtime.progress import counted, doing
 from onnxkiln_workers.pipeline.runtime.runner import GraphRunner
-from onnxkiln_workers.pipeline.verify.unusual_feeds import misrun, write_unusual_feeds
+from onnxkiln_workers.pipeline.verify.unusual_feeds import session_noise, write_unusual_feeds
 from onnxkiln_workers.targets import Target
 
 TF32_NOTE = (
@@ -88,25 +88,33 @@ class Verifier:
         unusual = examine(self._unusual or () if exact else (), "unusual feed")
         runner.close()  # The source may have to be loaded next.
         lines, notes = self._judge(found, manifest.bound, exact)
-        return Parity.of([*lines, *self._judge_unusual(unusual)] if lines else []), notes
+        if unusual and Parity.of(lines).passed:
+            lines += self._judge_unusual(unusual, lines)
+        return Parity.of(lines), notes
 
-    def _judge_unusual(self, found: dict[str, _Findings]) -> list[ParityCase]:
-        """One line, unless some fail. The source cannot measure its rounding on such a feed."""
-        bound = max(agreement.MAX_BOUND, self.bundle.manifest.bound)
-        by_key = {
-            key: [judge(*line, own, bound) for line, own in each.lines.items()]
-            for key, each in found.items()
-        }
-        doubted = [key for key, own in by_key.items() if not all(line.passed for line in own)]
-        kept = by_key.keys() - misrun(self.bundle, doubted, bound)
-        lines = [line for key in by_key if key in kept for line in by_key[key]]
-        if failed := [line for line in lines if not line.passed]:
-            return failed
-        worst = Finding(
-            max((line.error or 0.0 for line in lines), default=0.0),
-            f"{len(kept)} feeds, compared with the graphs before any pass.",
-        )
-        return [judge(UNUSUAL, "all outputs", [worst], bound)] if lines else []
+    def _judge_unusual(
+        self, found: dict[str, _Findings], usual: list[ParityCase]
+    ) -> list[ParityCase]:
+        """One line, unless some fail. The usual cases have shown how the model rounds."""
+        least = max(bound_for(Finding(line.error) for line in usual), *(c.bound for c in usual))
+
+        def lines_of(key: str, noise: Sequence[Finding] = ()) -> list[ParityCase]:
+            bound = max(least, bound_for(noise))
+            return [judge(*line, findings, bound) for line, findings in found[key].lines.items()]
+
+        noise = defaultdict(list)
+        missed = [key for key in found if not all(line.passed for line in lines_of(key))]
+        for key, finding in session_noise(self.bundle, missed):
+            noise[key].append(finding)
+        # Past the cap it is no rounding: that reference is wrong.
+        cap = max(least, agreement.MAX_BOUND)
+        kept = [key for key in found if judge("", "", [Finding(0.0), *noise[key]], cap).passed]
+        lines = [line for key in kept for line in lines_of(key, noise[key])]
+        if not lines or not Parity.of(lines).passed:
+            return [line for line in lines if not line.passed]
+        worst = max(lines, key=lambda line: line.error or 0.0)
+        finding = Finding(worst.error, f"{len(kept)} feeds, against the graphs before any pass.")
+        return [judge(UNUSUAL, "all outputs", [finding], worst.bound)]
 
     def check_usage(self, folder: Path, exact: bool = True) -> tuple[Parity, list[str]]:
         """Use the folder as its model card says, `generate` included."""

@@ -12,7 +12,8 @@ from itertools import groupby
 
 import numpy as np
 
-from onnxkiln_workers.exporters.bundle.agreement import Tensors, compare, judge
+from onnxkiln_workers.contract.errors import one_line
+from onnxkiln_workers.exporters.bundle.agreement import Finding, Tensors, compare
 from onnxkiln_workers.exporters.bundle.answers import nan_share, reference_of
 from onnxkiln_workers.exporters.bundle.cases import Case, Feed, Reference
 from onnxkiln_workers.exporters.bundle.folder import Bundle
@@ -38,14 +39,14 @@ def write_unusual_feeds(bundle: Bundle, cases: Sequence[Case]) -> list[str]:
     def answer(case: Case) -> Reference | None:
         graph = graphs[str(case.file)]
         try:
-            outputs: Tensors = next(runner.run(case)).outputs
+            outputs = _as_delivered(bundle, graph, next(runner.run(case)).outputs)
         except MemoryError:
             raise
         except Exception:  # onnxruntime's errors share no other base.
             return None
-        if bundle.manifest.last_logits and graph.logits:
-            outputs[graph.logits] = outputs[graph.logits][:, -1:]
-        reference = reference_of(case, outputs, _masks(graph, case.inputs))
+        reference = reference_of(
+            case, outputs, _with_spread_rows(_masks(graph, case.inputs), outputs)
+        )
         return None if nan_share(reference) else reference
 
     feeds = []
@@ -59,27 +60,40 @@ def write_unusual_feeds(bundle: Bundle, cases: Sequence[Case]) -> list[str]:
     return keys
 
 
-def misrun(bundle: Bundle, keys: Sequence[str], bound: float) -> set[str]:
-    """The cases that a default session gets wrong itself, as it rewrites by the axes' names."""
-    wrong, literal = set(), lru_cache(1)(partial(open_session, literal=True))
-    random = {graph.file for graph in bundle.manifest.graphs if graph.draws_random}
+def session_noise(bundle: Bundle, keys: Sequence[str]) -> Iterator[tuple[str, Finding]]:
+    """How far a default session is from the graph as written, on each of these cases.
+
+    Mostly that is rounding. But a session rewrites by the axes' names, and may be wrong itself.
+    """
+    literal = lru_cache(1)(partial(open_session, literal=True))
+    graphs = {graph.file: graph for graph in bundle.manifest.graphs}
     for key in keys:
         case, ((_, kept),) = (reference := bundle.reference(key)).case, reference.calls
-        if case.file in random:
+        if (graph := graphs[str(case.file)]).draws_random:
             continue
         try:
-            found = outputs_of(literal(bundle.plain / str(case.file)), case.inputs)
+            found = outputs_of(literal(bundle.plain / graph.file), case.inputs)
         except MemoryError:
             raise
-        except Exception:  # The graph as written does not take it.
-            wrong.add(key)
+        except Exception as error:
+            yield key, Finding(None, one_line(error))
             continue
-        if bundle.manifest.last_logits and "logits" in found:
-            found["logits"] = found["logits"][:, -1:]
-        findings = (compare(found[n], own.expected) for n, own in kept.items() if own.expected)
-        if not judge("", "", findings, bound).passed:
-            wrong.add(key)
-    return wrong
+        found = _as_delivered(bundle, graph, found)
+        yield from (
+            (key, compare(found[n], own.expected)) for n, own in kept.items() if own.expected
+        )
+
+
+def _as_delivered(bundle: Bundle, graph: Graph, outputs: Tensors) -> Tensors:
+    if bundle.manifest.last_logits and graph.logits:
+        return outputs | {graph.logits: outputs[graph.logits][:, -1:]}
+    return outputs
+
+
+def _with_spread_rows(masks: list[np.ndarray], outputs: Tensors) -> list[np.ndarray]:
+    """A mask of one row marks the padding of every row."""
+    counts = {len(value) for value in outputs.values() if value.ndim > 1}
+    return masks + [mask.repeat(count, 0) for mask in masks if len(mask) == 1 for count in counts]
 
 
 def _calls(runner: GraphRunner, cases: Sequence[Case]) -> Iterator[tuple[str, Feed]]:
