@@ -50,7 +50,7 @@ def cached(size, hidden=b.LOWEST, shapes=b.CACHED_SHAPES):
         def edit(scores):
             return scores + b.additive((b.ahead(scores) <= 0) & b.keys_of(mask), hidden)
 
-        return b.attend(q, k, v, edit, b.guard).reshape(x.shape[0], x.shape[1], -1), k, v
+        return b.attend(q, k, v, edit, b.guard).reshape(*x.shape[:2], b.HEADS * size), k, v
 
     def feed(*shape):
         whole = b.cached_feed(*shape)

@@ -187,7 +187,7 @@ def test_layers_share_one_mask():
         rewrite(b.export(lambda x, mask, n=n: stack(x, mask, n)), b.FEEDS)[1] for n in (1, 3)
     )
     grown = {op for op, count in three.operators_after.items() if count != one.operators_after[op]}
-    assert grown == {"MatMul", "Add", "Attention"}
+    assert grown == {"MatMul", "Add", "Attention", "Mul"}  # Mul zeroes a query with no key
 
 
 def test_for_cuda_padding_goes_in_as_a_bias():

@@ -114,8 +114,9 @@ def test_a_setting_that_misses_the_artifact_fails_the_job(tmp_path, monkeypatch)
     export = producer.export
 
     def forgetful(checkpoint, source, bundle):
-        export(checkpoint, source, bundle)
+        findings = export(checkpoint, source, bundle)
         edit_json(bundle.files / "config_sentence_transformers.json", drop=["activation_fn"])
+        return findings
 
     monkeypatch.setattr(producer, "export", forgetful)
     with pytest.raises(CheckFailed, match=r"CrossEncoder\.predict"):

@@ -9,6 +9,7 @@ from onnx.helper import make_node
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.passes.options import Outcome
 from onnxkiln_workers.passes.run import PASSES
+from onnxkiln_workers.pipeline.verify.parity import UNUSUAL
 from tests.bundles import rewrite
 from tests.workers.pipeline import faults
 from tests.workers.pipeline.foreign import save_graph, tensor
@@ -172,7 +173,7 @@ def test_a_source_and_a_target_get_each_its_own_traced_length(tmp_path):
     outputs = [tensor("a_out", ["batch", 11, 4]), tensor("b_out", ["batch", 5, 4])]
     source = save_graph(tmp_path / "in.onnx", nodes, inputs, outputs, shapes)
     cases = rewrite(source, tmp_path / "out.onnx").parity.cases
-    assert {case.name for case in cases} == {"1 x 11 x 4", "3 x 11 x 4"}
+    assert {case.name for case in cases} == {"1 x 11 x 4", "3 x 11 x 4", UNUSUAL}
 
 
 def test_sequences_strings_and_scalars_pass_through(tmp_path):
@@ -184,7 +185,7 @@ def test_sequences_strings_and_scalars_pass_through(tmp_path):
     inputs = [tensor("x", []), tensor("word", ["n"], object)]
     source = save_graph(tmp_path / "in.onnx", nodes, inputs, [pair, tensor("same", ["n"], object)])
     outputs = {case.output for case in rewrite(source, tmp_path / "out.onnx").parity.cases}
-    assert outputs == {"pair.length", "pair.0", "pair.1", "same"}
+    assert outputs == {"pair.length", "pair.0", "pair.1", "same", "all outputs"}
 
 
 def test_rewriting_loads_no_model_library(plain_export, tmp_path):

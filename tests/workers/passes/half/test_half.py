@@ -225,7 +225,7 @@ def test_a_bias_that_grows_with_the_position_still_tells_neighbours_apart():
     model, _ = apply(attention(alibi))
     result, _ = halved(model)
     feed = b.feed(2, 9)
-    name = nodes_of(result, "Attention")[0].inputs[3].name
+    name = nodes_of(result, "MultiHeadAttention")[0].inputs[5].name
     bias = values(result, [name], feed)[name]
     assert bias.dtype == np.float16
     np.testing.assert_allclose(np.diff(bias[0, 0, -1]), 0.3, atol=0.01)

@@ -73,7 +73,8 @@ def aligned(
         rows = extent.rows if is_folded else None
         bias = builder.expand(bias, [rows, None, extent.tokens, extent.keys])
     if is_folded:
-        query, bias = _folded(builder, extent, query), bias and _folded(builder, extent, bias)
+        query = _folded(builder, extent, query, -1)
+        bias = bias and _folded(builder, extent, bias, builder.size(query, -2))
     return [query, key, value, *past], bias
 
 
@@ -90,16 +91,16 @@ def unfolded(builder: Builder, extent: Extent, result: ir.Value) -> ir.Value:
     return _reshape(builder, by_row, extent.rows, heads, extent.tokens, width)
 
 
-def _folded(builder: Builder, extent: Extent, value: ir.Value) -> ir.Value:
+def _folded(builder: Builder, extent: Extent, value: ir.Value, length: Size | int) -> ir.Value:
     """Of (rows, tokens, last) or (rows, heads, tokens, last)."""
     last = builder.size(value, -1)
     if builder.facts.rank(value) == 3:
-        return _reshape(builder, value, extent.key_rows, -1, last)
+        return _reshape(builder, value, extent.key_rows, length, last)
     heads = builder.size(value, 1)
     if heads.dim != 1:
         apart = _reshape(builder, value, extent.key_rows, -1, heads, extent.tokens, last)
         value = builder.op("Transpose", apart, perm=[0, 2, 1, 3, 4])
-    return _reshape(builder, value, extent.key_rows, heads, -1, last)
+    return _reshape(builder, value, extent.key_rows, heads, length, last)
 
 
 def _reshape(builder: Builder, value: ir.Value, *sizes: Size | int) -> ir.Value:

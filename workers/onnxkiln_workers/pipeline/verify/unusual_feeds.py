@@ -105,12 +105,13 @@ def _calls(runner: GraphRunner, cases: Sequence[Case]) -> Iterator[tuple[str, Fe
             yield from [*calls[: 2 * bool(case.inputs)][: len(calls) - 1], calls[-1]]
 
 
-def _merit(case: Case) -> tuple[bool, bool]:
-    """A batch; and padding on the right, where every query sees a key."""
+def _merit(case: Case) -> tuple[bool, bool, bool]:
+    """A batch; a cache that is not empty; and padding with which every query sees a key."""
     arrays = [*case.inputs.values(), *([case.decoding.mask] if case.decoding else [])]
     batches = [each for each in arrays if isinstance(each, np.ndarray) and each.shape[:1] > (1,)]
     masks = [each for each in batches if each.ndim == 2 and np.isin(each, (0, 1)).all()]
-    return bool(batches), any(each[:, 0].all() and not each.all() for each in masks)
+    is_padded = any(each[:, 0].all() and not each.all() for each in masks)
+    return bool(batches), all(each.size for each in batches), is_padded
 
 
 def _free_axes(inputs: Sequence[Input], feed: Feed) -> dict[Axis, int]:
