@@ -172,7 +172,7 @@ def graph_of(form, draw):
     return trace(model, axes, feed, outputs=b.CACHED_OUTPUTS[: 3 if form.keys == "cache" else 1])
 
 
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.parametrize("seed", [*range(80), 205])
 def test_the_result_takes_every_feed_that_the_graph_took_and_gives_the_same(seed):
     draw = random.Random(seed)
     form = SimpleNamespace(**{name: draw.choice(own) for name, own in CHOICES.items()})

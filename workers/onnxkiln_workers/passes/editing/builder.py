@@ -172,7 +172,9 @@ class Builder(NodeBuilder):
             for facts in (self.certain, self.facts):
                 sizes = facts.sizes(reader.outputs[0])
                 names = (name for size in sizes or () for name in dims.symbols(size))
-                if sizes is not None and not any(self._is_lost(facts, n) for n in names):
+                if sizes is not None and not any(
+                    self._is_gone(facts, n) and not self._members(facts, n) for n in names
+                ):
                     self.replace(reader.outputs[0], self.vector(sizes, facts))
                     break
 
@@ -194,17 +196,19 @@ class Builder(NodeBuilder):
             facts.visit(node)
         forget_facts(self.model)
 
-    def _is_lost(self, facts: Facts, name: str) -> bool:
-        """Whether the symbol can be read only off a value that is to go."""
-        if name in self._input_axes(facts) or self._members(facts, name):
-            return False
-        return name not in facts.origins or facts.origins[name][0] in self._detached
+    def _is_gone(self, facts: Facts, name: str) -> bool:
+        """Whether the symbol shows only on a value that is to go."""
+        origin = facts.origins.get(name)
+        return name not in self._input_axes(facts) and (not origin or origin[0] in self._detached)
 
     def _members(self, facts: Facts, name: str) -> list[Dim]:
-        """Of a broadcast size, if the inputs tell them all."""
-        members = facts.symbols.members(dims.symbol(name))
-        known = self._input_axes(facts).keys()
-        return sorted(members, key=str) if all(dims.symbols(m) <= known for m in members) else []
+        """Of a broadcast size, if they can all be read and it is better read as their largest."""
+        members = facts.symbols.members(own := dims.symbol(name))
+        names = {each for member in members for each in dims.symbols(member)}
+        if own in members or any(self._is_gone(facts, each) for each in names):
+            return []
+        is_better = names <= self._input_axes(facts).keys() or self._is_gone(facts, name)
+        return sorted(members, key=str) if is_better else []
 
     def _read(self, name: str, facts: Facts) -> ir.Value:
         if name in (axes := self._input_axes(facts)):
