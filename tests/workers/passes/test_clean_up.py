@@ -199,3 +199,13 @@ def test_a_default_session_makes_no_skip_layer_norm_of_the_result(tmp_path):
     result, _ = rewrite(model, [{"x": normal(2, 3, 2)}], ALONE)
     assert "SkipLayerNormalization" in loaded_operators(model)
     assert "SkipLayerNormalization" not in loaded_operators(result)
+
+
+@pytest.mark.parametrize(("width", "tiles"), [(1, 0), (2, 1)])
+def test_a_mask_that_is_tiled_along_an_axis_of_one_is_expanded(width, tiles):
+    model = parse(
+        f"(bool[b, {width}] mask) => (bool[b, n] y) <int64[2] times = {{1, 3}}> "
+        "{y = Tile(mask, times)}"
+    )
+    _, report = rewrite(model, [{"mask": normal(4, width) > 0}])
+    assert report.operators_after.get("Tile", 0) == tiles

@@ -59,6 +59,9 @@ def _simplify(builder: Builder, node: ir.Node) -> str | None:
             node.replace_input_with(1, builder.vector(target))
             node.attributes.pop("allowzero", None)
             return "Reshape targets made constant"
+    if _is_tiled_mask(facts, node):
+        builder.replace(result, builder.op("Expand", *node.inputs))
+        return "Tiles written as Expand"
     if any(value.is_graph_output() for value in node.outputs):
         return None
     tensors = [facts.of(value).tensor for value in node.outputs]
@@ -78,6 +81,16 @@ def _simplify(builder: Builder, node: ir.Node) -> str | None:
             builder.replace(result, builder.vector(sizes))
             return "sizes read from the inputs"
     return None
+
+
+def _is_tiled_mask(facts: Facts, node: ir.Node) -> bool:
+    """Along axes of 1 alone. A broadcast can then do the work, and CUDA tiles no booleans."""
+    if nodes.kind(node) != "Tile" or facts.dtype(node.inputs[0]) != ir.DataType.BOOL:
+        return False
+    shape, repeats = facts.shape(node.inputs[0]), facts.sizes(node.inputs[1])
+    return bool(shape and repeats) and all(
+        1 in axis for axis in zip(shape or (), repeats or (), strict=False)
+    )
 
 
 def _unchanged_operand(facts: Facts, node: ir.Node) -> ir.Value | None:
