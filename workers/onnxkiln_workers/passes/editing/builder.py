@@ -123,7 +123,7 @@ class Builder(NodeBuilder):
         if entries.count(-1) <= 1 and 0 not in target:
             return self.op("Reshape", value, self.ints(*entries))
         parts = [
-            self.vector([size]) if origin is None else self.size(value, origin).value
+            self._derived(value, source, size) if origin is None else self.size(value, origin).value
             for size, origin in zip(target, origins, strict=True)
         ]
         return self.op("Reshape", value, self.op("Concat", *parts, axis=0))
@@ -195,6 +195,14 @@ class Builder(NodeBuilder):
         for facts in self._tables:
             facts.visit(node)
         forget_facts(self.model)
+
+    def _derived(self, value: ir.Value, shape: Shape, size: Dim) -> ir.Value:
+        """A size that is a fixed multiple or part of one of the value's, such as rows x heads."""
+        for axis, own in enumerate(shape if not isinstance(size, int) else ()):
+            for kind, sides in (("Mul", (size, own)), ("Div", (own, size))):
+                if isinstance(times := dims.exact_quotient(*sides), int):
+                    return self.op(kind, self.size(value, axis).value, self.ints(times))
+        return self.vector([size])
 
     def _is_gone(self, facts: Facts, name: str) -> bool:
         """Whether the symbol shows only on a value that is to go."""
