@@ -5,5 +5,5 @@ import sys
 if {"onnxkiln_workers.pipeline", "onnxkiln_workers.exporters.abilities"} & set(sys.orig_argv):
     import scripted_pipeline
 
-    for name in ("pipeline.run", "pipeline.runtime.sessions", "exporters.optimum.torch_model"):
+    for name in ("pipeline.run", "pipeline.runtime.sessions", "exporters.pytorch.model"):
         sys.modules[f"onnxkiln_workers.{name}"] = scripted_pipeline

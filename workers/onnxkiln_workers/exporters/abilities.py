@@ -32,7 +32,7 @@ def main() -> None:
 
     try:
         require_provider("cuda")
-        from onnxkiln_workers.exporters.optimum.torch_model import require_gpu
+        from onnxkiln_workers.exporters.pytorch.model import require_gpu
 
         require_gpu()
     except KilnError as error:

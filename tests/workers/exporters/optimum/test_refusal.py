@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from onnxkiln_workers.exporters.optimum import reference
-from onnxkiln_workers.exporters.optimum.refusal import if_pytorch_takes
+from onnxkiln_workers.exporters.optimum import calls
+from onnxkiln_workers.exporters.pytorch.refusal import if_pytorch_takes
 from tests.bundles import Bundled
 from tests.zoo import build_model
 
@@ -20,6 +20,6 @@ def test_a_call_that_we_made_wrongly_is_not_blamed_on_the_model():
 
 
 def test_a_fault_in_our_own_code_drops_no_case(plain_export, monkeypatch):
-    monkeypatch.setattr(reference, "CACHE_NAMES", {})
+    monkeypatch.setattr(calls, "CACHE_NAMES", {})
     with pytest.raises(KeyError):
         Bundled(*plain_export("gpt2"))

@@ -2,7 +2,7 @@ import onnxruntime as ort
 import pytest
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
-from onnxkiln_workers.exporters.optimum.torch_model import require_gpu
+from onnxkiln_workers.exporters.pytorch.model import require_gpu
 from onnxkiln_workers.pipeline.runtime import sessions
 
 without_cuda = pytest.mark.skipif(

@@ -11,14 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import optimum.exporters.onnx.model_configs  # noqa: F401  (registers the architectures)
 import torch
-import transformers
-from optimum.exporters.tasks import TasksManager
 from transformers import AutoConfig, PretrainedConfig, PreTrainedModel
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError, first_line
-from onnxkiln_workers.exporters.checkpoint.architectures import FEATURES
 from onnxkiln_workers.exporters.checkpoint.repository import (
     corrupt,
     invalid_file,
@@ -26,7 +22,6 @@ from onnxkiln_workers.exporters.checkpoint.repository import (
     write_json,
 )
 from onnxkiln_workers.exporters.checkpoint.task_choice import missing_head
-from onnxkiln_workers.exporters.checkpoint.transformers5.config import saved_by_version_5
 
 # How the model was last run, which is ours to decide. An attention implementation can also name
 # code to download, and `transformers_weights` another file to read.
@@ -108,14 +103,14 @@ def load_model(
     folder: Path,
     config: PretrainedConfig,
     task: str,
+    model_class: Any,
     *,
-    embeds_sentences: bool = False,
     head_from_embeddings: bool = False,
     eager: bool = False,
 ) -> PreTrainedModel:
     """With SDPA attention where the architecture has it, which is transformers' own default."""
     try:
-        model, loaded = _model_class(config, task, embeds_sentences).from_pretrained(
+        model, loaded = model_class.from_pretrained(
             folder,
             config=config,
             torch_dtype=torch.float32,
@@ -152,31 +147,6 @@ def load_model(
     return model.float().eval()
 
 
-def _model_class(config: PretrainedConfig, task: str, embeds_sentences: bool) -> Any:
-    if task == FEATURES:
-        # A T5 sentence encoder has no decoder, and `AutoModel` would make up a random one.
-        encoder = type(config).__name__.removesuffix("Config") + "EncoderModel"
-        wanted = embeds_sentences or encoder in (config.architectures or ())
-        if wanted and hasattr(transformers, encoder):
-            return getattr(transformers, encoder)
-        # `AutoModel` would leave out what a class such as `...ModelWithProjection` adds to it.
-        body = type(config).__name__.removesuffix("Config") + "Model"
-        for name in config.architectures or ():
-            if str(name).startswith(f"{body}With") and hasattr(transformers, name):
-                return getattr(transformers, name)
-    return TasksManager.get_model_class_for_task(
-        task, framework="pt", model_type=config.model_type, library="transformers"
-    )
-
-
-def encoder_alone_config(model: PreTrainedModel) -> Any:
-    """Optimum's description of a T5 that has no decoder, which it would expect; else None."""
-    if not type(model).__name__.endswith("T5EncoderModel"):
-        return None
-    exporters = TasksManager._SUPPORTED_MODEL_TYPE[model.config.model_type]["onnx"]
-    return exporters[FEATURES](model.config).with_behavior("encoder")
-
-
 def save_configs(model: PreTrainedModel, folder: Path) -> None:
     """The config and the generation config, as Optimum's loader expects them."""
     config = deepcopy(model.config)
@@ -189,17 +159,6 @@ def save_configs(model: PreTrainedModel, folder: Path) -> None:
             folder / "generation_config.json", json.loads(model.generation_config.to_json_string())
         )
     write_json(folder / "config.json", json.loads(config.to_json_string()))
-
-
-def caps_attention(config: PretrainedConfig) -> bool:
-    """Version 4's SDPA leaves this soft cap out; version 5 applies it."""
-    return config.model_type == "gemma2" and config.attn_logit_softcapping is not None
-
-
-def needs_eager(config: PretrainedConfig, settings: dict[str, Any]) -> bool:
-    """Whether SDPA would compute another model than the one that `settings` were saved from."""
-    asked = "eager" in (settings.get("attn_implementation"), settings.get("_attn_implementation"))
-    return caps_attention(config) and (asked or saved_by_version_5(settings))
 
 
 def _refuse_random_weights(name: str, model: PreTrainedModel, task: str, missing: set[str]) -> None:

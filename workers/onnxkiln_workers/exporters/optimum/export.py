@@ -17,21 +17,9 @@ from onnxkiln_workers.contract.errors import ErrorCode, KilnError, first_line
 from onnxkiln_workers.exporters.checkpoint.architectures import exported_task
 from onnxkiln_workers.exporters.checkpoint.loading import quiet, save_configs
 from onnxkiln_workers.exporters.inputs.signature import signature_of
-from onnxkiln_workers.exporters.optimum.decisions import (
-    Decisions,
-    configured_sizes,
-    recording_decisions,
-)
-from onnxkiln_workers.exporters.optimum.input_edits import (
-    bound_length,
-    fix_image_size,
-    make_optional,
-)
-from onnxkiln_workers.exporters.optimum.merging import merge_decoders, share_tied_weights
+from onnxkiln_workers.exporters.optimum.merging import merge_decoders
 from onnxkiln_workers.exporters.optimum.rotary import rotary_in_the_graph
-from onnxkiln_workers.exporters.optimum.size_probes import Prober
 from onnxkiln_workers.exporters.optimum.speaker_pooling import pooling_in_the_graph
-from onnxkiln_workers.exporters.optimum.state import unchanged
 from onnxkiln_workers.exporters.optimum.torch_model import TorchModel
 from onnxkiln_workers.exporters.optimum.tracing import (
     add_sentence_embedding,
@@ -39,6 +27,19 @@ from onnxkiln_workers.exporters.optimum.tracing import (
     trace_graph,
     trace_on_a_real_cache,
 )
+from onnxkiln_workers.exporters.pytorch.decisions import (
+    Decisions,
+    configured_sizes,
+    recording_decisions,
+)
+from onnxkiln_workers.exporters.pytorch.input_edits import (
+    bound_length,
+    fix_image_size,
+    make_optional,
+)
+from onnxkiln_workers.exporters.pytorch.size_probes import Prober
+from onnxkiln_workers.exporters.pytorch.state import unchanged
+from onnxkiln_workers.exporters.pytorch.weights import share_tied_weights
 from onnxkiln_workers.pipeline.runtime.graph_files import load_graph, save_graph
 from onnxkiln_workers.pipeline.runtime.progress import counted, doing
 

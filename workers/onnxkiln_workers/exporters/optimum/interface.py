@@ -17,19 +17,10 @@ from onnxkiln_workers.exporters.inputs.emitted import emitted_inputs
 from onnxkiln_workers.exporters.inputs.signature import MODALITIES
 from onnxkiln_workers.exporters.inputs.source_model import SourceModel
 from onnxkiln_workers.exporters.optimum.rotary import has_rotary
-from onnxkiln_workers.exporters.optimum.state import unchanged
+from onnxkiln_workers.exporters.pytorch.input_edits import Companion
+from onnxkiln_workers.exporters.pytorch.state import unchanged
 
 Axes = dict[int, str]
-
-
-@dataclass(frozen=True)
-class Companion:
-    """An input with one value for each token, sample or pixel of another."""
-
-    main: str
-    axes: tuple[int, ...]  # of the main input
-    default: int | None  # None: each token's place in its row
-    dtype: torch.dtype = torch.int64
 
 
 # By its name and the main input. Feature extractors give their masks in int32.

@@ -11,8 +11,8 @@ from optimum.onnxruntime.modeling_seq2seq import ORTDecoderForSeq2Seq
 from transformers import PretrainedConfig
 
 from onnxkiln_workers.exporters.inputs.cases import Sampler, parity_cases
-from onnxkiln_workers.exporters.optimum.reference import answers_of
 from onnxkiln_workers.exporters.optimum.torch_model import TorchModel
+from onnxkiln_workers.exporters.pytorch.reference import answers_of
 
 
 def guesses_the_cache_right(source: TorchModel) -> bool:

@@ -1,30 +1,16 @@
-"""Finish traced graphs as Optimum does: a tied weight once, and one decoder in place of two.
+"""Make one decoder of two, as Optimum does.
 
-Optimum's own versions serialise the model with its weights, which protobuf refuses past 2 GB.
-These leave the weights where they are, and give the same graphs.
+Optimum's own version serialises the model with its weights, which protobuf refuses past 2 GB.
+This one leaves the weights where they are, and gives the same graph.
 """
 
 import hashlib
 from collections.abc import Hashable
-from copy import copy as shallow_copy
 
 import numpy as np
 import onnx_ir as ir
 
-
-def share_tied_weights(model: ir.Model) -> None:
-    """Tracing stores an output head as a transposed copy of its embedding; transpose on load."""
-    graph = model.graph
-    matrices = [w for w in graph.initializers.values() if len(_tensor(w).shape) == 2]
-    tables = [w for w in matrices if any(node.op_type == "Gather" for node in w.consumers())]
-    for copy in matrices:
-        table = next((t for t in tables if _is_transpose(copy, t)), None)
-        if table is not None and copy not in tables:
-            transpose = ir.node("Transpose", [table], {"perm": [1, 0]}, name=f"{copy.name}/tie")
-            transpose.outputs[0].name = f"{copy.name}_transposed"
-            graph.insert_before(graph[0], transpose)
-            copy.replace_all_uses_with(transpose.outputs[0])
-            del graph.initializers[str(copy.name)]
+from onnxkiln_workers.exporters.pytorch.weights import tensor_of, values_of
 
 
 def merge_decoders(first: ir.Model, cached: ir.Model) -> ir.Model:
@@ -39,7 +25,7 @@ def merge_decoders(first: ir.Model, cached: ir.Model) -> ir.Model:
             _unify(value, inputs.setdefault(value.name, value))
         for value in list(graph.initializers.values()):
             # Shape inference does not look outside a branch for the values of sizes and axes.
-            if _tensor(value).size > 1 and _tensor(value).dtype.is_floating_point():
+            if tensor_of(value).size > 1 and tensor_of(value).dtype.is_floating_point():
                 del graph.initializers[str(value.name)]
                 value.name = f"{value.name}_{name}"  # Both traces draw on the same numbered names.
                 _unify(value, weights.setdefault(_fingerprint(value), value))
@@ -79,23 +65,6 @@ def _unify(value: ir.Value, kept: ir.Value) -> None:
         value.replace_all_uses_with(kept)
 
 
-def _is_transpose(copy: ir.Value, table: ir.Value) -> bool:
-    if tuple(_tensor(copy).shape) != tuple(_tensor(table).shape)[::-1]:
-        return False
-    a, b = _read(copy), _read(table).T
-    return a.dtype == b.dtype and np.array_equal(a[0], b[0]) and np.array_equal(a, b)
-
-
 def _fingerprint(weight: ir.Value) -> Hashable:
-    array = np.ascontiguousarray(_read(weight))
+    array = np.ascontiguousarray(values_of(weight))
     return array.dtype, array.shape, hashlib.sha256(array.data).digest()
-
-
-def _read(weight: ir.Value) -> np.ndarray:
-    """Through a copy of the tensor: its own mapping of the file would stay in memory with it."""
-    return shallow_copy(_tensor(weight)).numpy()
-
-
-def _tensor(weight: ir.Value) -> ir.TensorProtocol:
-    assert weight.const_value is not None
-    return weight.const_value

@@ -29,18 +29,19 @@ from onnxkiln_workers.exporters.inputs.cases import (
 from onnxkiln_workers.exporters.inputs.layout import describe_graphs, input_names
 from onnxkiln_workers.exporters.inputs.plan import InputPlan
 from onnxkiln_workers.exporters.inputs.signature import signature_of
-from onnxkiln_workers.exporters.optimum.dropped_weights import account_for_weights
 from onnxkiln_workers.exporters.optimum.export import Findings, export_model
 from onnxkiln_workers.exporters.optimum.loader_cache import guessed_cache
-from onnxkiln_workers.exporters.optimum.reference import jittered_references, reference_of
-from onnxkiln_workers.exporters.optimum.refusal import if_pytorch_takes
 from onnxkiln_workers.exporters.optimum.resolve import Checkpoint, resolve
 from onnxkiln_workers.exporters.optimum.rotary import rotary_switches
 from onnxkiln_workers.exporters.optimum.sentence_library import SentenceModel
 from onnxkiln_workers.exporters.optimum.shrunk import check_on_a_shrunk_copy
 from onnxkiln_workers.exporters.optimum.snippet import usage_signature, usage_snippet
-from onnxkiln_workers.exporters.optimum.torch_model import TorchModel, require_gpu
+from onnxkiln_workers.exporters.optimum.torch_model import TorchModel
 from onnxkiln_workers.exporters.optimum.usage import prepare_usage, use_folder
+from onnxkiln_workers.exporters.pytorch.dropped_weights import account_for_weights
+from onnxkiln_workers.exporters.pytorch.model import require_gpu
+from onnxkiln_workers.exporters.pytorch.reference import jittered_references, reference_of
+from onnxkiln_workers.exporters.pytorch.refusal import if_pytorch_takes
 from onnxkiln_workers.pipeline.runtime.host_lock import heavy_work
 from onnxkiln_workers.pipeline.runtime.machine import (
     EXPORT_LIBRARIES,

@@ -10,15 +10,8 @@ from transformers import PretrainedConfig
 
 from onnxkiln_workers.contract.report import Base, Source
 from onnxkiln_workers.contract.request import OptimizeRequest
-from onnxkiln_workers.exporters.checkpoint.architectures import FEATURES
 from onnxkiln_workers.exporters.checkpoint.inspection import Inspection, inspect_checkpoint
-from onnxkiln_workers.exporters.checkpoint.loading import (
-    caps_attention,
-    load_config,
-    load_model,
-    needs_eager,
-    quiet,
-)
+from onnxkiln_workers.exporters.checkpoint.loading import load_config, load_model, quiet
 from onnxkiln_workers.exporters.checkpoint.module_files import stage_modules
 from onnxkiln_workers.exporters.checkpoint.preprocessors import (
     load_preprocessors,
@@ -32,6 +25,7 @@ from onnxkiln_workers.exporters.checkpoint.transformers5.config import (
     settle_output_head,
 )
 from onnxkiln_workers.exporters.checkpoint.weights import stage_weights
+from onnxkiln_workers.exporters.optimum.classes import caps_attention, model_class, needs_eager
 from onnxkiln_workers.exporters.optimum.sentence_library import SentenceModel, library_note
 from onnxkiln_workers.exporters.optimum.torch_model import TorchModel
 from onnxkiln_workers.pipeline.runtime.machine import release_free_memory
@@ -125,7 +119,7 @@ def resolve(request: OptimizeRequest, repository: Repository, folder: Path) -> C
             folder,
             config,
             task,
-            embeds_sentences=stack is not None and task == FEATURES,
+            model_class(config, task, embeds_sentences=stack is not None),
             head_from_embeddings=head_from_embeddings and not adapter,
             eager=eager,
         )

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from onnxkiln_workers.exporters.optimum.state import unchanged
+from onnxkiln_workers.exporters.pytorch.state import unchanged
 
 
 def has_rotary(model: torch.nn.Module) -> bool:

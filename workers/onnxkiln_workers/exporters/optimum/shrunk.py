@@ -15,8 +15,9 @@ from onnxkiln_workers.exporters.inputs.cases import Sampler, switch_cases
 from onnxkiln_workers.exporters.inputs.layout import describe_graphs, input_names
 from onnxkiln_workers.exporters.inputs.signature import part_config
 from onnxkiln_workers.exporters.optimum.export import export_model
-from onnxkiln_workers.exporters.optimum.reference import reference_of
-from onnxkiln_workers.exporters.optimum.torch_model import TorchModel, seeded
+from onnxkiln_workers.exporters.optimum.torch_model import TorchModel
+from onnxkiln_workers.exporters.pytorch.model import seeded
+from onnxkiln_workers.exporters.pytorch.reference import reference_of
 from onnxkiln_workers.pipeline.runtime.progress import doing
 from onnxkiln_workers.pipeline.runtime.runner import GraphRunner
 from onnxkiln_workers.targets import CPU

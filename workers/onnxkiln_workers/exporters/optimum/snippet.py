@@ -15,7 +15,8 @@ from onnxkiln_workers.exporters.inputs.signature import MODALITIES, Signature, s
 from onnxkiln_workers.exporters.inputs.snippets import FOLDER, bare_sessions
 from onnxkiln_workers.exporters.inputs.text import token_ids, vocabulary_of
 from onnxkiln_workers.exporters.optimum.loader_cache import guesses_the_cache_right
-from onnxkiln_workers.exporters.optimum.torch_model import PLAIN_SEARCH, TorchModel
+from onnxkiln_workers.exporters.optimum.torch_model import TorchModel
+from onnxkiln_workers.exporters.pytorch.model import PLAIN_SEARCH
 
 NEW_TOKENS = 12
 LOADERS = {

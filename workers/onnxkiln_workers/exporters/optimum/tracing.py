@@ -7,10 +7,8 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
-import onnx
 import onnxruntime
 import torch
-from onnx.external_data_helper import set_external_data
 from optimum.exporters.onnx import OnnxConfig, export
 from optimum.utils.input_generators import (
     Dinov2DummyInputGenerator,
@@ -20,7 +18,7 @@ from optimum.utils.input_generators import (
 from transformers import PreTrainedModel
 
 from onnxkiln_workers.exporters.inputs.media import at_image_size
-from onnxkiln_workers.pipeline.runtime.graph_files import MIN_EXTERNAL_BYTES
+from onnxkiln_workers.exporters.pytorch.weights import weights_apart
 from onnxkiln_workers.pipeline.runtime.machine import release_free_memory
 from onnxkiln_workers.pipeline.runtime.sessions import within_the_cpu_limit
 
@@ -30,59 +28,16 @@ def trace_graph(
 ) -> set[int]:
     """Optimum's export of one graph, with the weights in a file of their own.
 
-    Inside the graph, PyTorch would hold four copies of them while it serialises, and Optimum would
-    load them three times more. Returns the addresses of the weights that the graph reads.
+    Returns the addresses of the weights that the graph reads.
     """
-    data = path.with_suffix(".weights")
-    spans: dict[str, tuple[torch.Size, int, int]] = {}
-    deduplicate = torch._C._jit_pass_onnx_deduplicate_initializers  # the last step before saving
-    infer = torch._C._jit_pass_onnx_graph_shape_type_inference
-
-    fold = torch._C._jit_pass_onnx_eval_peephole  # the first step that merges weights
-    reached: set[int] = set()
-
-    def note_weights(graph: Any, weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        read = {value.debugName() for value in graph.inputs() if value.uses()}
-        reached.update(weight.data_ptr() for name, weight in weights.items() if name in read)
-        return fold(graph, weights)
-
-    def infer_shapes(graph: Any, weights: dict[str, torch.Tensor], opset: int) -> None:
-        """It copies each weight that it is given, and needs only their shapes, which it has."""
-        infer(graph, {name: w for name, w in weights.items() if not _is_external(w)}, opset)
-
-    def write_weights(*args: Any) -> dict[str, torch.Tensor]:
-        weights = deduplicate(*args)
-        with data.open("wb") as file:
-            for name, weight in weights.items():
-                if _is_external(weight):
-                    spans[name] = weight.shape, file.tell(), weight.nbytes
-                    file.write(weight.detach().contiguous().numpy().data)
-        return weights | dict.fromkeys(spans, torch.empty(0, dtype=torch.float32))
-
-    with mock.patch.multiple(
-        torch._C,
-        _jit_pass_onnx_deduplicate_initializers=write_weights,
-        _jit_pass_onnx_graph_shape_type_inference=infer_shapes,
-        _jit_pass_onnx_eval_peephole=note_weights,
-    ):
+    with weights_apart(path) as reached:
         export(model, config, path, opset, input_shapes=shapes, disable_dynamic_axes_fix=True)
-    proto = onnx.load(path, load_external_data=False)
-    for tensor in (tensor for tensor in proto.graph.initializer if tensor.name in spans):
-        tensor.dims[:], offset, length = spans[tensor.name]
-        set_external_data(tensor, data.name, offset, length)
-        tensor.ClearField("raw_data")
-    onnx.save(proto, path)
-
     release_free_memory()
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.disable_prepacking", "1")  # It is one more copy.
     with within_the_cpu_limit(), mock.patch("onnxruntime.SessionOptions", lambda: options):
         config.fix_dynamic_axes(path, input_shapes=shapes, dtype="fp32")
     return reached
-
-
-def _is_external(weight: torch.Tensor) -> bool:
-    return weight.dtype == torch.float32 and weight.nbytes >= MIN_EXTERNAL_BYTES
 
 
 def trace_on_a_real_cache(model: PreTrainedModel, config: OnnxConfig) -> None:

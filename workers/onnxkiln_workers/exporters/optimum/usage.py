@@ -32,8 +32,6 @@ from onnxkiln_workers.exporters.inputs.cases import Sampler
 from onnxkiln_workers.exporters.inputs.layout import input_names
 from onnxkiln_workers.exporters.inputs.snippets import SNIPPET, run_snippet
 from onnxkiln_workers.exporters.inputs.text import PROSE
-from onnxkiln_workers.exporters.optimum.reference import reference_of
-from onnxkiln_workers.exporters.optimum.refusal import if_pytorch_takes
 from onnxkiln_workers.exporters.optimum.sentence_library import (
     Answers,
     SentenceModel,
@@ -46,7 +44,10 @@ from onnxkiln_workers.exporters.optimum.snippet import (
     usage_signature,
     usage_snippet,
 )
-from onnxkiln_workers.exporters.optimum.torch_model import TorchModel, generate, seeded
+from onnxkiln_workers.exporters.optimum.torch_model import TorchModel
+from onnxkiln_workers.exporters.pytorch.model import generate, seeded
+from onnxkiln_workers.exporters.pytorch.reference import reference_of
+from onnxkiln_workers.exporters.pytorch.refusal import if_pytorch_takes
 from onnxkiln_workers.pipeline.runtime.progress import counted
 
 PROMPT_LENGTHS = (19, 6, 11)

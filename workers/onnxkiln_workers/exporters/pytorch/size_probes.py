@@ -8,15 +8,16 @@ from typing import Literal
 
 import numpy as np
 import onnxruntime
+import torch
 
 from onnxkiln_workers.exporters.bundle.agreement import BOUND, MAX_BOUND, Tensors, compare, expect
 from onnxkiln_workers.exporters.bundle.cases import Case
 from onnxkiln_workers.exporters.inputs.cases import Sampler, longest_reach
 from onnxkiln_workers.exporters.inputs.media import at_image_size, image_inputs
-from onnxkiln_workers.exporters.optimum.decisions import Decisions
-from onnxkiln_workers.exporters.optimum.reference import part_outputs
-from onnxkiln_workers.exporters.optimum.refusal import is_refusal
-from onnxkiln_workers.exporters.optimum.torch_model import TorchModel
+from onnxkiln_workers.exporters.pytorch.decisions import Decisions
+from onnxkiln_workers.exporters.pytorch.model import LoadedModel
+from onnxkiln_workers.exporters.pytorch.refusal import is_refusal
+from onnxkiln_workers.exporters.pytorch.state import unchanged
 from onnxkiln_workers.pipeline.runtime.runner import outputs_of
 from onnxkiln_workers.pipeline.runtime.sessions import open_session
 
@@ -33,7 +34,7 @@ _STRIDE = 32
 
 @dataclass
 class Prober:
-    source: TorchModel
+    source: LoadedModel
     path: Path
     usual: Case  # at the traced size
     notes: list[str] = field(default_factory=list)
@@ -101,7 +102,8 @@ class Prober:
     def _error(self, inputs: Tensors) -> float | Literal["raises", "refused"]:
         case = Case("", inputs, None, self.usual.file, self.usual.source_names)
         try:
-            wanted = part_outputs(self.source, case)
+            with torch.no_grad(), unchanged(self.source.model):
+                wanted = self.source.outputs(case)
         except Exception as error:
             if not is_refusal(error):
                 raise

@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.exporters.checkpoint.architectures import architectures
 from onnxkiln_workers.exporters.checkpoint.loading import is_own_class, leftovers_of
-from onnxkiln_workers.exporters.optimum.torch_model import TorchModel
+from onnxkiln_workers.exporters.pytorch.model import LoadedModel
 
 # Older releases of transformers saved these constants.
 _OLD_BUFFERS = (
@@ -20,7 +20,9 @@ _PRETRAINING_PARTS = {"pooler", "seq_relationship", "sop_classifier"}
 _MOST_NAMED = 12
 
 
-def account_for_weights(source: TorchModel, reached: Collection[int], is_chosen: bool) -> list[str]:
+def account_for_weights(
+    source: LoadedModel, reached: Collection[int], is_chosen: bool
+) -> list[str]:
     """Returns notes, and raises if the model's user would miss one.
 
     `reached` are the addresses of the traced weights. The task `is_chosen` where the request or

@@ -1,15 +1,26 @@
 """Change what a traced graph takes: make an input optional, fix its size, or bound its length."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+import torch
 
 from onnxkiln_workers.exporters.inputs.layout import LONGEST_KEY
-from onnxkiln_workers.exporters.optimum.interface import Companion
 
 _Op = Callable[..., ir.Value]
+
+
+@dataclass(frozen=True)
+class Companion:
+    """An input with one value for each token, sample or pixel of another."""
+
+    main: str
+    axes: tuple[int, ...]  # of the main input
+    default: int | None  # None: each token's place in its row
+    dtype: torch.dtype = torch.int64
 
 
 def make_optional(graph: ir.Graph, name: str, companion: Companion) -> None:
