@@ -95,7 +95,7 @@ def test_any_other_task_is_checked_on_dummy_inputs(plain_export, tmp_path, name,
     verifier = Bundled(source, folder)
     assert verifier.verify(folder).failure is None
     assert verifier.verify_usage(folder).failure is None
-    assert "Optimum's dummy inputs" in verifier.notes[0]
+    assert "generated inputs" in verifier.notes[0]
     assert not verifier.verify(edited(folder, tmp_path, wrong_scale(1.2))).passed
 
 

@@ -191,7 +191,7 @@ def case_notes(source: SourceModel, signature: Signature | None = None) -> list[
     if signature.reads == "dummy":
         notes.append(
             f"This model has no samples of its own for the task {source.task}: it was checked "
-            "and timed on Optimum's dummy inputs."
+            "and timed on generated inputs."
         )
     elif signature.reads == "text" and source.tokenizer is None:
         notes.append("The model has no tokenizer: it was checked and timed on generated token ids.")

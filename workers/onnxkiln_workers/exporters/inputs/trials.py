@@ -245,7 +245,7 @@ class Batcher:
                 inputs["token_type_ids"] = np.zeros_like(ids)
                 for row, example in zip(inputs["token_type_ids"], examples, strict=True):
                     row[: len(example.types)] = example.types
-        wanted = {name for name in names if not name.startswith("past_key_values.")}
+        wanted = {name for name in names if not name.startswith("past_")}
         if self.sampler.signature.decoder:
             wanted -= _DECODER_INPUTS
             inputs.pop("position_ids", None)
