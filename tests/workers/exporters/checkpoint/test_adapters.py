@@ -128,6 +128,24 @@ def test_an_adapter_takes_the_place_of_one_beside_its_base(tmp_path):
     assert "an adapter too" in refusal(adapter, tmp_path).message
 
 
+def test_the_modules_of_a_base_are_not_lost_in_silence(tmp_path):
+    adapter, _ = tune(tmp_path, lora())
+    kinds = {"": "Transformer", "1_Pooling": "Pooling"}
+    modules = [{"path": p, "type": f"sentence_transformers.models.{k}"} for p, k in kinds.items()]
+    (tmp_path / "base/modules.json").write_text(json.dumps(modules))
+
+    error = refusal(adapter, tmp_path)
+    assert error.code == ErrorCode.UNSUPPORTED_ARCHITECTURE
+    assert "modules.json" in error.message
+    notes = resolved(adapter, tmp_path, task="feature-extraction").notes
+    assert any("modules.json of the base" in note for note in notes)
+
+    shutil.copy(tmp_path / "base/modules.json", adapter)
+    (adapter / "1_Pooling").mkdir()
+    (adapter / "1_Pooling/config.json").write_text('{"word_embedding_dimension": 32}')
+    assert resolved(adapter, tmp_path).load().embeds_sentences
+
+
 def test_an_adapter_is_not_merged_twice(tmp_path):
     adapter, tuned = tune(tmp_path, lora())
     tuned.merge_and_unload().save_pretrained(adapter)

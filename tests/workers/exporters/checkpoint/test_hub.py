@@ -264,6 +264,21 @@ def test_the_hubs_tag_counts_only_where_the_checkpoint_bears_it_out(hub, tmp_pat
     assert resolved(MODEL, tmp_path).source.task == task
 
 
+@pytest.mark.parametrize(
+    ("name", "saved_for", "task"),
+    [
+        ("bert", "text-classification", "text-classification"),
+        ("wav2vec2", "automatic-speech-recognition", "automatic-speech-recognition"),
+        ("bert", "fill-mask", "feature-extraction"),
+        ("llama", "text-generation", "feature-extraction"),
+    ],
+)
+def test_a_tag_for_features_drops_no_fine_tuned_head(hub, tmp_path, name, saved_for, task):
+    folder = save_model(name, tmp_path / "repo", task=saved_for)
+    hub.repos[MODEL] = Repo(folder, info={"pipeline_tag": "feature-extraction"})
+    assert resolved(MODEL, tmp_path).source.task == task
+
+
 def test_a_job_needs_the_hub_no_more_once_it_has_the_model(hub, repo, tmp_path):
     model = build_model("bert")
     # A near miss, for which the model is loaded a second time.

@@ -92,6 +92,8 @@ def inspect_checkpoint(whole: Repository, request: OptimizeRequest) -> Inspectio
     if (adapter := read_adapter(repository)) and not _weights_file(repository):
         base = adapter.open_base()
         notes += check_extra_files(base, request.task)
+        if not modules and "modules.json" in base.files:
+            notes.append(_without_base_modules(repository, base, request.task))
         if has_adapter(base):
             if not _weights_file(base):
                 raise unmergeable(repository.name, f"its base {base.name} is an adapter too")
@@ -130,6 +132,19 @@ def inspect_checkpoint(whole: Repository, request: OptimizeRequest) -> Inspectio
 def has_weights(whole: Repository) -> bool:
     repository = encoder_folder(whole, read_modules(whole))
     return _weights_file(repository) is not None or has_adapter(repository)
+
+
+def _without_base_modules(adapter: Repository, base: Repository, requested: str | None) -> str:
+    """Returns a note. Only who names a task asks for the model without them."""
+    if not requested:
+        raise KilnError(
+            ErrorCode.UNSUPPORTED_ARCHITECTURE,
+            f"The adapter in {adapter.place} has no modules.json, but its base {base.name} has "
+            "one, whose modules would be lost. To keep them, copy that file, the modules' folders "
+            "and the sentence-transformers settings beside the adapter. For the model without "
+            "them, name a task.",
+        )
+    return f"The modules in the modules.json of the base {base.name} are not kept."
 
 
 def _named_weights(repository: Repository) -> Weights | None:

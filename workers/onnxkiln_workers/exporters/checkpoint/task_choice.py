@@ -23,6 +23,8 @@ _FINE_TUNED = {
     "text-classification",
     "token-classification",
 }
+# Models for features are often saved with the head that they were pre-trained with.
+_PRETRAINING = {"fill-mask", "masked-im", "text-generation", "text2text-generation"}
 
 
 def choose_task(
@@ -68,7 +70,8 @@ def missing_head(name: str, task: str, evidence: str) -> KilnError:
 
 def _infer(offered: list[str], trained_for: list[str], tagged: str | None) -> str:
     """The saved class decides; the Hub's tag, which anyone may have typed, settles the rest."""
-    if tagged in offered and (tagged in trained_for or tagged == FEATURES or not trained_for):
+    spares_the_head = tagged == FEATURES and not _PRETRAINING.isdisjoint(trained_for)
+    if tagged in offered and (tagged in trained_for or spares_the_head or not trained_for):
         return str(tagged)
     if trained_for:
         return next((task for task in trained_for if task in offered), trained_for[0])

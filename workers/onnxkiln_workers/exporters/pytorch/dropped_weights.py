@@ -17,6 +17,14 @@ _OLD_BUFFERS = (
 )
 # What pre-training leaves behind, in a checkpoint whose class we cannot see.
 _PRETRAINING_PARTS = {"pooler", "seq_relationship", "sop_classifier"}
+# Its heads, which are excused only where the config names no class at all.
+_PRETRAINING_HEADS = {"quantizer", "project_q", "project_hid"}
+# Only over text: a speech model's `lm_head` is fine-tuned.
+_LANGUAGE_HEADS = {
+    *("lm_head", "lm_loss", "embed_out", "pred_layer", "predictions", "lm_predictions"),
+    *("mask_predictions", "discriminator_predictions", "generator_predictions"),
+    *("generator_lm_head", "vocab_transform", "vocab_layer_norm", "vocab_projector"),
+}
 _MOST_NAMED = 12
 
 
@@ -42,13 +50,14 @@ def account_for_weights(
             f"dummy input chose. These reach no graph: {_listed(experts)}. The exporter cannot "
             "trace this configuration.",
         )
-    is_known = any(hasattr(transformers, str(name)) for name in model.config.architectures or ())
-    heads = [key for key in unloaded if is_known or not _PRETRAINING_PARTS & {*key.split(".")}]
+    heads = _heads(model, unloaded)
     if heads and not (is_chosen or _is_accounted_for(model, source.task)):
+        cause = "The checkpoint's config.json names no class in architectures"
+        if saved := model.config.architectures:
+            cause = f"The checkpoint was saved as {saved[0]}, which cannot be exported"
         raise KilnError(
             ErrorCode.UNSUPPORTED_TASK,
-            f"The checkpoint was saved as {model.config.architectures[0]}, which cannot be "
-            f"exported. As {type(model).__name__}, these weights would reach no graph: "
+            f"{cause}. As {type(model).__name__}, these weights would reach no graph: "
             f"{_listed(heads)}. Name the task that it was trained for; or, to do without those "
             f"weights, name the task {source.task}.",
         )
@@ -60,10 +69,24 @@ def account_for_weights(
     ]
 
 
+def _heads(model: PreTrainedModel, unloaded: list[str]) -> list[str]:
+    """Those of the unloaded weights that may have been trained for a task."""
+    saved = model.config.architectures or ()
+    if any(hasattr(transformers, str(name)) for name in saved):
+        return unloaded
+    spare = set(_PRETRAINING_PARTS)
+    if not saved:
+        spare |= _PRETRAINING_HEADS
+        if model.main_input_name == "input_ids":
+            # Pre-training code also leaves tables among the embeddings, as DeBERTa's does.
+            spare |= {*_LANGUAGE_HEADS, "embeddings"}
+    return [key for key in unloaded if spare.isdisjoint(key.split("."))]
+
+
 def _is_accounted_for(model: PreTrainedModel, task: str) -> bool:
     """Whether the saved class would not load them, or has them for training or another task."""
     saved = model.config.architectures or ()
-    if not saved or is_own_class(model) or any(name.endswith("PreTraining") for name in saved):
+    if is_own_class(model) or any(name.endswith("PreTraining") for name in saved):
         return True
     classes = architectures()[model.config.model_type].classes
     tasks = {own for own, names in classes.items() if {*names} & {*saved}}
