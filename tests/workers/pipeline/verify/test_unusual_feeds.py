@@ -1,5 +1,7 @@
 """A build must take the feeds that the plain graphs take, whatever the axes are called."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -7,8 +9,10 @@ import pytest
 
 from onnxkiln_workers.passes.options import Outcome
 from onnxkiln_workers.passes.run import PASSES
+from onnxkiln_workers.pipeline.runtime.runner import GraphRunner
 from onnxkiln_workers.pipeline.runtime.sessions import open_session
 from onnxkiln_workers.pipeline.verify.parity import UNUSUAL
+from onnxkiln_workers.pipeline.verify.unusual_feeds import write_unusual_feeds
 from tests.bundles import Bundled, rewrite
 from tests.workers.passes.graphs import normal, parse
 
@@ -94,3 +98,32 @@ def test_one_row_serves_a_batch_as_in_the_plain_export(plain_export, tmp_path, n
         for each in before.get_inputs()
     }
     np.testing.assert_allclose(after.run(None, feed)[0], before.run(None, feed)[0], atol=1e-4)
+
+
+def bundle_and_cases(plain_export):
+    bundled = Bundled(*plain_export("bert"))
+    return bundled, [bundled.bundle.reference(key).case for key in bundled.bundle.manifest.cases]
+
+
+def test_a_case_that_the_plain_graph_refuses_gives_way_to_the_next(plain_export):
+    bundled, cases = bundle_and_cases(plain_export)
+    padded = next(case for case in cases if "right" in case.name)
+    out_of_range = {"input_ids": padded.inputs["input_ids"] + 10**6}
+    refused = replace(padded, inputs=padded.inputs | out_of_range)
+    assert write_unusual_feeds(bundled.bundle, [refused, *cases])
+
+
+def test_a_lack_of_memory_does_not_skip_the_check(plain_export, monkeypatch):
+    def run(*_):
+        raise MemoryError
+
+    bundled, cases = bundle_and_cases(plain_export)
+    monkeypatch.setattr(GraphRunner, "run", run)
+    with pytest.raises(MemoryError):
+        write_unusual_feeds(bundled.bundle, cases)
+
+
+def test_a_graph_with_one_input_gets_none(tmp_path):
+    report = rewritten("(float[b, s] x) => (float[b, s] y) { y = Relu(x) }", tmp_path)
+    assert report.parity.passed
+    assert UNUSUAL not in {case.name for case in report.parity.cases}

@@ -1,5 +1,6 @@
 """The export stage: a loaded PyTorch model in, Optimum's plain fp32 graphs out."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
@@ -16,6 +17,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError, first_line
 from onnxkiln_workers.exporters.checkpoint.architectures import exported_task
 from onnxkiln_workers.exporters.checkpoint.loading import quiet, save_configs
+from onnxkiln_workers.exporters.inputs.cases import longest_reach
 from onnxkiln_workers.exporters.inputs.signature import signature_of
 from onnxkiln_workers.exporters.optimum.merging import merge_decoders
 from onnxkiln_workers.exporters.optimum.rotary import rotary_in_the_graph
@@ -130,19 +132,14 @@ def _trace_part(
 def _probe(
     source: TorchModel, part: Any, config: Any, path: Path, decisions: Decisions, findings: Findings
 ) -> _Limits:
-    signature, axes = signature_of(source), config.inputs
+    axes = config.inputs
     reads_images = {2, 3} <= set(axes.get("pixel_values", ())) and len(axes["pixel_values"]) <= 4
-    is_encoder = signature.decoder != "causal" and not path.name.startswith("decoder")
     if not reads_images:
         findings.sizes |= decisions.sizes
-        if not (decisions.sizes and signature.reads == "text" and is_encoder):
-            return _Limits()
+        return _Limits(longest=_longest_text(source, config, path, decisions, findings.notes))
     doing("trying other sizes")
     with _restored(source.model):
         prober = Prober(source, path, source.dummy_case(path.name, config), findings.notes)
-        if not reads_images:
-            length = _dummy_shapes(source.model, source.task)["sequence_length"]
-            return _Limits(longest=prober.longest_text(length, decisions.sizes))
         traced = prober.usual.inputs["pixel_values"].shape[2:]
         size = prober.fixed_image_size(traced, decisions)
     del prober  # with its session
@@ -150,6 +147,32 @@ def _probe(
         trace_at_image_size(config, size)
         _trace_part(source, part, config, path, findings)
     return _Limits(size)
+
+
+def _longest_text(
+    source: TorchModel, config: Any, path: Path, decisions: Decisions, notes: list[str]
+) -> int | None:
+    """Of an encoder. A switch in the config that cannot be tried counts as frozen."""
+    signature, tried = signature_of(source), 0
+    is_encoder = signature.decoder != "causal" and not path.name.startswith("decoder")
+    if not (decisions.sizes and is_encoder and "input_ids" in config.inputs):
+        return None
+    if signature.reads == "text":
+        doing("trying other sizes")
+        with _restored(source.model):
+            prober = Prober(source, path, source.dummy_case(path.name, config), notes)
+            traced = _dummy_shapes(source.model, source.task)["sequence_length"]
+            if longest := prober.longest_text(traced, decisions.sizes):
+                return longest
+        tried = longest_reach(source)
+    limit = signature.max_length or math.inf
+    untried = (size for size in configured_sizes(source.config) if tried <= size < limit)
+    if longest := min(untried, default=None):
+        notes.append(
+            f"The graph takes at most {longest} tokens, and raises an error for more: by its "
+            "config, the model then takes a path that the trace does not hold."
+        )
+    return longest
 
 
 def _finish(source: TorchModel, traced: Path, name: str, folder: Path, limits: _Limits) -> Path:

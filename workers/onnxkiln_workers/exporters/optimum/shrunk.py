@@ -43,9 +43,11 @@ def check_on_a_shrunk_copy(source: TorchModel, switches: Collection[int], scratc
         except (MemoryError, OSError):
             raise
         except Exception as error:
+            # No bound: windows and rotary switches trace rightly, and long texts are their use.
             return (
                 f"The model changes its computation past {lengths} tokens. That was not checked: "
                 f"it is too long for the real weights, and no shrunk copy ran ({one_line(error)})."
+                " The graph takes longer texts; compare it with the model before relying on them."
             )
         if failure := _disagreement(copy, tuple(moved.values()), Path(folder)):
             raise KilnError(

@@ -6,7 +6,6 @@ reference, and a feed that it refuses is dropped.
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import groupby
 
@@ -97,12 +96,20 @@ def _with_spread_rows(masks: list[np.ndarray], outputs: Tensors) -> list[np.ndar
 
 
 def _calls(runner: GraphRunner, cases: Sequence[Case]) -> Iterator[tuple[str, Feed]]:
-    """Of the most telling case for each graph. A long prompt says no more than the last step."""
+    """Of the most telling case that each graph runs. A long prompt says no more than the last step.
+
+    A pass may cure the plain graph's fault, so parity need not name it.
+    """
     for _, own in groupby(cases, lambda case: case.file):
-        case = max(own, key=_merit)
-        with suppress(Exception):  # Parity names that fault.
-            calls = [(call.file, call.feed) for call in runner.run(case)]
+        for case in sorted(own, key=_merit, reverse=True):
+            try:
+                calls = [(call.file, call.feed) for call in runner.run(case)]
+            except MemoryError:
+                raise
+            except Exception:  # onnxruntime's errors share no other base.
+                continue
             yield from [*calls[: 2 * bool(case.inputs)][: len(calls) - 1], calls[-1]]
+            break
 
 
 def _merit(case: Case) -> tuple[bool, bool, bool]:
