@@ -77,6 +77,7 @@ def plain_export(tmp_path_factory):
     made = {}
 
     def export(name, task=None, *, preprocessor=True, **overrides):
+        from onnxkiln_workers.exporters.generation.check import add_loader
         from onnxkiln_workers.exporters.optimum.export import export_model
         from onnxkiln_workers.exporters.optimum.torch_model import TorchModel
         from tests.zoo import ZOO, build_model, build_preprocessor
@@ -87,6 +88,8 @@ def plain_export(tmp_path_factory):
             model = build_model(name, task=task, **overrides)
             folder = tmp_path_factory.mktemp("export")
             export_model(model, task, folder)
+            if model.can_generate():
+                add_loader(folder)
             tokenizer = processor = None
             if preprocessor:
                 tokenizer = build_preprocessor(name)

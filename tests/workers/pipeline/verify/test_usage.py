@@ -10,6 +10,7 @@ import torch
 from transformers import T5EncoderModel, TrOCRConfig, TrOCRForCausalLM, VisionEncoderDecoderModel
 
 from onnxkiln_workers.exporters.bundle.folder import SNIPPET_CASE, Bundle
+from onnxkiln_workers.exporters.generation.check import add_loader
 from onnxkiln_workers.exporters.optimum.export import export_model
 from onnxkiln_workers.exporters.optimum.snippet import usage_snippet
 from onnxkiln_workers.exporters.optimum.torch_model import TorchModel
@@ -22,7 +23,8 @@ from tests.zoo.table import TOKENS
 
 def generation(parity):
     cases = [case for case in parity.cases if case.output == "tokens"]
-    assert [case.name for case in cases] == ["generate, greedy", "generate, 3 beams"]
+    names = ["generate, greedy", "generate, 3 beams", "onnx_generation.py, greedy"]
+    assert [case.name for case in cases] == names
     return cases
 
 
@@ -47,16 +49,19 @@ def test_a_near_tie_that_changes_tokens_passes_and_says_so(plain_export, tmp_pat
     model.lm_head.weight = torch.nn.Parameter(weights)
     model.config.tie_word_embeddings = False
     export_model(model, source.task, tmp_path / "plain")
+    add_loader(tmp_path / "plain")
     nudge = [0.0, 5e-6] * (len(weights) // 2)
     fault = on_output("logits", lambda op, logits, _: op("Add", logits, nudge))
     folder = edited(tmp_path / "plain", tmp_path / "nudged", fault)
 
-    greedy, beams = generation(
+    greedy, beams, loader = generation(
         Bundled(TorchModel(model, source.task), tmp_path / "plain").verify_usage(folder)
     )
     assert greedy.passed
     assert beams.passed
+    assert loader.passed
     assert "near-tie" in greedy.detail
+    assert "near-tie" in loader.detail
 
 
 def test_a_packaged_generation_config_that_differs_is_caught(plain_export, tmp_path):
@@ -157,6 +162,7 @@ def test_a_captioning_model_generates_pytorchs_tokens(decoder, tmp_path):
     source = TorchModel(model, "image-to-text", *map(build_preprocessor, ("gpt2", "vit")))
     plain = tmp_path / "plain"
     export_model(model, source.task, plain)
+    add_loader(plain)
     for preprocessor in (source.tokenizer, source.processor):
         preprocessor.save_pretrained(plain)
 

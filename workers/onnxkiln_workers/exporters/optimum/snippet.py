@@ -9,6 +9,12 @@ from dataclasses import replace
 from optimum.utils import is_transformers_version
 
 from onnxkiln_workers.contract.graphs import Provider
+from onnxkiln_workers.exporters.generation.snippet import (
+    MAX_IDS,
+    chat_inputs,
+    new_tokens,
+    printed_text,
+)
 from onnxkiln_workers.exporters.inputs.emitted import emitted_inputs
 from onnxkiln_workers.exporters.inputs.media import audio_inputs, has_fixed_window, image_inputs
 from onnxkiln_workers.exporters.inputs.signature import MODALITIES, Signature, signature_of
@@ -18,7 +24,6 @@ from onnxkiln_workers.exporters.optimum.loader_cache import guesses_the_cache_ri
 from onnxkiln_workers.exporters.optimum.torch_model import TorchModel
 from onnxkiln_workers.exporters.pytorch.model import PLAIN_SEARCH
 
-NEW_TOKENS = 12
 LOADERS = {
     "feature-extraction": "ORTModelForFeatureExtraction",
     "fill-mask": "ORTModelForMaskedLM",
@@ -34,8 +39,6 @@ LOADERS = {
 }
 # These are checked on dummy inputs, but Optimum's class and the model's processor can show them.
 SHOWN_WITH_A_PROCESSOR = {"audio-classification": "audio", "image-to-text": "image"}
-# The most tokens in a snippet's own list of ids.
-MAX_IDS = 8
 # The inputs that Optimum's classes pass on to a graph.
 LOADER_INPUTS = {
     "input_ids",
@@ -158,7 +161,7 @@ def usage_snippet(source: TorchModel, provider: Provider = "cpu", inputs_only: b
     body = _inputs(source, signature, names)
     if provider == "cuda" and signature.decoder:
         body.append('inputs = {name: value.to("cuda") for name, value in inputs.items()}')
-    body += [] if inputs_only else _call(source, signature, names)
+    body += [] if inputs_only else _call(source, signature, names, body)
     code = "\n".join(body)
     imports = [
         *(["import numpy as np"] if "np." in code else []),
@@ -179,14 +182,8 @@ def _text_fits(source: TorchModel, signature: Signature) -> bool:
     """Whether the tokenizer turns the snippet's sentence into ids that the model can take."""
     causal = signature.decoder == "causal"
     ids = token_ids(source, "decoder" if causal else "encoder", TEXTS.get(source.task, TEXT))
-    needed = len(ids) + (_new_tokens(signature) if causal else 0)
+    needed = len(ids) + (new_tokens(signature) if causal else 0)
     return bool(ids) and needed <= (signature.max_length or needed)
-
-
-def _new_tokens(signature: Signature) -> int:
-    if signature.max_decoder_length is None:
-        return NEW_TOKENS
-    return max(1, min(NEW_TOKENS, signature.max_decoder_length - MAX_IDS))
 
 
 def _inputs(source: TorchModel, signature: Signature, names: set[str]) -> list[str]:
@@ -227,6 +224,8 @@ def _inputs(source: TorchModel, signature: Signature, names: set[str]) -> list[s
 
 
 def _text_inputs(source: TorchModel, signature: Signature, names: set[str]) -> list[str]:
+    if chat := chat_inputs(source, signature, "pt"):
+        return chat
     tokenizer = source.tokenizer
     if tokenizer is None:
         vocabulary = vocabulary_of(
@@ -260,10 +259,9 @@ def _text_inputs(source: TorchModel, signature: Signature, names: set[str]) -> l
     return lines
 
 
-def _call(source: TorchModel, signature: Signature, names: set[str]) -> list[str]:
+def _call(source: TorchModel, signature: Signature, names: set[str], body: list[str]) -> list[str]:
     worded = source.tokenizer is not None
     if signature.decoder:
-        shown = "tokenizer.decode(tokens[0], skip_special_tokens=True)" if worded else "tokens[0]"
         own = source.model.generation_config
         plain = "".join(
             f", {name}={value}"
@@ -271,8 +269,8 @@ def _call(source: TorchModel, signature: Signature, names: set[str]) -> list[str
             if getattr(own, name, None) not in (None, value)
         )
         return [
-            f"tokens = model.generate(**inputs, max_new_tokens={_new_tokens(signature)}{plain})",
-            f"print({shown})",
+            f"tokens = model.generate(**inputs, max_new_tokens={new_tokens(signature)}{plain})",
+            printed_text(signature, body) if worded else "print(tokens[0])",
         ]
 
     passed_on = LOADER_INPUTS | ({"position_ids"} if source.task == "feature-extraction" else set())
