@@ -14,7 +14,9 @@ from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.graphs import EXACT_PASSES
 from onnxkiln_workers.contract.progress import StageStarted
 from onnxkiln_workers.contract.request import OptimizeRequest
+from onnxkiln_workers.exporters.generation.onnx_generation import load
 from onnxkiln_workers.exporters.onnx_source.probing import Prober
+from onnxkiln_workers.exporters.pytorch.model import generate
 from onnxkiln_workers.pipeline.run import run_pipeline
 from tests.bundles import rewrite
 from tests.workers.pipeline.foreign import parsed, run, save_graph, tensor
@@ -162,6 +164,10 @@ def test_a_split_decoder_is_one_model(plain_export, optimize, tmp_path):
     assert (len(report.graphs), report.source.task) == (3, source.task)
     assert (report.parity.passed, report.dropped_passes) == (True, [])
     assert "cached steps" in case_names(report)
+    ids = np.array([[0, 80, 31, 2]])
+    wanted = generate(source.model, {"input_ids": ids}, {"max_new_tokens": 6})
+    assert load(tmp_path / "out").generate(ids, max_new_tokens=6).tolist() == wanted.tolist()
+    assert "onnx_generation.py, greedy" in case_names(report)
 
 
 def test_a_quantized_graph_goes_through_as_it_is(folder, optimize):

@@ -1,4 +1,4 @@
-"""Put the loader into an artifact, and hold that copy to PyTorch's `generate`."""
+"""Put the loader into an artifact, and hold that copy to the tokens that the source generates."""
 
 import json
 import runpy
@@ -19,6 +19,7 @@ from onnxkiln_workers.exporters.bundle.manifest import Graph
 from onnxkiln_workers.exporters.generation import onnx_generation
 from onnxkiln_workers.exporters.generation.searches import (
     NEW_TOKENS,
+    Generator,
     OnScores,
     Search,
     judge_search,
@@ -47,10 +48,7 @@ def record(source: LoadedModel, graphs: tuple[Graph, ...], bundle: Bundle) -> li
     """Keep PyTorch's greedy tokens for a padded batch in the bundle. Returns notes."""
     own = json.loads(source.model.generation_config.to_json_string())
     left_out = onnx_generation.not_followed(own, {"model_type": source.config.model_type})
-    notes = []
-    if left_out:
-        notes.append(f"{LOADER} does not follow the generation config's {', '.join(left_out)}.")
-    neutral = onnx_generation.NOT_FOLLOWED
+    notes, neutral = _notes_on(left_out), onnx_generation.NOT_FOLLOWED
     sampler = Sampler(source, input_names(graphs[:1]) & {"attention_mask"}, graphs)
     # Everything else comes from each side's own generation config, which is thereby checked.
     settings = source.search_settings(
@@ -66,26 +64,53 @@ def record(source: LoadedModel, graphs: tuple[Graph, ...], bundle: Bundle) -> li
     return notes
 
 
+def record_graphs(folder: Path, sampler: Sampler, provider: Provider, bundle: Bundle) -> list[str]:
+    """Keep the greedy tokens that the loader in `folder` gets from a source's graphs there.
+
+    Returns notes. Raises whatever the loader does on graphs that it cannot drive.
+    """
+    model = _load(folder, provider)
+    settings = {"do_sample": False, "max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS}
+    found = search(_generator(model), prompts(sampler), settings)
+    if not all((scores < np.inf).all() for scores in found.scores):
+        raise ValueError("the scores of a padded batch are not finite")
+    bundle.write(_SEARCH, found, Search)
+    return _notes_on(onnx_generation.not_followed(model.generation_config, model.config))
+
+
 def compare(bundle: Bundle, folder: Path, provider: Provider, exact: bool) -> list[ParityCase]:
-    """Run the folder's own loader. Unless `exact`, the tokens may differ from PyTorch's."""
+    """Run the folder's own loader. Unless `exact`, the tokens may differ from the source's."""
     if not bundle.has(_SEARCH):
         return []
     doing(f"generating with {LOADER}")
     try:
-        # An import would leave a __pycache__ in the artifact.
-        load = runpy.run_path(str(folder / LOADER))["load"]
-        with within_the_cpu_limit():
-            model = load(folder, [CUDA if provider == "cuda" else CPU])
+        model = _load(folder, provider)
     except MemoryError:
         raise
     except Exception as error:
         return [judge(CHECK, "tokens", [Finding(None, one_line(error).replace(str(folder), "."))])]
+    wanted, bound = bundle.read(_SEARCH, Search), bundle.manifest.bound
+    return [judge_search(_generator(model), CHECK, wanted, provider, exact, bound)]
 
+
+def _load(folder: Path, provider: Provider) -> onnx_generation.Model:
+    # An import would leave a __pycache__ in the artifact.
+    load = runpy.run_path(str(folder / LOADER))["load"]
+    with within_the_cpu_limit():
+        return load(folder, [CUDA if provider == "cuda" else CPU])
+
+
+def _generator(model: onnx_generation.Model) -> Generator:
     def generator(inputs: Tensors, settings: dict[str, Any], on_scores: OnScores) -> np.ndarray:
         with warnings.catch_warnings(action="ignore"):  # The report's notes have them.
             return model.generate(**inputs, **settings, logits_processor=[on_scores])
 
-    return [judge_search(generator, CHECK, bundle.read(_SEARCH, Search), provider, exact)]
+    return generator
+
+
+def _notes_on(left_out: list[str]) -> list[str]:
+    note = f"{LOADER} does not follow the generation config's {', '.join(left_out)}."
+    return [note] if left_out else []
 
 
 def _first_pass(found: Search) -> Search:

@@ -58,6 +58,7 @@ TYPES = {
 }
 # fmt: on
 DECODERS = ("decoder_model_merged.onnx", "decoder_model.onnx", "model.onnx")
+ENCODER, LATER_STEPS = "encoder_model.onnx", "decoder_with_past_model.onnx"
 USUAL_NEW_TOKENS = 20  # as in transformers, where no length is set
 CUDA = "CUDAExecutionProvider"
 
@@ -71,15 +72,18 @@ def load(
 ) -> Model:
     """`providers` and `session_options` are those of `onnxruntime.InferenceSession`."""
     folder = Path(folder)
-    decoders = [folder / name for name in DECODERS if (folder / name).exists()]
-    if not decoders:
+    first = next((name for name in DECODERS if (folder / name).exists()), None)
+    if first is None:
         raise FileNotFoundError(f"{folder} holds none of {', '.join(DECODERS)}.")
-    decoder, encoder = Graph(decoders[0], providers, session_options), None
-    if decoders[0].name != "model.onnx":
-        encoder = Graph(folder / "encoder_model.onnx", providers, session_options)
+    names = [first]
+    if first == "decoder_model.onnx" and (folder / LATER_STEPS).exists():
+        names.append(LATER_STEPS)
+    decoders, encoder = [Graph(folder / name, providers, session_options) for name in names], None
+    if first != "model.onnx" and (folder / ENCODER).exists():
+        encoder = Graph(folder / ENCODER, providers, session_options)
     config = _read(folder / "config.json")
     settings = _read(folder / "generation_config.json")
-    return Model(decoder, encoder, config, settings or _among(config, DEFAULTS))
+    return Model(decoders, encoder, config, settings or _among(config, DEFAULTS))
 
 
 def not_followed(settings: Values, config: Values) -> list[str]:
@@ -133,8 +137,9 @@ class Graph:
 class Decoding:
     """One batch on its way through the decoder, with its cache."""
 
-    def __init__(self, graph: Graph, encoded: Values, batch: int) -> None:
-        self.graph, self.values, self.read = graph, dict(encoded), 0
+    def __init__(self, graphs: Sequence[Graph], encoded: Values, batch: int) -> None:
+        self.graphs, self.values, self.read = graphs, dict(encoded), 0
+        graph = graphs[-1]  # Of two, the first reads the prompt and takes no cache.
         self.renewed = {}  # by output: the input that it feeds in the next step
         for name in (name for name in graph.inputs if name.startswith("past_")):
             output = name.replace("past_key_values.", "present.").replace("past_", "present_", 1)
@@ -160,7 +165,8 @@ class Decoding:
             "cache_position": np.arange(ids.shape[1])[new],
             "use_cache_branch": [self.read > 0],
         }
-        outputs = self.graph.run(self.values | step, ["logits", *self.renewed])
+        graph = self.graphs[-1 if self.read else 0]
+        outputs = graph.run(self.values | step, ["logits", *self.renewed])
         self.values |= {name: outputs[output] for output, name in self.renewed.items()}
         if self.renewed:  # A graph without a cache reads everything again.
             self.read = ids.shape[1]
@@ -171,9 +177,9 @@ class Decoding:
 
 class Model:
     def __init__(
-        self, decoder: Graph, encoder: Graph | None, config: Values, settings: Values
+        self, decoders: Sequence[Graph], encoder: Graph | None, config: Values, settings: Values
     ) -> None:
-        self.decoder, self.encoder = decoder, encoder
+        self.decoders, self.encoder = decoders, encoder
         self.config, self.generation_config = config, settings
 
     def generate(self, input_ids: Any = None, *, streamer: Any = None, **given: Any) -> np.ndarray:
@@ -225,7 +231,7 @@ class Model:
                 warnings.warn(message, stacklevel=3)
         prompt = prompt.astype(np.int64)
         settings |= self._lengths(settings, prompt.shape[1])
-        decoding = Decoding(self.decoder, encoded, len(prompt))
+        decoding = Decoding(self.decoders, encoded, len(prompt))
         return prompt, settings, _steps(decoding, prompt, mask, inputs.get("input_ids"), settings)
 
     def _settings(self, given: Values) -> Values:
@@ -302,7 +308,7 @@ class Model:
             tokens = [[_look_up("language", code, languages) for code in codes]]
             task = task or ("transcribe" if settings["task_to_id"] else None)
         elif languages and (not tokens or tokens[0] is None):
-            scores = Decoding(self.decoder, encoded, len(first)).scores(first, np.ones_like(first))
+            scores = Decoding(self.decoders, encoded, len(first)).scores(first, np.ones_like(first))
             choices = np.array(sorted(languages.values()))
             tokens[:1] = [choices[scores[:, choices].argmax(-1)]]
         if task is not None:

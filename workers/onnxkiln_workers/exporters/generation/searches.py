@@ -11,6 +11,7 @@ from onnxkiln_workers.contract.errors import one_line
 from onnxkiln_workers.contract.graphs import Provider
 from onnxkiln_workers.contract.measurements import ParityCase
 from onnxkiln_workers.exporters.bundle.agreement import (
+    BOUND,
     MAX_BOUND,
     TF32_BOUND,
     UNJUDGED,
@@ -67,11 +68,16 @@ def search(generator: Generator, inputs: Tensors, settings: dict[str, Any]) -> S
 
 
 def judge_search(
-    generator: Generator, name: str, wanted: Search, provider: Provider, exact: bool
+    generator: Generator,
+    name: str,
+    wanted: Search,
+    provider: Provider,
+    exact: bool,
+    parity_bound: float = BOUND,
 ) -> ParityCase:
     """Unless `exact`, the tokens may differ from those wanted."""
     # Only a tie is judged by this. The parity cases hold the logits to the model's own noise.
-    bound = TF32_BOUND if provider == "cuda" else MAX_BOUND
+    bound = max(parity_bound, TF32_BOUND if provider == "cuda" else MAX_BOUND)
     try:
         found = search(generator, wanted.inputs, wanted.settings)
         if not exact:
@@ -103,7 +109,7 @@ def _explain_by_a_tie(generator: Generator, wanted: Search, bound: float) -> Fin
     worst = max((np.inf if f.error is None else f.error for f in findings), default=np.inf)
     if worst <= bound and np.array_equal(steered, wanted.tokens):
         return Finding(worst, "A near-tie changed a token; the scores agree at every step.")
-    return Finding(None, "they are not PyTorch's, and no tie explains it")
+    return Finding(None, "they are not the source's, and no tie explains it")
 
 
 def _soundness(found: Search, wanted: Search) -> Finding:

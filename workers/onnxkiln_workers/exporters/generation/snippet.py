@@ -15,8 +15,8 @@ from onnxkiln_workers.exporters.inputs.signature import (
     signature_of,
 )
 from onnxkiln_workers.exporters.inputs.snippets import FOLDER
+from onnxkiln_workers.exporters.inputs.source_model import SourceModel
 from onnxkiln_workers.exporters.inputs.text import Part, token_ids, vocabulary_of
-from onnxkiln_workers.exporters.pytorch.model import LoadedModel
 from onnxkiln_workers.pipeline.runtime.sessions import CUDA
 
 NEW_TOKENS = 12
@@ -26,16 +26,15 @@ SENTENCES = {"causal": "The kiln was lit at dawn, and", "cross": "The kiln was l
 QUESTION = "Why is clay fired?"
 
 
-def generation_snippet(source: LoadedModel, provider: Provider = "cpu") -> str:
+def generation_snippet(source: SourceModel, provider: Provider = "cpu") -> str:
     signature = signature_of(source)
     reads = "text" if signature.decoder == "causal" else MODALITIES.get(source.main_input)
     on = f', providers=["{CUDA}"]' if provider == "cuda" else ""
     body = _text_inputs(source, signature) if reads == "text" else _media_inputs(source, reads)
     is_tokenized = any(line.startswith("inputs = tokenizer") for line in body)
     worded = is_tokenized if reads == "text" else source.tokenizer is not None
-    greedy = ", do_sample=False" if source.model.generation_config.do_sample else ""
     count = new_tokens(signature)
-    body.append(f"tokens = model.generate(**inputs, max_new_tokens={count}{greedy})")
+    body.append(f"tokens = model.generate(**inputs, max_new_tokens={count}, do_sample=False)")
     body.append(printed_text(signature, body) if worded else "print(tokens[0])")
 
     code = "\n".join(body)
@@ -63,7 +62,7 @@ def new_tokens(signature: Signature) -> int:
     return max(1, min(NEW_TOKENS, signature.max_decoder_length - MAX_IDS))
 
 
-def chat_inputs(source: LoadedModel, signature: Signature, tensors: str) -> list[str]:
+def chat_inputs(source: SourceModel, signature: Signature, tensors: str) -> list[str]:
     """The lines that make `inputs` by the chat template; none unless it gives ids that fit."""
     if not signature.decoder or not getattr(source.tokenizer, "chat_template", None):
         return []
@@ -93,7 +92,7 @@ def printed_text(signature: Signature, lines: list[str]) -> str:
     return f"print(tokenizer.decode({row}, skip_special_tokens=True))"
 
 
-def _text_inputs(source: LoadedModel, signature: Signature) -> list[str]:
+def _text_inputs(source: SourceModel, signature: Signature) -> list[str]:
     if chat := chat_inputs(source, signature, "np"):
         return chat
     sentence = SENTENCES[str(signature.decoder)]
@@ -108,7 +107,7 @@ def _text_inputs(source: LoadedModel, signature: Signature) -> list[str]:
     ]
 
 
-def _media_inputs(source: LoadedModel, reads: str | None) -> list[str]:
+def _media_inputs(source: SourceModel, reads: str | None) -> list[str]:
     if reads is None:
         shapes = {name: value.shape for name, value in source.dummy_encoder_inputs(1).items()}
         ones = ", ".join(f'"{name}": np.ones({shape})' for name, shape in shapes.items())

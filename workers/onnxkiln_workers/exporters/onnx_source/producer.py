@@ -122,7 +122,12 @@ def measure_noise(order: ProducerOrder, bundle: Bundle, emit: Emit) -> Noise:
 
 
 def use(order: ProducerOrder, bundle: Bundle) -> Usage:
-    return Usage([run_snippet(bundle.manifest.snippet, order.folder)[0]])
+    lines = [run_snippet(bundle.manifest.snippet, order.folder)[0]]
+    if any(graph.logits for graph in bundle.manifest.graphs):
+        from onnxkiln_workers.exporters.generation.check import compare as compare_tokens
+
+        lines += compare_tokens(bundle, order.folder, order.request.provider, order.exact)
+    return Usage(lines)
 
 
 def _fetch(
@@ -203,6 +208,12 @@ def _with_a_task(
         notes = case_notes(model) if signature.reads != "dummy" else []
         manifest = replace(manifest, passes=PASS_NAMES)
     plan.write(model.sampler, bundle)
+    if signature.decoder:
+        from onnxkiln_workers.exporters.onnx_source.generating import offer_loader
+
+        snippet, on_loader = offer_loader(model, order.request.provider, bundle)
+        manifest = replace(manifest, snippet=snippet or manifest.snippet)
+        notes += on_loader
     named = {"task": model.task, "model_type": str(model.config.model_type)}
     return replace(
         manifest,
