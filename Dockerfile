@@ -52,10 +52,12 @@ CMD ["serve", "--host=0.0.0.0"]
 FROM runtime AS cuda
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 COPY --from=cuda-libraries /opt/onnxkiln /opt/onnxkiln
-RUN --mount=from=wheel,source=/wheel,target=/wheel pip install --quiet --no-cache-dir --no-deps /wheel/*.whl
+RUN --mount=from=wheel,source=/wheel,target=/wheel pip install --quiet --no-cache-dir --no-deps /wheel/*.whl \
+    && onnxkiln prepare
 USER 10001:10001
 
 FROM runtime AS cpu
 COPY --from=cpu-libraries /opt/onnxkiln /opt/onnxkiln
-RUN --mount=from=wheel,source=/wheel,target=/wheel pip install --quiet --no-cache-dir --no-deps /wheel/*.whl
+RUN --mount=from=wheel,source=/wheel,target=/wheel pip install --quiet --no-cache-dir --no-deps /wheel/*.whl \
+    && onnxkiln prepare
 USER 10001:10001

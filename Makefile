@@ -22,6 +22,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
 	test ! -e $(VENV)/.cuda || scripts/install-cuda $(BIN)/python
+	$(BIN)/onnxkiln prepare
 	touch $@
 
 # The mark makes every later install do the same: pip would put the CPU's package back.

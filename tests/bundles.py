@@ -14,6 +14,7 @@ from onnxkiln_workers.exporters.inputs.layout import input_names
 from onnxkiln_workers.exporters.inputs.plan import InputPlan
 from onnxkiln_workers.exporters.inputs.workloads import plan_workloads
 from onnxkiln_workers.exporters.optimum import producer
+from onnxkiln_workers.exporters.optimum.snippet import usage_signature
 from onnxkiln_workers.exporters.optimum.usage import use_folder
 from onnxkiln_workers.pipeline.benchmark.measure import benchmark
 from onnxkiln_workers.pipeline.optimize.graphs import optimize
@@ -36,7 +37,7 @@ class Bundled:
         self._verifier = Verifier(self.bundle, CPU, self)
 
     def measure_noise(self, cases):
-        return producer.noise_of(self.source, self.bundle, cases)
+        return producer.noise_of(self.source, self.bundle, cases, usage_signature(self.source))
 
     def use(self, folder, exact):
         return use_folder(self.bundle, folder, "cpu", exact)

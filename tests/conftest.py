@@ -40,8 +40,12 @@ def producer_process():
     from onnxkiln_workers.pipeline import producer
 
     real = producer.carry_out
+
+    def here_or_apart(order, emit):
+        (real if order.producer == "traced" else carry_out)(order, emit)
+
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(producer, "carry_out", carry_out)
+        patch.setattr(producer, "carry_out", here_or_apart)
         yield real
 
 

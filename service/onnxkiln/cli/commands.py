@@ -168,3 +168,11 @@ def worker() -> None:
     from onnxkiln.cli.daemons import run_lone_worker
 
     run_lone_worker()
+
+
+@app.command()
+def prepare() -> None:
+    """Install transformers 5 now, for a machine that will be offline. Prints its folder."""
+    from onnxkiln_workers.exporters.checkpoint.transformers5 import environment
+
+    typer.echo(environment.prepare())

@@ -70,6 +70,25 @@ def request_fields(
             metavar="all|last", help="For text generation: every token's logits, or the last's."
         ),
     ] = "all",
+    outputs: Annotated[
+        str,
+        Option(
+            metavar="NAMES",
+            show_default=False,
+            help="Further outputs, with commas: hidden_states, attentions.",
+        ),
+    ] = "",
+    exporter: Annotated[
+        str | None,
+        Option(metavar="optimum|traced", help="Default: Optimum where it can, and else a trace."),
+    ] = None,
+    trust_remote_code: Annotated[
+        bool,
+        Option(
+            "--trust-remote-code",
+            help="Run the repository's own code, where transformers has no class for the model.",
+        ),
+    ] = False,
     provider: Provider = "cpu",
     passes: Passes = None,
     skip_passes: SkipPasses = None,
@@ -113,6 +132,9 @@ def request_fields(
         "samples": samples,
         "accuracy": _bounds(accuracy),
         "logits": logits,
+        "outputs": [name.strip() for name in outputs.split(",") if name.strip()],
+        "exporter": exporter,
+        "trust_remote_code": trust_remote_code,
         "provider": provider,
         "passes": pass_selection(passes, skip_passes),
         "workloads": _workloads(workload),

@@ -17,12 +17,14 @@ _ADVICE = {
     (Code.UNSUPPORTED_TASK, Code.MISSING_HEAD, Code.EXPORT_FAILED): (
         "Edit the request and choose the task that this checkpoint was trained for."
     ),
-    (
-        Code.UNSUPPORTED_ARCHITECTURE,
-        Code.NEEDS_TRANSFORMERS_5,
-        Code.UNTRANSLATABLE_SETTING,
-        Code.NEEDS_REMOTE_CODE,
-    ): (
+    (Code.NEEDS_TRANSFORMERS_5,): (
+        "Have the operator run onnxkiln prepare where the worker runs, then run the job again."
+    ),
+    (Code.NEEDS_REMOTE_CODE,): (
+        "If you trust that code, have the operator list its commit, then edit the request and "
+        "trust it. Or export the model to ONNX yourself, and upload that file."
+    ),
+    (Code.UNSUPPORTED_ARCHITECTURE, Code.UNTRANSLATABLE_SETTING): (
         "Running it again will not help. If you can export the model to ONNX yourself, "
         "upload that file in a new request."
     ),

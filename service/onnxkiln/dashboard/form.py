@@ -23,7 +23,13 @@ Values = Mapping[str, str]
 # Ours have under 50. The sign-in form is read before anyone has shown a key.
 _MAX_FIELDS = 1000
 _TEXT_FIELDS = ("model_id", "revision", "subfolder", "onnx_file", "task", "callback_url")
-_CHOICES = {"precision": "fp32", "provider": "cpu", "logits": "all"}  # with their defaults
+_CHOICES = {
+    "precision": "fp32",
+    "provider": "cpu",
+    "logits": "all",
+    "exporter": "",
+}  # with their defaults
+_OUTPUTS = ("attentions", "hidden_states")
 _WORKLOAD = re.compile(
     r"(?P<name>.+):\s*(?:batch\s+(?P<batch>[0-9]{1,9})|(?P<lengths>[0-9]{1,9}(?:[ ,]+[0-9]{1,9})*))"
     r"(?:[ ,]+cache\s+(?P<cache>[0-9]{1,9}))?"
@@ -108,6 +114,10 @@ def read_form(values: Values) -> Submission:
         body["gates"] = gates
     if "no_benchmark" in values:
         body["benchmark"] = False
+    if outputs := [name for name in _OUTPUTS if f"outputs.{name}" in values]:
+        body["outputs"] = outputs
+    if "trust_remote_code" in values:
+        body["trust_remote_code"] = True
     if "force" in values:
         body["force"] = True
     if "model_id" not in body:
@@ -135,6 +145,8 @@ def fill_form(request: OptimizeRequest) -> Values:
     values |= {f"pass.{name}": "on" for name in request.passes.names()}
     values["workloads"] = "\n".join(map(_workload_line, request.workloads or ()))
     values["no_benchmark"] = "" if request.benchmark else "on"
+    values |= {f"outputs.{name}": "on" for name in request.outputs}
+    values["trust_remote_code"] = "on" if request.trust_remote_code else ""
     values["force"] = "on" if request.force else ""
     if isinstance(request.samples, str):  # A stored request names its samples by their upload.
         values["upload"] = request.samples

@@ -18,6 +18,8 @@ _FILE_PAGES = ("blob", "resolve", "raw", "blame")
 _REVISION_PAGES = ("tree", "commit", "commits")
 # What git forbids in the name of a ref, and what would change the meaning of a Hub URL.
 _BAD_IN_REVISION = re.compile(r"[\s~^:?*\[\\]|\.\.|//|@\{|^[/.-]|[/.]$")
+# What follows one of these in a URL is a folder: git has no branch main/x beside main.
+_WHOLE_REVISION = re.compile(r"main|master|[0-9a-f]{40}|.+/.+")
 MAX_REVISION_LENGTH = 255
 MAX_PATH_LENGTH = 4096
 UPLOAD_PREFIX = "upload:"
@@ -29,6 +31,7 @@ _UPLOAD_ID = re.compile(rf"{UPLOAD_PREFIX}([0-9a-f]{{64}})/[\w+-][\w.+-]*")
 class ModelReference:
     model_id: str
     revision: str | None = None
+    subfolder: str | None = None
 
 
 def is_local(model_id: str) -> bool:
@@ -132,8 +135,10 @@ def _from_url(path: str, url: str) -> ModelReference:
         raise _malformed(url)
     if page in _FILE_PAGES:
         rest = rest[:3] if rest[0] == "refs" else rest[:1]
-    # A branch may hold slashes. If the tail is a subfolder, the Hub refuses the revision, which
-    # is better than optimizing the model at the root in its place.
+    elif _WHOLE_REVISION.fullmatch(rest[0]):
+        return ModelReference(model_id, parse_revision(rest[0]), "/".join(rest[1:]) or None)
+    # Any other branch may hold slashes. If the tail is a subfolder, the Hub refuses the
+    # revision, which is better than optimizing the model at the root in its place.
     return ModelReference(model_id, parse_revision("/".join(rest)))
 
 

@@ -24,6 +24,8 @@ class OptimizeOrder(BaseModel):
     samples: Path | None = None  # Saved by `onnxkiln_workers.samples`.
     # Under which an adapter's base may lie on disk. None: anywhere, as for the command line.
     base_roots: tuple[Path, ...] | None = None
+    # The commits whose code a request may trust. None: any model's.
+    trusted_code: tuple[str, ...] | None = None
 
 
 class RewriteOrder(BaseModel):

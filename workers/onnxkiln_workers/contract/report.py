@@ -29,6 +29,11 @@ class Source(BaseModel):
     format: Literal["pytorch", "onnx"] = Field(
         "pytorch", description="What parity, accuracy and speed were judged against."
     )
+    exporter: Literal["optimum", "traced"] | None = Field(
+        None,
+        description="What made the plain graphs: Optimum under transformers 4, or a trace under "
+        "transformers 5. Null for an ONNX source, and in reports from before there were two.",
+    )
     adapter: str | None = Field(None, description="The kind of PEFT adapter that was merged.")
     base: Base | None = Field(None, description="Null also where it lay beside its adapter.")
 

@@ -29,6 +29,7 @@ MAX_LENGTH = 131_072
 MAX_WORKLOAD_TOKENS = 1_048_576
 
 Length = Annotated[int, Field(strict=True, ge=1, le=MAX_LENGTH)]
+Exporter = Literal["optimum", "traced"]
 
 
 class _Strict(BaseModel):
@@ -125,6 +126,18 @@ class OptimizeRequest(_Strict):
     logits: Literal["all", "last"] = Field(
         "all", description="For text generation, `last` computes the last token's logits alone."
     )
+    outputs: list[Literal["attentions", "hidden_states"]] = Field(
+        [], description="Further outputs, one for each layer: `hidden_states.0` and so on."
+    )
+    exporter: Exporter | None = Field(
+        None, description="Default: Optimum where it can export the model, and else a trace."
+    )
+    trust_remote_code: bool = Field(
+        False,
+        strict=True,
+        description="Run the repository's own code where transformers has no class for it. A "
+        "service does so only for the commits in `ONNXKILN_TRUSTED_CODE`.",
+    )
     passes: PassSelection = PassSelection()
     workloads: list[Workload] | None = Field(
         None,
@@ -152,23 +165,26 @@ class OptimizeRequest(_Strict):
     def options(self) -> dict[str, Any]:
         """What changes how a model is built or measured, however the request spelled it."""
         others = {"model_id", "revision", "gates", "callback_url", "force"}
+        # Left at their defaults, these change no key that was stored before they existed.
+        others |= {n for n in ("outputs", "exporter", "trust_remote_code") if not getattr(self, n)}
         return self.model_dump(mode="json", exclude=others) | {"passes": self.passes.names()}
 
     @model_validator(mode="before")
     @classmethod
-    def _take_revision_from_url(cls, data: Any) -> Any:
+    def _take_the_rest_from_url(cls, data: Any) -> Any:
         if not isinstance(data, dict) or not isinstance(data.get("model_id"), str):
             return data
         with suppress(KilnError):  # The field's own validator reports it.
-            named = parse_model_id(data["model_id"]).revision
-            given = data.get("revision")
-            if named and given is None:
-                return {**data, "revision": named}
-            if named and isinstance(given, str) and given.strip() != named:
-                raise ValueError(
-                    f"The URL names the revision {named!r}, but the revision is given as "
-                    f"{given[:80]!r}. Leave one of them out."
-                )
+            reference = parse_model_id(data["model_id"])
+            for field in ("revision", "subfolder"):
+                named, given = getattr(reference, field), data.get(field)
+                if named and given is None:
+                    data = {**data, field: named}
+                elif named and isinstance(given, str) and given.strip().rstrip("/") != named:
+                    raise ValueError(
+                        f"The URL names the {field} {named!r}, but the {field} is given as "
+                        f"{given[:80]!r}. Leave one of them out."
+                    )
         return data
 
     @field_validator("model_id")
@@ -218,6 +234,18 @@ class OptimizeRequest(_Strict):
         with _as_field_error():
             check_logits(logits, info.data.get("task"))
         return logits
+
+    @field_validator("outputs")
+    @classmethod
+    def _each_output_once(cls, outputs: list[str]) -> list[str]:
+        return sorted(set(outputs))
+
+    @field_validator("exporter")
+    @classmethod
+    def _gives_the_outputs(cls, exporter: str | None, info: ValidationInfo) -> str | None:
+        if exporter == "optimum" and info.data.get("outputs"):
+            raise ValueError("Optimum exports no further outputs. Leave out one of the two.")
+        return exporter
 
     @field_validator("workloads")
     @classmethod

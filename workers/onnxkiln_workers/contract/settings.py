@@ -24,6 +24,7 @@ PREFIX = "ONNXKILN_"
 # The pipeline reads these itself, so they are handed to its process.
 PIPELINE_VARIABLES = (
     "ONNXKILN_BENCHMARK_LOCK",
+    "ONNXKILN_LIBRARIES",
     "ONNXKILN_MAX_MODEL_BYTES",
     "ONNXKILN_JOB_MEMORY_BYTES",
 )
@@ -45,6 +46,7 @@ class PipelineSettings(BaseSettings):
 
     max_model_bytes: Size = ByteSize(100 * 10**9)
     job_memory_bytes: Size | None = None
+    libraries: Path | None = None
 
 
 class Settings(PipelineSettings):
@@ -55,6 +57,7 @@ class Settings(PipelineSettings):
     api_keys: Annotated[tuple[SecretStr, ...], NoDecode] = ()
     allowed_hosts: Annotated[tuple[str, ...], NoDecode] = ()
     model_roots: Annotated[tuple[Path, ...], NoDecode] = ()
+    trusted_code: Annotated[tuple[str, ...], NoDecode] = ()
     job_timeout_seconds: float = Field(2 * 3600, gt=0, allow_inf_nan=False)
     triggers_file: Path | None = None
     webhook_secret_huggingface: SecretStr | None = None
@@ -155,6 +158,14 @@ class Settings(PipelineSettings):
             raise ValueError(
                 "list host names, *.example.com or * with commas, without a scheme or port"
             ) from None
+
+    @field_validator("trusted_code", mode="before")
+    @classmethod
+    def _split_commits(cls, value: Any) -> Any:
+        commits = _split(value.lower(), ",") if isinstance(value, str) else value
+        if not all(re.fullmatch("[0-9a-f]{40}", commit) for commit in commits):
+            raise ValueError("list whole commit hashes, of 40 digits, with commas")
+        return commits
 
     @field_validator("model_roots", mode="before")
     @classmethod

@@ -9,6 +9,7 @@ import sys
 from onnxkiln_workers.contract.errors import KilnError
 from onnxkiln_workers.contract.graphs import Provider
 from onnxkiln_workers.contract.orders import Abilities
+from onnxkiln_workers.exporters.checkpoint.transformers5.environment import TRANSFORMERS
 from onnxkiln_workers.pipeline.runtime.machine import (
     EXPORT_LIBRARIES,
     GRAPH_LIBRARIES,
@@ -44,7 +45,7 @@ def _tell(*providers: Provider) -> None:
     abilities = Abilities(
         providers=providers,
         machine=describe_machine(providers[-1]),
-        versions=library_versions(_LIBRARIES),
+        versions=library_versions(_LIBRARIES) | {"transformers 5": TRANSFORMERS},
     )
     print(abilities.model_dump_json(), flush=True)
 

@@ -1,10 +1,15 @@
 """Choose a model's producer, or refuse the model. No model library is loaded."""
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
-from onnxkiln_workers.contract.request import OptimizeRequest
+from onnxkiln_workers.contract.request import Exporter, OptimizeRequest
 from onnxkiln_workers.contract.settings import load_pipeline_settings
 from onnxkiln_workers.exporters.bundle.manifest import Producer
-from onnxkiln_workers.exporters.checkpoint.inspection import has_weights, inspect_checkpoint
+from onnxkiln_workers.exporters.checkpoint.companions import fetch_all
+from onnxkiln_workers.exporters.checkpoint.inspection import (
+    Inspection,
+    has_weights,
+    inspect_checkpoint,
+)
 from onnxkiln_workers.exporters.checkpoint.repository import Repository
 from onnxkiln_workers.exporters.onnx_source.selection import graphs_in, select_graphs
 from onnxkiln_workers.pipeline.runtime.machine import memory_limit
@@ -12,6 +17,12 @@ from onnxkiln_workers.pipeline.runtime.machine import memory_limit
 # A job's peak memory, in copies of the fp32 weights. Only what surely cannot fit is refused.
 _LEAST_COPIES, _MOST_COPIES = 2, 3
 _LIBRARY_BYTES = 1.5e9
+_NOT_FOR_OPTIMUM = (
+    ErrorCode.UNSUPPORTED_ARCHITECTURE,
+    ErrorCode.UNSUPPORTED_TASK,
+    ErrorCode.NEEDS_REMOTE_CODE,
+    ErrorCode.UNTRANSLATABLE_SETTING,
+)
 _NOT_EXPORTABLE = (
     ErrorCode.UNSUPPORTED_ARCHITECTURE,
     ErrorCode.NEEDS_REMOTE_CODE,
@@ -39,13 +50,55 @@ def choose_producer(repository: Repository, request: OptimizeRequest) -> Produce
         _check_memory(inside.place, select_graphs(repository, request).stored_bytes())
         return "onnx_source"
     try:
-        _check_memory(inside.place, inspect_checkpoint(inside, request).fp32_bytes)
+        exporter, found = _inspect(inside, request)
+        _check_memory(inside.place, found.fp32_bytes)
     except KilnError as error:
         if error.code in _NOT_EXPORTABLE and (graphs := graphs_in(inside)):
             hint = f"Or take one of its ONNX graphs, with --onnx-file {graphs[0]}."
             raise KilnError(error.code, f"{error.message} {hint}") from error
         raise
-    return "optimum"
+    if exporter == "traced":
+        fetch_all(repository, inside, found)
+    return exporter
+
+
+def without_trust(repository: Repository, request: OptimizeRequest) -> OptimizeRequest:
+    """For a commit that a service's operator has not listed. Raises if it needs its own code."""
+    if not request.trust_remote_code:
+        return request
+    request = request.model_copy(update={"trust_remote_code": False})
+    try:
+        choose_producer(repository, request)
+    except KilnError as error:
+        if error.code != ErrorCode.NEEDS_REMOTE_CODE:
+            raise
+        way_out = f"Ask its operator to add {repository.commit}"
+        raise KilnError(
+            error.code,
+            f"{repository.name} needs its own code, and this service runs that only for the Hub "
+            "commits in ONNXKILN_TRUSTED_CODE. "
+            f"{way_out if repository.commit else 'Put the model on the Hub'}, or run "
+            "`onnxkiln optimize --trust-remote-code` on your own machine.",
+        ) from error
+    return request
+
+
+def _inspect(inside: Repository, request: OptimizeRequest) -> tuple[Exporter, Inspection]:
+    """Optimum takes what it can, unless the request says otherwise."""
+    if named := request.exporter or ("traced" if request.outputs else None):
+        return named, inspect_checkpoint(inside, request, named)
+    try:
+        return "optimum", inspect_checkpoint(inside, request, "optimum")
+    except KilnError as error:
+        if error.code not in _NOT_FOR_OPTIMUM:
+            raise
+        refusal = error
+    try:
+        return "traced", inspect_checkpoint(inside, request, "traced")
+    except KilnError as error:
+        # Optimum knows this architecture, so its tasks are the ones to offer.
+        unfit = (ErrorCode.UNSUPPORTED_TASK, *_NOT_EXPORTABLE)
+        raise refusal if refusal.code == unfit[0] and error.code in unfit else error from None
 
 
 def _check_memory(name: str, weights: int) -> None:

@@ -10,7 +10,8 @@ def carry_out(text: bytes, emit: Emit) -> Result:
     order = ORDER.validate_json(text)
     if isinstance(order, OptimizeOrder):
         report = run_pipeline(
-            order.request, order.output, order.scratch, emit, order.samples, order.base_roots
+            *(order.request, order.output, order.scratch, emit),
+            *(order.samples, order.base_roots, order.trusted_code),
         )
         return Optimized(report=report)
     return Rewritten(report=rewrite_file(order, emit))

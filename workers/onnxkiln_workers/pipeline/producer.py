@@ -12,6 +12,7 @@ from onnxkiln_workers.contract.orders import MESSAGE, Failed, Result
 from onnxkiln_workers.contract.progress import Emit
 from onnxkiln_workers.exporters.bundle.folder import Bundle
 from onnxkiln_workers.exporters.bundle.orders import Noise, ProducerOrder, Usage
+from onnxkiln_workers.exporters.checkpoint.transformers5 import environment
 from onnxkiln_workers.pipeline.runtime.machine import release_free_memory
 from onnxkiln_workers.pipeline.runtime.process import Died
 
@@ -40,7 +41,9 @@ class ProducerProcess:
 
 def carry_out(order: ProducerOrder, emit: Emit) -> None:
     """In this process's group, so that whatever ends or limits a run does so for both."""
-    with subprocess.Popen(_COMMAND, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+    variables = environment.variables() if order.producer == "traced" else None
+    pipe = subprocess.PIPE
+    with subprocess.Popen(_COMMAND, stdin=pipe, stdout=pipe, env=variables) as process:
         assert process.stdin is not None and process.stdout is not None
         with suppress(BrokenPipeError), process.stdin:
             process.stdin.write(order.model_dump_json().encode())

@@ -1,5 +1,6 @@
 """The stages, joined: from a request to an artifact, or from one graph to its rewritten file."""
 
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -15,7 +16,8 @@ from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.exporters.bundle.folder import Bundle
 from onnxkiln_workers.exporters.bundle.orders import ProducerOrder
 from onnxkiln_workers.exporters.checkpoint.hub import open_repository
-from onnxkiln_workers.exporters.resolve import choose_producer
+from onnxkiln_workers.exporters.checkpoint.repository import Repository
+from onnxkiln_workers.exporters.resolve import choose_producer, without_trust
 from onnxkiln_workers.pipeline.benchmark.measure import benchmark, may_be_slower
 from onnxkiln_workers.pipeline.build import Build
 from onnxkiln_workers.pipeline.optimize.graphs import optimize
@@ -39,10 +41,13 @@ def run_pipeline(
     emit: Emit,
     samples: Path | None = None,
     base_roots: tuple[Path, ...] | None = None,
+    trusted_code: tuple[str, ...] | None = None,
 ) -> Report:
     """`output` appears, complete, only on success. Nothing is left in `scratch` either way."""
     with _begin(request, scratch, emit) as (stages, bundle):
         repository = open_repository(request, emit, base_roots=base_roots)
+        if trusted_code is not None and repository.commit not in trusted_code:
+            request = without_trust(repository, request)
         order = ProducerOrder(
             producer=choose_producer(repository, request),
             request=request.model_copy(update={"revision": repository.commit}),
@@ -50,7 +55,13 @@ def run_pipeline(
             pins=repository.pins,
             samples=samples,
         )
-        build, report = _run(order, stages)
+        try:
+            build, report = _run(order, stages)
+        except KilnError as failure:
+            if not _is_optimums_fault(order, failure):
+                raise
+            bundle = Bundle(bundle.folder.with_name("traced") / "bundle")
+            build, report = _run_traced(repository, order, bundle, stages, failure)
         stages.enter("package")
         with heavy_work(emit):
             report.fallbacks = cpu_fallbacks(build, request.provider)
@@ -59,6 +70,36 @@ def run_pipeline(
             report.files, report.stage_seconds = list_files(build.folder), stages.so_far()
             deliver(report, build.folder, output)
     return report
+
+
+def _is_optimums_fault(order: ProducerOrder, failure: KilnError) -> bool:
+    is_ours_to_choose = order.producer == "optimum" and not order.request.exporter
+    return is_ours_to_choose and failure.code in (ErrorCode.EXPORT_FAILED, ErrorCode.PARITY_FAILED)
+
+
+def _run_traced(
+    repository: Repository,
+    failed: ProducerOrder,
+    bundle: Bundle,
+    stages: Stages,
+    failure: KilnError,
+) -> tuple[Build, Report]:
+    """Where the trace does no better, the job fails as Optimum's export did."""
+    for path in failed.bundle.parent.iterdir():
+        shutil.rmtree(path)
+    bundle.folder.parent.mkdir()
+    stages.emit(Log(level="warning", message=f"Tracing the model instead. {failure.message}"))
+    request = failed.request.model_copy(update={"exporter": "traced"})
+    try:
+        changes = {"producer": choose_producer(repository, request), "bundle": bundle.folder}
+        build, report = _run(failed.model_copy(update={**changes, "request": request}), stages)
+    except KilnError as error:
+        if error.code == ErrorCode.ACCURACY_FAILED:
+            raise
+        stages.emit(Log(level="warning", message=f"The trace failed too. {error.message}"))
+        raise failure from None
+    report.notes.append(f"The model was traced, because Optimum failed on it. {failure.message}")
+    return build, report
 
 
 def rewrite_file(order: RewriteOrder, emit: Emit) -> RewriteReport:
@@ -146,8 +187,9 @@ def _disagreement(source: Source, build: Build) -> KilnError:
         cause = f"{source.model_id} differs from its own copy, so no change to it can be checked."
         advice = "Check that onnxruntime gives the same result in every run of it."
     else:
+        export = "The trace" if source.exporter == "traced" else "Optimum's export"
         cause = (
-            f"Optimum's export of {source.model_id} disagrees with PyTorch before any pass, so "
+            f"{export} of {source.model_id} disagrees with PyTorch before any pass, so "
             "there is no artifact."
         )
         advice = "The report lists every case; check that the task suits the model."

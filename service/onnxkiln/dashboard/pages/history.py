@@ -17,7 +17,7 @@ _TOP, _BOTTOM = 12, 172
 # Samples and bounds decide which layers stay at a higher precision, and so the speed and the size.
 _SHAPING = {
     *("subfolder", "onnx_file", "precision", "provider", "logits"),
-    *("workloads", "samples", "accuracy"),
+    *("workloads", "samples", "accuracy", "outputs", "exporter"),
 }
 
 router = page_router()

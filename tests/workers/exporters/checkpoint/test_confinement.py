@@ -9,7 +9,7 @@ import pytest
 import transformers
 
 from onnxkiln_workers.contract.errors import ErrorCode
-from onnxkiln_workers.exporters.checkpoint.preprocessors import stage_companions
+from onnxkiln_workers.exporters.checkpoint.companions import stage_companions
 from onnxkiln_workers.exporters.checkpoint.repository import local_repository
 from tests.checkpoints import edit_json, refusal, resolved
 from tests.zoo import save_model

@@ -7,7 +7,7 @@ from onnxkiln_workers.contract.graphs import PASS_NAMES, PassName
 from onnxkiln_workers.contract.report import Source
 from onnxkiln_workers.exporters.bundle.agreement import BOUND
 
-Producer = Literal["optimum", "onnx_source"]
+Producer = Literal["optimum", "traced", "onnx_source"]
 # A `decoder` serves every call. Where there are two, one serves the first call and one the rest.
 Role = Literal["model", "encoder", "decoder", "first decoder", "cached decoder"]
 Meaning = Literal[
@@ -22,6 +22,7 @@ Meaning = Literal[
     "flag",  # in a decoder: whether the call has a cache
     "cache",
     "cross cache",  # the first call writes it, and later ones only read it
+    "state",  # of a convolution or a recurrence: it has a fixed size, and begins as zeros
     "encoder states",
     "encoder mask",
 ]
@@ -46,7 +47,11 @@ class Input:
 
     @property
     def is_cache(self) -> bool:
-        return self.meaning in ("cache", "cross cache")
+        return self.meaning in ("cache", "cross cache", "state")
+
+    @property
+    def holds_keys(self) -> bool:
+        return self.is_cache and self.meaning != "state"
 
 
 @dataclass(frozen=True)

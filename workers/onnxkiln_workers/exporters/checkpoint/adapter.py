@@ -9,7 +9,7 @@ from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.task_names import canonical_task
 from onnxkiln_workers.exporters.checkpoint.architectures import (
     FEATURES,
-    architectures,
+    Architecture,
     declared_classes,
 )
 from onnxkiln_workers.exporters.checkpoint.repository import Repository, invalid_file
@@ -66,9 +66,11 @@ class Adapter:
             )
         return bases.open(name, named, str(revision) if revision else None)
 
-    def tuned_class(self, base: dict[str, Any], requested: str | None) -> list[str]:
+    def tuned_class(
+        self, architecture: Architecture, base: dict[str, Any], requested: str | None
+    ) -> list[str]:
         """`architectures` for the merged model: a base is often saved with another head."""
-        classes, saved_as = architectures()[base["model_type"]].classes, declared_classes(base)
+        classes, saved_as = architecture.classes, declared_classes(base)
         mapping = self.settings.get("auto_mapping")
         named = str(mapping.get("base_model_class")) if isinstance(mapping, dict) else ""
         if named.endswith("EncoderModel") or any(named in names for names in classes.values()):

@@ -20,7 +20,7 @@ from transformers import PretrainedConfig, PreTrainedModel
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError, first_line
 from onnxkiln_workers.exporters.bundle.agreement import MAX_BOUND, compare, expect
 from onnxkiln_workers.exporters.checkpoint.adapter import CONFIG, Adapter, unmergeable
-from onnxkiln_workers.exporters.checkpoint.architectures import architectures
+from onnxkiln_workers.exporters.checkpoint.architectures import architectures, installed_exporter
 from onnxkiln_workers.exporters.checkpoint.repository import corrupt, invalid_file
 from onnxkiln_workers.exporters.checkpoint.weights import read_weights
 
@@ -102,7 +102,9 @@ def _merge(
 
 def _model_class(config: PretrainedConfig) -> Any:
     known = {
-        name for names in architectures()[config.model_type].classes.values() for name in names
+        name
+        for names in architectures(installed_exporter())[config.model_type].classes.values()
+        for name in names
     }
     for name in config.architectures or ():
         if (name in known or name.endswith("EncoderModel")) and hasattr(transformers, name):
@@ -182,7 +184,7 @@ def _attach(adapter: Adapter, model: PreTrainedModel, tensors: Tensors) -> Any:
         raise unmergeable(adapter.repository.name, cause)
     # Given a base's name, peft would look for it on the disk and on the Hub.
     settings = adapter.settings | {"base_model_name_or_path": None, "inference_mode": True}
-    classes = architectures()[model.config.model_type].classes
+    classes = architectures(installed_exporter())[model.config.model_type].classes
     if type(model).__name__ not in classes.get(adapter.task or "", ()):
         settings["task_type"] = None
     settings = {key: value for key, value in settings.items() if key in known - {"runtime_config"}}

@@ -60,7 +60,7 @@ def hub_repository(
     model_id: str, revision: str | None, emit: Emit, entry: HubEntry | None = None
 ) -> Repository:
     disable_progress_bars()
-    if hf.constants.HF_HUB_OFFLINE:
+    if hf.constants.HF_HUB_OFFLINE and entry is None:
         return _from_the_cache(model_id, revision)
     api = hf.HfApi(
         endpoint=os.environ.get("HF_ENDPOINT", "").rstrip("/") or None, token=hf.get_token()

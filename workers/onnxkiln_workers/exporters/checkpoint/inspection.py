@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError, first_line
-from onnxkiln_workers.contract.request import OptimizeRequest, check_logits
+from onnxkiln_workers.contract.request import Exporter, OptimizeRequest, check_logits
 from onnxkiln_workers.exporters.checkpoint.adapter import (
     Adapter,
     has_adapter,
@@ -14,8 +14,11 @@ from onnxkiln_workers.exporters.checkpoint.adapter import (
 )
 from onnxkiln_workers.exporters.checkpoint.architectures import (
     FEATURES,
+    architecture_of,
     check_architecture,
-    check_preprocessor_class,
+    foreign_preprocessor,
+    needs_remote_code,
+    own_classes,
 )
 from onnxkiln_workers.exporters.checkpoint.extra_files import check_extra_files
 from onnxkiln_workers.exporters.checkpoint.repository import (
@@ -71,7 +74,7 @@ class Inspection:
     repository: Repository
     # Where the weights lie. It differs only for an adapter that names its base.
     base: Repository
-    # The content of config.json, translated for transformers 4.
+    # The content of config.json, translated where transformers 4 will read it.
     settings: dict[str, Any]
     task: str
     weights: Weights
@@ -80,9 +83,13 @@ class Inspection:
     # None also where the request names another task than the modules serve.
     stack: Stack | None
     notes: list[str]
+    # Whether the repository's own code is needed, and trusted.
+    runs_code: bool
 
 
-def inspect_checkpoint(whole: Repository, request: OptimizeRequest) -> Inspection:
+def inspect_checkpoint(
+    whole: Repository, request: OptimizeRequest, exporter: Exporter = "optimum"
+) -> Inspection:
     modules = read_modules(whole)
     repository = base = encoder_folder(whole, modules)
     stack = choose_stack(whole, modules, request.task)
@@ -101,19 +108,23 @@ def inspect_checkpoint(whole: Repository, request: OptimizeRequest) -> Inspectio
     # An adapter's own config has its labels.
     own = _read_config(repository if "config.json" in repository.files else base)
     name = repository.name
-    check_architecture(base.name, own)
+    # An adapter's base is another commit than the one that is trusted.
+    is_trusted = request.trust_remote_code and exporter == "traced" and not adapter
+    check_architecture(base.name, own, exporter, is_trusted)
     if base is not repository and "config.json" in repository.files:
-        check_architecture(base.name, _read_config(base))
+        check_architecture(base.name, _read_config(base), exporter)
     try:
-        settings = translate_config(own)
+        settings = translate_config(own) if exporter == "optimum" else own
     except (AttributeError, KeyError, TypeError) as error:  # a setting of the wrong type
         raise invalid_file(name, "config.json", f"is not valid ({first_line(error)})") from error
     requested = stack.task if stack else request.task
-    if adapter and (tuned := adapter.tuned_class(settings, requested)):
+    architecture = architecture_of(settings, exporter)
+    if adapter and (tuned := adapter.tuned_class(architecture, settings, requested)):
         settings["architectures"] = tuned
     if stack:
         stack.check_activations(settings)
-    task = choose_task(repository, settings, requested, bool(stack and stack.task == FEATURES))
+    embeds = bool(stack and stack.task == FEATURES)
+    task = choose_task(repository, architecture, settings, requested, embeds)
     check_logits(request.logits, task)
 
     weights = _named_weights(base) or choose_weights(base)
@@ -123,10 +134,22 @@ def inspect_checkpoint(whole: Repository, request: OptimizeRequest) -> Inspectio
     fp32_bytes = widening * base.reserve(weights.files)
     if adapter:
         fp32_bytes += repository.reserve([adapter.weights])
+    runs_code = bool(own_classes(settings, exporter))
     for place in (repository, base):
-        for file in sorted(_PREPROCESSORS & place.files):
-            check_preprocessor_class(place.name, place.read_json(file))
-    return Inspection(repository, base, settings, task, weights, fp32_bytes, adapter, stack, notes)
+        runs_code |= check_preprocessors(place, exporter, is_trusted)
+    return Inspection(
+        repository, base, settings, task, weights, fp32_bytes, adapter, stack, notes, runs_code
+    )
+
+
+def check_preprocessors(place: Repository, exporter: Exporter, is_trusted: bool = False) -> bool:
+    """Whether its tokenizer or processor needs its own code. Raises unless that is trusted."""
+    for file in sorted(_PREPROCESSORS & place.files):
+        if foreign := foreign_preprocessor(place.read_json(file), exporter):
+            if not is_trusted:
+                raise needs_remote_code(place.name, foreign)
+            return True
+    return False
 
 
 def has_weights(whole: Repository) -> bool:

@@ -15,6 +15,7 @@ import torch
 from transformers import AutoConfig, PretrainedConfig, PreTrainedModel
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError, first_line
+from onnxkiln_workers.exporters.checkpoint.architectures import installed_exporter
 from onnxkiln_workers.exporters.checkpoint.repository import (
     corrupt,
     invalid_file,
@@ -62,11 +63,13 @@ def quiet() -> Iterator[None]:
         logging.disable(before)
 
 
-def load_config(name: str, settings: dict[str, Any], folder: Path) -> PretrainedConfig:
+def load_config(
+    name: str, settings: dict[str, Any], folder: Path, runs_code: bool = False
+) -> PretrainedConfig:
     _refuse_local_backbone(name, settings)
     write_json(folder / "config.json", _without_run_settings(settings))
     try:
-        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        return AutoConfig.from_pretrained(folder, trust_remote_code=runs_code)
     except Exception as error:
         cause = first_line(error).replace(str(folder), name)
         raise invalid_file(name, "config.json", f"is not valid ({cause})") from error
@@ -137,11 +140,13 @@ def load_model(
         model.lm_head.weight.data = model.get_input_embeddings().weight.data.clone()
         missing.discard("lm_head.weight")
     if mismatched := loaded["mismatched_keys"]:
-        key = mismatched[0] if isinstance(mismatched[0], str) else mismatched[0][0]
+        key = min(each if isinstance(each, str) else each[0] for each in mismatched)
         raise corrupt(f"In {name}, {key} has another shape than config.json describes")
     _refuse_random_weights(name, model, task, missing)
-    model.checkpoint_leftovers = Leftovers(tuple(loaded["unexpected_keys"]), tuple(sorted(missing)))
-    if model.can_generate():
+    model.checkpoint_leftovers = Leftovers(
+        tuple(sorted(loaded["unexpected_keys"])), tuple(sorted(missing))
+    )
+    if model.can_generate() and installed_exporter() == "optimum":
         # Older checkpoints keep generation settings in the config; take those `generate` would.
         model.generation_config = model._prepare_generation_config(None)[0]
     return model.float().eval()
@@ -152,8 +157,9 @@ def save_configs(model: PreTrainedModel, folder: Path) -> None:
     config = deepcopy(model.config)
     if model.can_generate():
         # Loading has moved them to the generation config; left here, they would override it.
-        for name in config._get_non_default_generation_parameters():
-            setattr(config, name, None)
+        if installed_exporter() == "optimum":
+            for name in config._get_non_default_generation_parameters():
+                setattr(config, name, None)
         # `save_pretrained` would refuse settings that `generate` only warns about.
         write_json(
             folder / "generation_config.json", json.loads(model.generation_config.to_json_string())

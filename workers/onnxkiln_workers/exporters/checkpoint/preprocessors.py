@@ -1,75 +1,33 @@
-"""Fetch and load what accompanies the weights: tokenizer, processor, licence."""
+"""Load a staged checkpoint's tokenizer and processor."""
 
-import shutil
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 import transformers
 
-from onnxkiln_workers.contract.companions import OTHERS, SETTINGS, VOCABULARIES
+from onnxkiln_workers.contract.companions import VOCABULARIES
 from onnxkiln_workers.contract.errors import KilnError, first_line
-from onnxkiln_workers.exporters.checkpoint.architectures import check_preprocessor_class
-from onnxkiln_workers.exporters.checkpoint.repository import Repository, invalid_file, write_json
+from onnxkiln_workers.exporters.checkpoint.architectures import installed_exporter
+from onnxkiln_workers.exporters.checkpoint.companions import matches
+from onnxkiln_workers.exporters.checkpoint.repository import invalid_file
 from onnxkiln_workers.exporters.checkpoint.transformers5.preprocessors import (
     translate_preprocessors,
 )
 
-# Settings whose value a tokenizer or processor would open. The paths belong to another machine.
-_PATHS = (
-    *("*_file", "*_files", "*_file_*", "*_path", "*_dir", "*_spm", "*_ckpt"),
-    *("vocab", "init_inputs", "audio_tokenizer"),
-)
-_TOKENIZER = (
-    *VOCABULARIES,
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-)
-_LICENCES = ("licen[cs]e*", "notice", "notice.*")
-_NESTED = ("*_kwargs", "*_processor", "feature_extractor")
 
-
-def stage_companions(repository: Repository, folder: Path, skipped: tuple[str, ...] = ()) -> None:
-    for file in sorted(file for file in repository.files if not _matches(file, skipped)):
-        if _matches(file, SETTINGS):
-            kept = _without_paths(repository.read_json(file))
-            check_preprocessor_class(repository.name, kept)
-            write_json(folder / file, kept)
-        elif _matches(file, VOCABULARIES + OTHERS):
-            (folder / file).parent.mkdir(exist_ok=True)
-            shutil.copyfile(repository.fetch(file), folder / file)
-
-
-def stage_base_companions(base: Repository, adapter: Repository, folder: Path) -> None:
-    """Those that the adapter's own do not replace. A tokenizer's files belong together."""
-    skipped: tuple[str, ...] = ("sentence_*_config.json", "config_sentence_transformers.json")
-    if any(_matches(file, VOCABULARIES) for file in adapter.files):
-        skipped += _TOKENIZER
-    if "tokenizer_config.json" in adapter.files and "chat_template" in adapter.read_json(
-        "tokenizer_config.json"
-    ):
-        skipped += ("chat_template.*",)  # The file would go before the setting.
-    stage_companions(base, folder, skipped)
-    for file in base.files & adapter.files:
-        if _matches(file, _LICENCES):
-            (folder / file).rename(folder / f"base-{file}")
-
-
-def _without_paths(settings: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: _without_paths(value) if isinstance(value, dict) and _matches(key, _NESTED) else value
-        for key, value in settings.items()
-        if not _matches(key, _PATHS)
-    }
-
-
-def load_preprocessors(name: str, folder: Path) -> tuple[Any, Any, list[str]]:
+def load_preprocessors(
+    name: str, folder: Path, runs_code: bool = False
+) -> tuple[Any, Any, list[str]]:
     """The tokenizer and the processor, each None where the model has none, and notes."""
     try:
-        translate_preprocessors(folder)
-        tokenizer, notes = _tokenizer(folder)
-        return tokenizer, _processor(folder), notes
+        if installed_exporter() == "optimum":
+            translate_preprocessors(folder)
+        tokenizer, notes = _tokenizer(folder, runs_code)
+        try:
+            return tokenizer, _processor(folder, runs_code), notes
+        except ImportError as error:
+            untried = f"The processor is packaged but could not be tried ({first_line(error)})."
+            return tokenizer, None, [*notes, untried]
     except (KilnError, MemoryError):
         raise
     except Exception as error:
@@ -79,12 +37,12 @@ def load_preprocessors(name: str, folder: Path) -> tuple[Any, Any, list[str]]:
         ) from error
 
 
-def _tokenizer(folder: Path) -> tuple[Any, list[str]]:
-    has_vocabulary = any(_matches(path.name, VOCABULARIES) for path in folder.iterdir())
+def _tokenizer(folder: Path, runs_code: bool) -> tuple[Any, list[str]]:
+    has_vocabulary = any(matches(path.name, VOCABULARIES) for path in folder.iterdir())
     if not has_vocabulary and not (folder / "tokenizer_config.json").exists():
         return None, []
     try:
-        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False), []
+        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=runs_code), []
     except ImportError as error:
         return None, [f"The tokenizer is packaged but could not be tried ({first_line(error)})."]
     except Exception:
@@ -93,21 +51,21 @@ def _tokenizer(folder: Path) -> tuple[Any, list[str]]:
         return None, ["The model has a tokenizer config but no vocabulary."]
 
 
-def _processor(folder: Path) -> Any:
-    if not (folder / "preprocessor_config.json").exists():
+def _processor(folder: Path, runs_code: bool) -> Any:
+    if not any((folder / f"{kind}_config.json").exists() for kind in ("preprocessor", "processor")):
         return None
     # A full processor can fail for want of a tokenizer, or of a language model for CTC decoding.
     failure: Exception = ValueError("no processor class fits it")
     for loader in ("AutoProcessor", "AutoImageProcessor", "AutoFeatureExtractor"):
         try:
-            found = getattr(transformers, loader).from_pretrained(folder, trust_remote_code=False)
+            found = getattr(transformers, loader).from_pretrained(
+                folder, trust_remote_code=runs_code
+            )
         except Exception as error:
-            failure = error
+            failure = failure if isinstance(failure, ImportError) else error
             continue
         if not isinstance(found, transformers.PreTrainedTokenizerBase):
             return found
-    raise failure
-
-
-def _matches(file: str, patterns: tuple[str, ...]) -> bool:
-    return any(fnmatch(file.lower(), p) and file.count("/") == p.count("/") for p in patterns)
+    if isinstance(failure, ImportError) or (folder / "preprocessor_config.json").exists():
+        raise failure
+    return None

@@ -7,7 +7,7 @@ from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.task_names import canonical_task
 from onnxkiln_workers.exporters.checkpoint.architectures import (
     FEATURES,
-    architectures,
+    Architecture,
     declared_classes,
 )
 from onnxkiln_workers.exporters.checkpoint.repository import Repository
@@ -28,13 +28,16 @@ _PRETRAINING = {"fill-mask", "masked-im", "text-generation", "text2text-generati
 
 
 def choose_task(
-    repository: Repository, settings: dict[str, Any], requested: str | None, embeds_sentences: bool
+    repository: Repository,
+    architecture: Architecture,
+    settings: dict[str, Any],
+    requested: str | None,
+    embeds_sentences: bool,
 ) -> str:
-    model_type = settings["model_type"]
-    architecture, saved_as = architectures()[model_type], declared_classes(settings)
+    model_type, saved_as = settings["model_type"], declared_classes(settings)
     offered = sorted({task.removesuffix("-with-past") for task in architecture.tasks})
     has_encoder = settings.get("is_encoder_decoder", architecture.is_encoder_decoder)
-    if has_encoder and "text-generation" in offered:
+    if has_encoder and "text-generation" in offered and len(offered) > 1:
         offered.remove("text-generation")  # It would export the decoder without its encoder.
     trained_for = [task for task, names in architecture.classes.items() if {*names} & {*saved_as}]
     if FEATURES in trained_for or any(name.endswith("EncoderModel") for name in saved_as):
@@ -52,7 +55,7 @@ def choose_task(
     if task not in offered:
         raise KilnError(
             ErrorCode.UNSUPPORTED_TASK,
-            f"Optimum cannot export {repository.name} ({model_type}) for {task}. Name one of "
+            f"{repository.name} ({model_type}) cannot be exported for {task}. Name one of "
             f"these tasks: {', '.join(offered)}.",
         )
     if task in _FINE_TUNED and trained_for and task not in (*trained_for, tagged):

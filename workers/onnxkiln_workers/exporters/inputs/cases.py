@@ -177,7 +177,9 @@ def _usual_cases(sampler: Sampler) -> list[Case]:
         if signature.decoder is None:
             cases.append(sampler.case("a short clip", sampler.clips(0.1)))
     elif signature.reads == "image" and not (
-        sampler.image_size or hasattr(sampler.source.config, "image_size")
+        sampler.image_size
+        or hasattr(sampler.source.config, "image_size")
+        or sampler.source.accepts("spatial_shapes")
     ):
         cases.append(Case("an image of 96 x 160", image_inputs(sampler.source, 1, (96, 160))))
     return cases

@@ -12,6 +12,7 @@ from onnxkiln_workers.exporters.inputs.source_model import SourceModel
 from onnxkiln_workers.pipeline.runtime.graph_files import load_graph
 
 PAST, PRESENT = "past_key_values.", "present."
+STATES = ("past_conv.", "past_recurrent.")
 # In a graph's metadata: the most tokens in a row that it takes.
 LONGEST_KEY = "max_sequence_length"
 _ROLES: dict[str, Role] = {
@@ -29,6 +30,8 @@ def describe_graphs(folder: Path, source: SourceModel) -> tuple[Graph, ...]:
     for path in sorted(folder.glob("*.onnx"), key=lambda p: (_ROLES.get(p.name) != "encoder", p)):
         role = _ROLES.get(path.name, "decoder" if decodes else "model")
         model = load_graph(path)
+        if role == "first decoder" and any(PAST in str(v.name) for v in model.graph.inputs):
+            role = "decoder"
         graph, longest = model.graph, int(model.metadata_props.get(LONGEST_KEY, 0)) or None
         graphs.append(
             Graph(
@@ -47,6 +50,11 @@ def describe_graphs(folder: Path, source: SourceModel) -> tuple[Graph, ...]:
     return tuple(graphs)
 
 
+def present_name(past: str) -> str:
+    """The output that feeds an input of the cache."""
+    return past.replace(PAST, PRESENT).replace("past_", "present_")
+
+
 def input_names(graphs: tuple[Graph, ...]) -> frozenset[str]:
     return frozenset(each.name for graph in graphs for each in graph.inputs)
 
@@ -59,6 +67,8 @@ def _is_weight(value: ir.Value) -> bool:
 def _input(value: ir.Value, longest: int | None) -> Input:
     name, dtype = str(value.name), (value.dtype or ir.DataType.FLOAT).numpy().name
     dims = tuple(size if isinstance(size, int) else size.value for size in value.shape or ())
+    if name.startswith(STATES):
+        return Input(name, "state", dtype, dims, present_name(name))
     if not name.startswith(PAST):
         return Input(
             name,
@@ -70,7 +80,7 @@ def _input(value: ir.Value, longest: int | None) -> Input:
             longest=longest if name == "input_ids" else None,
         )
     meaning: Meaning = "cross cache" if ".encoder." in name else "cache"
-    return Input(name, meaning, dtype, dims, name.replace(PAST, PRESENT))
+    return Input(name, meaning, dtype, dims, present_name(name))
 
 
 def _heads_and_width(config: Any, stack: str) -> tuple[int | None, int | None]:

@@ -1,5 +1,6 @@
 """Images and sounds, generated or from files, prepared by the model's processor if it has one."""
 
+import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.exporters.bundle.agreement import Tensors
 from onnxkiln_workers.exporters.bundle.masks import mask_of
 from onnxkiln_workers.exporters.inputs.emitted import emitted_inputs
-from onnxkiln_workers.exporters.inputs.signature import part_config
+from onnxkiln_workers.exporters.inputs.signature import mel_bins, part_config
 from onnxkiln_workers.exporters.inputs.source_model import SourceModel
 from onnxkiln_workers.samples.media import decode_clip, decode_image
 from onnxkiln_workers.samples.value import NamedFile
@@ -22,15 +23,20 @@ RAGGED = ((96, 160), (128, 64))  # heights and widths
 MAX_CLIP_SECONDS = 30
 # Below some 25 ms, the first convolutions leave no frame.
 MIN_CLIP_SECONDS = 0.25
+_PATCH_LAYOUT = ("pixel_attention_mask", "spatial_shapes")
 
 
 def image_inputs(source: SourceModel, batch: int, size: tuple[int, int] | None = None) -> Tensors:
     """At `size`, or else at the size that the processor or the config gives."""
+    if source.accepts("spatial_shapes") and source.processor is None:
+        return _as_patches(source, batch)
     channels, height, width = _image_shape(source)
     pictures = [_picture(row, *size or (height, width), channels) for row in range(batch)]
     processor = _unwrapped(source.processor, "image_processor")
     if processor is not None and size is None and channels == 3:
-        return _processed(processor, [(255 * picture).astype(np.uint8) for picture in pictures])
+        return _processed(
+            source, processor, [(255 * picture).astype(np.uint8) for picture in pictures]
+        )
     return _normalised(pictures)
 
 
@@ -70,14 +76,24 @@ def prepared_images(source: SourceModel, files: Sequence[NamedFile]) -> Tensors:
     if processor is None or not _gives_one_size(processor):
         images = [ImageOps.fit(image, (width, height)) for image in images]
     pictures = [np.atleast_3d(np.array(image)) for image in images]
+    if processor is None and source.accepts("spatial_shapes"):
+        from transformers import Siglip2ImageProcessor
+
+        config = _vision_config(source)
+        processor = Siglip2ImageProcessor(
+            patch_size=config.patch_size, max_num_patches=config.num_patches
+        )
     if processor is None or (channels == 1 and np.size(getattr(processor, "image_mean", 0)) > 1):
         return _normalised([picture / 255 for picture in pictures])
-    return _processed(processor, pictures)
+    return _processed(source, processor, pictures)
+
+
+def _vision_config(source: SourceModel) -> Any:
+    return getattr(source.config, "vision_config", None) or part_config(source.config, "encoder")
 
 
 def _image_shape(source: SourceModel) -> tuple[int, int, int]:
-    whole = source.config
-    config = getattr(whole, "vision_config", None) or part_config(whole, "encoder")
+    config = _vision_config(source)
     side = getattr(config, "image_size", None) or DEFAULT_IMAGE_SIZE
     height, width = side[-2:] if isinstance(side, list | tuple) else (side, side)
     return getattr(config, "num_channels", 3), height, width
@@ -92,10 +108,30 @@ def _gives_one_size(processor: Any) -> bool:
     return bool(crops or (resizes and square and not getattr(processor, "keep_aspect_ratio", 0)))
 
 
-def _processed(processor: Any, pictures: Sequence[np.ndarray]) -> Tensors:
+def _processed(source: SourceModel, processor: Any, pictures: Sequence[np.ndarray]) -> Tensors:
     # Left to guess, it takes an image that is 1 or 3 pixels high for one with its channels first.
     prepared = processor(images=pictures, input_data_format="channels_last", return_tensors="pt")
-    return {"pixel_values": np.ascontiguousarray(prepared["pixel_values"].numpy(), np.float32)}
+    layout = {
+        name: prepared[name].numpy().astype(np.int64) for name in _PATCH_LAYOUT if name in prepared
+    }
+    pixels = np.ascontiguousarray(prepared["pixel_values"].numpy(), np.float32)
+    return {"pixel_values": pixels} | {n: v for n, v in layout.items() if source.accepts(n)}
+
+
+def _as_patches(source: SourceModel, batch: int) -> Tensors:
+    """For a model that takes each image as a row of patches, in a grid of its own."""
+    config = _vision_config(source)
+    side = math.isqrt(config.num_patches)
+    grids = np.array(
+        [(max(1, side - row % 3), max(1, side - 2 * (row % 2))) for row in range(batch)]
+    )
+    mask = (np.arange(config.num_patches) < grids.prod(1, keepdims=True)).astype(np.int64)
+    shape = (*mask.shape, config.num_channels * config.patch_size**2)
+    pixels = np.random.default_rng(0).normal(size=shape) * mask[..., None]
+    return {
+        "pixel_values": pixels.astype(np.float32),
+        **dict(zip(_PATCH_LAYOUT, (mask, grids), strict=True)),
+    }
 
 
 def _normalised(pictures: Sequence[np.ndarray]) -> Tensors:
@@ -106,6 +142,8 @@ def _normalised(pictures: Sequence[np.ndarray]) -> Tensors:
 def audio_inputs(source: SourceModel, seconds: Sequence[float], names: Collection[str]) -> Tensors:
     """A clip of each duration, padded on the right; `names` are the graph's inputs."""
     extractor = _unwrapped(source.processor, "feature_extractor")
+    if extractor is None and source.main_input != "input_values" and not _has_one_length(source):
+        extractor = _usual_extractor(source)
     rate = _rate_of(extractor)
     clips = [_sound(row, int(duration * rate), rate) for row, duration in enumerate(seconds)]
     return _batch_of(source, clips, extractor, names)
@@ -125,13 +163,26 @@ def prepared_audio(
 
 def _usual_extractor(source: SourceModel) -> Any:
     """For a model that was saved without one: its inputs must still depend on the clips."""
-    from transformers import Wav2Vec2FeatureExtractor, WhisperFeatureExtractor
+    from transformers import (
+        FEATURE_EXTRACTOR_MAPPING,
+        Wav2Vec2FeatureExtractor,
+        WhisperFeatureExtractor,
+    )
 
     if source.main_input == "input_values":
         return Wav2Vec2FeatureExtractor()
+    if not _has_one_length(source):
+        bins = mel_bins(source.config)
+        return FEATURE_EXTRACTOR_MAPPING[type(source.config)](
+            **({"feature_size": bins} if bins else {})
+        )
     extractor = WhisperFeatureExtractor(feature_size=source.config.num_mel_bins)
     extractor.n_samples = 2 * source.config.max_source_positions * extractor.hop_length
     return extractor
+
+
+def _has_one_length(source: SourceModel) -> bool:
+    return all(hasattr(source.config, name) for name in ("num_mel_bins", "max_source_positions"))
 
 
 def _batch_of(

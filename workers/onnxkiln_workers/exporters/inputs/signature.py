@@ -94,6 +94,10 @@ def part_config(config: Any, part: Literal["encoder", "decoder"]) -> Any:
     return config
 
 
+def mel_bins(config: Any) -> int | None:
+    return _setting(getattr(config, "encoder_config", config), "num_mel_bins")
+
+
 def _modality(source: SourceModel, decoder: str | None) -> Modality:
     main = "input_ids" if decoder == "causal" else source.main_input
     reads = MODALITIES.get(main, "dummy")
@@ -109,7 +113,7 @@ def _modality(source: SourceModel, decoder: str | None) -> Modality:
     if source.accepts("bbox"):
         return "dummy"
     if main == "input_features" and source.processor is None:
-        return reads if hasattr(source.config, "num_mel_bins") else "dummy"
+        return reads if mel_bins(source.config) else "dummy"
     return reads
 
 

@@ -17,8 +17,10 @@ from onnxkiln_workers.exporters.bundle.agreement import Tensors
 from onnxkiln_workers.exporters.bundle.answers import nan_share
 from onnxkiln_workers.exporters.bundle.cases import Case, Decoding, Reference
 from onnxkiln_workers.exporters.bundle.manifest import Graph
+from onnxkiln_workers.exporters.checkpoint.companions import stage_companions
+from onnxkiln_workers.exporters.checkpoint.inspection import check_preprocessors
 from onnxkiln_workers.exporters.checkpoint.loading import load_config, quiet
-from onnxkiln_workers.exporters.checkpoint.preprocessors import load_preprocessors, stage_companions
+from onnxkiln_workers.exporters.checkpoint.preprocessors import load_preprocessors
 from onnxkiln_workers.exporters.checkpoint.repository import Repository
 from onnxkiln_workers.exporters.checkpoint.transformers5.config import translate_config
 from onnxkiln_workers.exporters.inputs.cases import ONE_TOKEN, Sampler, parity_cases
@@ -169,6 +171,7 @@ def load_graph_model(
     """The tokenizer's and the processor's files are put into `files`."""
     try:
         config = _config(companions)
+        check_preprocessors(companions, "optimum")
         stage_companions(companions, files)
         tokenizer, processor, notes = load_preprocessors(companions.name, files)
     except KilnError as error:

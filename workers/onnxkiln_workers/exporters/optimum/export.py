@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -31,6 +31,7 @@ from onnxkiln_workers.exporters.optimum.tracing import (
 )
 from onnxkiln_workers.exporters.pytorch.decisions import (
     Decisions,
+    Findings,
     configured_sizes,
     recording_decisions,
 )
@@ -48,15 +49,6 @@ from onnxkiln_workers.pipeline.runtime.progress import counted, doing
 _FIRST_STEP = "decoder_model.onnx"
 _CACHED_STEP = "decoder_with_past_model.onnx"
 _MERGED = "decoder_model_merged.onnx"
-
-
-@dataclass
-class Findings:
-    """What tracing showed of a model."""
-
-    weights: set[int] = field(default_factory=set)  # the addresses of those that reach a graph
-    sizes: set[int] = field(default_factory=set)  # that it compares with a size, in Python
-    notes: list[str] = field(default_factory=list)
 
 
 def export_model(

@@ -1,47 +1,39 @@
 """From a checkpoint to a bundle: export it, and keep what PyTorch answers to every check."""
 
-import shutil
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 
 from onnxkiln_workers.contract.graphs import Provider
 from onnxkiln_workers.contract.progress import Emit, Log, StageStarted
 from onnxkiln_workers.contract.report import Source
-from onnxkiln_workers.exporters.bundle.agreement import distance
-from onnxkiln_workers.exporters.bundle.cases import Reference
-from onnxkiln_workers.exporters.bundle.folder import SNIPPET_CASE, Bundle
+from onnxkiln_workers.exporters.bundle.folder import Bundle
 from onnxkiln_workers.exporters.bundle.manifest import Graph, Manifest
 from onnxkiln_workers.exporters.bundle.orders import Noise, ProducerOrder, Usage
 from onnxkiln_workers.exporters.checkpoint.hub import open_repository
-from onnxkiln_workers.exporters.checkpoint.loading import quiet, save_configs
+from onnxkiln_workers.exporters.checkpoint.loading import quiet
 from onnxkiln_workers.exporters.inputs.cases import (
-    ONE_TOKEN,
     Sampler,
     case_notes,
-    longest_reach,
-    parity_cases,
-    unreached_window,
 )
 from onnxkiln_workers.exporters.inputs.layout import describe_graphs, input_names
 from onnxkiln_workers.exporters.inputs.plan import InputPlan
-from onnxkiln_workers.exporters.inputs.signature import signature_of
-from onnxkiln_workers.exporters.optimum.export import Findings, export_model
+from onnxkiln_workers.exporters.optimum.export import export_model
 from onnxkiln_workers.exporters.optimum.loader_cache import guessed_cache
 from onnxkiln_workers.exporters.optimum.resolve import Checkpoint, resolve
 from onnxkiln_workers.exporters.optimum.rotary import rotary_switches
 from onnxkiln_workers.exporters.optimum.sentence_library import SentenceModel
-from onnxkiln_workers.exporters.optimum.shrunk import check_on_a_shrunk_copy
 from onnxkiln_workers.exporters.optimum.snippet import usage_signature, usage_snippet
 from onnxkiln_workers.exporters.optimum.torch_model import TorchModel
 from onnxkiln_workers.exporters.optimum.usage import prepare_usage, use_folder
+from onnxkiln_workers.exporters.pytorch.decisions import Findings
 from onnxkiln_workers.exporters.pytorch.dropped_weights import account_for_weights
 from onnxkiln_workers.exporters.pytorch.model import require_gpu
-from onnxkiln_workers.exporters.pytorch.reference import jittered_references, reference_of
-from onnxkiln_workers.exporters.pytorch.refusal import if_pytorch_takes
+from onnxkiln_workers.exporters.pytorch.parity import noise_of, write_cases
 from onnxkiln_workers.pipeline.runtime.host_lock import heavy_work
 from onnxkiln_workers.pipeline.runtime.machine import (
     EXPORT_LIBRARIES,
@@ -49,7 +41,6 @@ from onnxkiln_workers.pipeline.runtime.machine import (
     library_versions,
     release_free_memory,
 )
-from onnxkiln_workers.pipeline.runtime.progress import counted
 
 torch.set_num_threads(cpu_limit())
 
@@ -88,13 +79,13 @@ def export(checkpoint: Checkpoint, source: TorchModel, bundle: Bundle) -> Findin
         preprocessors=source.preprocessors,
         findings=findings,
     )
-    bundle.files.mkdir()
-    save_configs(source.model, bundle.files)
-    for path in checkpoint.companions:
-        target = bundle.files / path.relative_to(checkpoint.folder)
-        target.parent.mkdir(exist_ok=True)
-        shutil.copyfile(path, target)
+    checkpoint.write_files(source.model, bundle.files)
     return findings
+
+
+def export_copy(model: Any, task: str, folder: Path) -> TorchModel:
+    export_model(model, task, folder)
+    return TorchModel(model, task)
 
 
 def describe(
@@ -113,12 +104,8 @@ def describe(
     graphs = exported_graphs(source, bundle)
     sampler = Sampler(source, input_names(graphs), graphs)
     notes = [*notes, *case_notes(source, sampler.signature), *_input_notes(sampler)]
-    near, far = _switches(source, sampler, sizes)
-    if far:
-        notes.append(check_on_a_shrunk_copy(source, far, bundle.folder))
-    cases, peaks = bundle.write_references(_references(source, sampler, near, notes))
-    if all(bundle.reference(key).case.name == ONE_TOKEN for key in cases):
-        cases = ()  # Attention over one token returns that token, whatever its scale and mask.
+    switches = sizes, rotary_switches(source.model)
+    cases, peaks = write_cases(source, sampler, bundle, switches, export_copy, notes)
     notes += prepare_usage(source, graphs, bundle)
     manifest = Manifest(
         "optimum",
@@ -138,26 +125,8 @@ def describe(
 def measure_noise(order: ProducerOrder, bundle: Bundle, emit: Emit) -> Noise:
     with TemporaryDirectory(dir=bundle.folder.parent) as scratch:
         source = _resolve(order, scratch, emit).load()
-        return noise_of(
-            replace(source, last_logits=bundle.manifest.last_logits), bundle, order.cases
-        )
-
-
-def noise_of(source: TorchModel, bundle: Bundle, cases: list[str]) -> Noise:
-    noise = {}
-    for key in counted(cases, "rounding of case"):
-        signature = (usage_signature if key == SNIPPET_CASE else signature_of)(source)
-        reference = bundle.reference(key)
-        noise[key] = [
-            (output.line, distance(moved, output.expected, bundle.usual_peak(key, name)))
-            for other in jittered_references(
-                source, signature, bundle.manifest.graphs, reference.case
-            )
-            for (_, outputs), (_, others) in zip(reference.calls, other.calls, strict=True)
-            for name, output in outputs.items()
-            if output.expected and (moved := others[name].expected)
-        ]
-    return noise
+        source.last_logits = bundle.manifest.last_logits
+        return noise_of(source, bundle, order.cases, usage_signature(source))
 
 
 @quiet()
@@ -188,25 +157,3 @@ def _input_notes(sampler: Sampler) -> Iterator[str]:
             f"The input {name} is optional.{need} Optimum's classes do not pass it on; "
             "onnxruntime's session takes it, and lists it under get_overridable_initializers."
         )
-
-
-def _switches(
-    source: TorchModel, sampler: Sampler, sizes: Collection[int]
-) -> tuple[set[int], set[int]]:
-    """The lengths past which it computes otherwise: those in the cases' reach, and the others."""
-    signature = sampler.signature
-    if signature.reads != "text":
-        return set(), set()
-    limit = signature.max_length
-    switches = {size for size in sizes if limit is None or size < limit}
-    switches |= rotary_switches(source.model)  # Dynamic scaling begins at the config's limit.
-    near = {switch for switch in switches if switch < longest_reach(source)}
-    return near, switches - near | set(filter(None, [unreached_window(source, signature)]))
-
-
-def _references(
-    source: TorchModel, sampler: Sampler, switches: set[int], notes: list[str]
-) -> Iterator[Reference]:
-    for case in counted(parity_cases(sampler, switches), "case"):
-        with if_pytorch_takes(f"parity case '{case.name}'", notes):
-            yield reference_of(source, sampler.signature, case, sampler.graphs)

@@ -87,3 +87,12 @@ def _value(node: ast.AST, frame: FrameType) -> Any:
         owner = _value(node.value, frame)
         return None if torch.is_tensor(owner) else getattr(owner, node.attr, None)
     return node.value if isinstance(node, ast.Constant) else None
+
+
+@dataclass
+class Findings:
+    """What tracing showed of a model."""
+
+    weights: set[int] = field(default_factory=set)  # the addresses of those that reach a graph
+    sizes: set[int] = field(default_factory=set)  # that it compares with a size, in Python
+    notes: list[str] = field(default_factory=list)

@@ -171,6 +171,7 @@ def _build(
     # An upload's sender has no say over this machine's folders.
     is_upload = upload_hash(attempt.request.model_id)
     order.base_roots = () if is_upload else deployment.settings.model_roots
+    order.trusted_code = deployment.settings.trusted_code
     if isinstance(request.samples, str):
         order.samples = fetch(request.samples, "samples.zip")
     memory = deployment.settings.job_memory_bytes

@@ -21,7 +21,7 @@ def accept_the_loaders_cache(model: ir.Model, graph: Graph) -> bool:
     wrong = {
         each.name: each.dims[1::2]
         for each in graph.inputs
-        if each.is_cache
+        if each.holds_keys
         and len(each.dims) == 4
         and all(isinstance(size, int) for size in each.dims[1::2])
         and graph.loader_cache not in (None, each.dims[1::2])

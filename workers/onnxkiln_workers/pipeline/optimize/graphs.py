@@ -43,7 +43,7 @@ def _optimize(
     remove_bar(model)  # The graph may be an artifact.
     if bundle.manifest.last_logits and graph.logits:
         keep_last_token(model, graph.logits)
-    caches = frozenset(each.name for each in graph.inputs if each.is_cache)
+    caches = frozenset(each.name for each in graph.inputs if each.holds_keys)
     options = PassOptions(target, graph.num_heads, graph.hidden_size, graph.is_one_stack, caches)
     report = run_passes(
         model,

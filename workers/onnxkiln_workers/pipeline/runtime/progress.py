@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import TypeVar
 
 from onnxkiln_workers.contract.progress import (
@@ -49,11 +48,11 @@ class Stages:
     """Announces each stage, and keeps its time."""
 
     emit: Emit
-    _started: dict[Stage, float] = field(default_factory=dict)
+    _started: list[tuple[Stage, float]] = field(default_factory=list)
 
     def enter(self, stage: Stage) -> None:
         self.finish()
-        self._started[stage] = time.perf_counter()
+        self._started.append((stage, time.perf_counter()))
         self.emit(StageStarted(stage=stage))
 
     def relay(self, progress: Progress) -> None:
@@ -64,12 +63,13 @@ class Stages:
             self.emit(progress)
 
     def finish(self) -> None:
-        for stage, seconds in list(self.so_far().items())[-1:]:
-            self.emit(StageFinished(stage=stage, seconds=seconds))
+        for stage, _ in self._started[-1:]:
+            self.emit(StageFinished(stage=stage, seconds=self.so_far()[stage]))
 
     def so_far(self) -> dict[Stage, float]:
-        """The running stage included."""
-        spans = pairwise([*self._started.values(), time.perf_counter()])
-        return {
-            s: round(end - start, 3) for s, (start, end) in zip(self._started, spans, strict=True)
-        }
+        """The running stage included. One that was entered twice has the sum."""
+        seconds: dict[Stage, float] = {}
+        ends = [*(start for _, start in self._started[1:]), time.perf_counter()]
+        for (stage, start), end in zip(self._started, ends, strict=False):
+            seconds[stage] = round(seconds.get(stage, 0) + end - start, 3)
+        return seconds

@@ -70,6 +70,10 @@ class GraphRunner:
 
     def _decode(self, decoding: Decoding, encoded: Feed) -> Iterator[Call]:
         caches = [each for graph in self._graphs for each in graph.inputs if each.is_cache]
+        # An encoder may give the cross-attention's part.
+        crossed = {
+            str(each.fed_by): encoded[each.fed_by] for each in caches if each.fed_by in encoded
+        }
         cache: Tensors = {}
         for start, end in decoding.spans():
             graph = self._decoder("cached decoder" if cache else "first decoder")
@@ -78,7 +82,7 @@ class GraphRunner:
             feed: Feed = {}
             for each in graph.inputs:
                 if each.is_cache:
-                    known = cache.get(str(each.fed_by))
+                    known = (cache | crossed).get(str(each.fed_by))
                     feed[each.name] = self._empty(graph, each, decoding) if known is None else known
                 elif each.fed_by in encoded:
                     feed[each.name] = encoded[each.fed_by]
@@ -90,7 +94,7 @@ class GraphRunner:
             }
             for each in (each for each in caches if each.fed_by in call.outputs):
                 # On a cache, a merged decoder returns placeholders for the cross-attention's part.
-                if each.meaning == "cache" or each.fed_by not in cache:
+                if each.meaning != "cross cache" or each.fed_by not in cache:
                     cache[str(each.fed_by)] = call.outputs[str(each.fed_by)]
             yield replace(call, outputs=call.outputs | logits | cache)
 
@@ -101,7 +105,9 @@ class GraphRunner:
     def _empty(self, graph: Graph, cache: Input, decoding: Decoding) -> np.ndarray:
         # A head count or size is free only in a graph that takes an empty cache of any shape.
         sizes = [size if isinstance(size, int) else 1 for size in cache.dims]
-        sizes[0], sizes[-2] = len(decoding.ids), 0
+        sizes[0] = len(decoding.ids)
+        if cache.holds_keys:
+            sizes[-2] = 0
         # A build in fp16 has a cache in fp16.
         declared = {item.name: item.type for item in self._sessions[graph.file].get_inputs()}
         return np.zeros(sizes, numpy_type(declared[cache.name]))

@@ -108,8 +108,15 @@ def _calls(runner: GraphRunner, cases: Sequence[Case]) -> Iterator[tuple[str, Fe
                 raise
             except Exception:  # onnxruntime's errors share no other base.
                 continue
-            yield from [*calls[: 2 * bool(case.inputs)][: len(calls) - 1], calls[-1]]
+            first = calls[: 2 * bool(case.inputs)][: len(calls) - 1]
+            yield from [*(call for call in first if not _reads_an_empty_cache(call[1])), calls[-1]]
             break
+
+
+def _reads_an_empty_cache(feed: Feed) -> bool:
+    """onnxruntime appends to one of any shape, and a fused operator needs the batch's rows."""
+    is_empty = any(isinstance(value, np.ndarray) and not value.size for value in feed.values())
+    return is_empty and "use_cache_branch" not in feed
 
 
 def _merit(case: Case) -> tuple[bool, bool, bool]:

@@ -1,7 +1,7 @@
 """Translate a config.json."""
 
 from collections.abc import Collection
-from importlib import metadata, resources
+from importlib import metadata
 from typing import Any
 
 from packaging.version import Version
@@ -56,12 +56,6 @@ _TWO_BASES = {
 def saved_by_version_5(settings: dict[str, Any]) -> bool:
     major = str(settings.get("transformers_version")).partition(".")[0]
     return major.isdecimal() and int(major) >= 5
-
-
-def only_in_version_5(model_type: str) -> bool:
-    """Some such models were saved from a development branch that still called itself 4.57."""
-    listed = resources.files(__package__).joinpath("new_architectures.txt").read_text()
-    return model_type in (word for line in listed.splitlines()[1:] for word in line.split())
 
 
 def _untranslatable(setting: str, value: Any) -> KilnError:

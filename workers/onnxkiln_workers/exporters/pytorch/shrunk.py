@@ -1,6 +1,6 @@
 """Check on a shrunk copy of the architecture the lengths that cost too much on the real weights."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from copy import deepcopy
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,9 +14,7 @@ from onnxkiln_workers.exporters.bundle.agreement import compare, judge
 from onnxkiln_workers.exporters.inputs.cases import Sampler, switch_cases
 from onnxkiln_workers.exporters.inputs.layout import describe_graphs, input_names
 from onnxkiln_workers.exporters.inputs.signature import part_config
-from onnxkiln_workers.exporters.optimum.export import export_model
-from onnxkiln_workers.exporters.optimum.torch_model import TorchModel
-from onnxkiln_workers.exporters.pytorch.model import seeded
+from onnxkiln_workers.exporters.pytorch.model import LoadedModel, seeded
 from onnxkiln_workers.exporters.pytorch.reference import reference_of
 from onnxkiln_workers.pipeline.runtime.progress import doing
 from onnxkiln_workers.pipeline.runtime.runner import GraphRunner
@@ -30,16 +28,20 @@ _LENGTH_WORDS = ("window", "position", "chunk", "local", "seq_len")
 # More than this, and the config has sizes under names that we do not know.
 _MAX_PARAMETERS = 50_000_000
 
+# Writes the graphs of a model for a task into a folder.
+Export = Callable[[PreTrainedModel, str, Path], LoadedModel]
 
-def check_on_a_shrunk_copy(source: TorchModel, switches: Collection[int], scratch: Path) -> str:
+
+def check_on_a_shrunk_copy(
+    source: LoadedModel, switches: Collection[int], scratch: Path, export: Export
+) -> str:
     """Returns a note, and raises if the copy's export disagrees with it."""
     lengths = " and ".join(map(str, sorted(switches)))
     moved = {old: _FIRST_SWITCH + _SWITCH_STEP * n for n, old in enumerate(sorted(switches))}
     doing("checking a shrunk copy")
     with TemporaryDirectory(dir=scratch) as folder:
         try:
-            copy = TorchModel(_shrunk(source.model, moved), source.task)
-            export_model(copy.model, copy.task, Path(folder))
+            copy = export(_shrunk(source.model, moved), source.task, Path(folder))
         except (MemoryError, OSError):
             raise
         except Exception as error:
@@ -62,7 +64,7 @@ def check_on_a_shrunk_copy(source: TorchModel, switches: Collection[int], scratc
     )
 
 
-def _disagreement(copy: TorchModel, switches: tuple[int, ...], folder: Path) -> str | None:
+def _disagreement(copy: LoadedModel, switches: tuple[int, ...], folder: Path) -> str | None:
     graphs = describe_graphs(folder, copy)
     sampler, runner = Sampler(copy, input_names(graphs)), GraphRunner(folder, graphs, CPU)
     for case in (case for switch in switches for case in switch_cases(sampler, switch)):
