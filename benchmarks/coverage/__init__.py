@@ -1,0 +1,1 @@
+"""Which model types of transformers 5 become an artifact. `make coverage` runs it."""
