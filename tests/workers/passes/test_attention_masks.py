@@ -232,3 +232,16 @@ def test_a_square_causal_mask_lets_a_lone_query_see_every_key():
     model = trace(square, {"context": "b k -", "x": "b q -"}, feeds[0])
     (block,) = rewrite(model, feeds)[1].attention
     assert (block.fused, block.mask) == (True, BIAS)
+
+
+def test_a_query_that_is_not_finite_keeps_the_zeros_of_its_nan_guard_in_every_layer():
+    def layers(x, positions):
+        factor = (1 + positions.float()).log()[:, None, :, None]
+        for _ in range(2):
+            q, k, v = qkv(x)
+            x = x + attend(q * factor, k, v, lambda s: s + additive(ahead(s) <= 0), b.guard)
+        return x
+
+    feed = {"x": normal(2, 4, b.WIDTH), "positions": np.array([[-2, -1, 0, 1], [0, 1, 2, 3]])}
+    model = trace(layers, {"x": "b s -", "positions": "b s"}, feed)
+    assert [block.fused for block in rewrite(model, [feed])[1].attention] == [True, True]

@@ -40,12 +40,6 @@ def scores_returned(x, mask):
     return merge(scores.softmax(-1) @ v), scores.sum()
 
 
-def sinks(x, mask):
-    scores, v = scores_of(x)
-    wider = torch.cat([scores, torch.ones_like(scores[..., :1])], -1)
-    return merge(wider.softmax(-1)[..., :-1] @ v)
-
-
 def with_edit(edit=lambda s, x: s, after=lambda p: p):
     return lambda x, mask: attend(*qkv(x), lambda s: edit(s, x), after)
 
@@ -56,7 +50,6 @@ REFUSED = {
     "probabilities transposed": (transposed_probabilities, "another axis"),
     "probabilities returned": (probabilities_returned, "also an output"),
     "scores read elsewhere": (scores_returned, "also used outside"),
-    "attention sinks": (sinks, "Concat"),
     "a head mask": (with_edit(after=lambda p: p * torch.arange(HEADS)[:, None, None]), "head mask"),
     "a mask after the Softmax alone": (
         with_edit(after=lambda p: p.masked_fill(b.ahead(p) > 0, 0)),

@@ -53,3 +53,22 @@ def test_an_inferred_slice_length_is_the_true_one(start, end, n, m):
     inferred = dims.substitute(length, {"<n>": n, "<m>": m})
     (y,) = run(session(proto, optimize=False), {"x": normal(n), "w": normal(m)})
     assert not isinstance(inferred, int) or inferred == np.size(y)
+
+
+def test_the_two_sides_of_a_cut_are_as_long_as_the_whole_wherever_it_falls():
+    model = ir.from_proto(
+        parse(
+            """(float[n] x, int64[1] at, int64[1] other) => (float[?] y, float[?] z)
+            <int64[1] zero = {0}> {
+            n = Shape(x)  head = Slice(x, zero, at)  tail = Slice(x, at, n)
+            rest = Slice(x, other, n)
+            y = Concat<axis = 0>(head, tail)  z = Concat<axis = 0>(head, rest) }"""
+        )
+    )
+    whole, rejoined, apart = map(Facts(model).shape, (model.graph.inputs[0], *model.graph.outputs))
+    assert rejoined == whole != apart
+
+
+def test_a_rank_that_the_graph_computes_is_a_constant():
+    model = ir.from_proto(parse("(float[n, m] x) => (int64 y) { s = Shape(x)  y = Size(s) }"))
+    assert Facts(model).scalar(model.graph.outputs[0]) == 2

@@ -198,6 +198,7 @@ def _concat(facts: FactTable, node: ir.Node) -> Shape | None:
             result[index] = facts.symbols.same(result[index], size) if merge is None else merge
     if len(shapes) < len(node.inputs) or (0 in result and len(shapes) > 1):
         result[axis] = facts.symbols.size(node.outputs[0], axis)
+    result[axis] = facts.symbols.rejoined(result[axis])
     return tuple(result)
 
 

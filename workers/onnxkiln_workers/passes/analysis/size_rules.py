@@ -16,6 +16,9 @@ def infer(facts: FactTable, node: ir.Node, shape: Shape | None) -> Shape | None:
     if kind == "Shape":
         source = facts.shape(node.inputs[0])
         return source and source[shape_rules.shape_window(node)]
+    if kind == "Size":
+        source = facts.shape(node.inputs[0])
+        return None if source is None else (dims.product(source),)
     inputs = [facts.sizes(value) for value in nodes.operands(node)]
     if kind == "Gather" and inputs[0] is None:
         return _picked_from_unlisted(facts, node)

@@ -49,6 +49,8 @@ def _span(facts: FactTable, size: Dim, start: Dim, end: Dim, step: int) -> Span:
     length = facts.symbols.size("slice", size, start, end, step)
     if step == 1 and isinstance(size, int) and size > 1 and first is not None and last is not None:
         facts.symbols.usually[length] = last - first  # unless the stored table is too short
+    if step == 1 and last == size:
+        facts.symbols.cuts["slice", size, 0, start, 1] = length, size
     if start == -1 or end - start == 1:
         facts.symbols.at_most_one.add(length)
     return Span(first if step > 0 else None, step, length)

@@ -30,6 +30,8 @@ class Symbols:
         self.at_most_one: set[Dim] = set()
         # What a size is unless the graph scrambles its data; taken as known once the two meet.
         self.usually: dict[Dim, Dim] = {}
+        # By the key of the length before a cut: the length after it, and the whole axis's.
+        self.cuts: dict[Hashable, tuple[Dim, Dim]] = {}
         self._by_key: dict[Hashable, Poly] = {}
         self._age: dict[str, int] = {}
         # For a size, those of which it is the broadcast. It may be one of them itself.
@@ -99,6 +101,13 @@ class Symbols:
             self._same_counts.append((first, second))
             if self._learn_from_counts(first, second):
                 self._conclude()
+
+    def rejoined(self, length: Dim) -> Dim:
+        """The whole axis's length, if this is the sum of the two sides of a cut."""
+        for key, (after, whole) in self.cuts.items():
+            if key in self._by_key and self.resolve(self._by_key[key] + after) == length:
+                return whole
+        return length
 
     def members(self, size: Dim) -> frozenset[Dim]:
         """The sizes of which this one is the broadcast."""

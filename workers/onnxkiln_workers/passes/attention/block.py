@@ -83,6 +83,7 @@ class Block:
     query_factors: tuple[Edit, ...]  # scales that are tensors: fed, or one per head
     softcap: float | None
     edits: tuple[Edit, ...]
+    sink: Operand | None  # one more score for each query, which has no value
     nan_guard: bool  # a row with every key at -inf gives zeros
     cache: Cache | None
     heads_first: bool  # keys and values exist as (batch, heads, keys, channels) in any case

@@ -29,11 +29,11 @@ class Extent:
 
 
 def extent_of(
-    builder: Builder, block: Block, operands: Sequence[ir.Value], bias: ir.Value | None
+    builder: Builder, block: Block, operands: Sequence[ir.Value], *addends: ir.Value | None
 ) -> Extent:
     """`operands` are a query of three axes, the key, the value and any past key and value."""
     query, key, value, *past = operands
-    biases = [] if bias is None else [bias]
+    biases = [each for each in addends if each is not None]
     rows = builder.broadcast_size(*(builder.size(each, 0) for each in (*operands, *biases)))
     tokens = builder.broadcast_size(builder.size(query, 1), *(builder.size(b, 2) for b in biases))
     # A MatMul needs a value for each score; an Einsum would also take one for all.
@@ -50,7 +50,7 @@ def extent_of(
     has_all_rows = is_alike and key_rows.dim == rows.dim
     is_whole = has_all_rows and builder.broadcast_size(keys, *scored).dim == keys.dim
     shares_keys = is_alike and not has_all_rows and builder.size(query, 0) != key_rows
-    return Extent(rows, tokens, keys, new_keys, key_rows, is_whole, shares_keys)
+    return Extent(rows, tokens, keys, new_keys, key_rows, is_whole, shares_keys and not block.sink)
 
 
 def aligned(

@@ -42,9 +42,12 @@ class Lowering:
         builder.anchor = block.product
         presents = [block.key.value, block.value.value] if block.cache else []
         builder.detach_shape_readers((*block.replaced, *presents))
-        block = with_finite_scores(builder, block)
+        block, has_a_query = with_finite_scores(builder, block)
         bias = build_bias(builder, block)
-        extent = extent_of(builder, block, _inputs(builder, block, False)[0], bias)
+        sink = None
+        if block.sink:
+            sink = builder.cast(place(builder, block.sink, block.scores), block.dtype)
+        extent = extent_of(builder, block, _inputs(builder, block, False)[0], bias, sink)
         if block.cache and (
             not extent.is_whole
             or _feeds(presents, [bias, *_sources(block)], self._position)
@@ -58,11 +61,13 @@ class Lowering:
 
         operands, produced = _inputs(builder, block, standard)
         inputs, bias = aligned(builder, extent, operands, masks.bias)
+        if sink is not None and bias is not None:
+            inputs, bias = masking.with_sink(builder, block, inputs, bias, sink)
         emit = _standard_attention if standard else _multi_head_attention
         result, *cache = emit(builder, block, inputs, replace(masks, bias=bias))
         result = unfolded(builder, extent, result)
-        if masks.sees_a_key is not None:
-            result = masking.zeroed_without_keys(builder, block, result, masks.sees_a_key)
+        for kept in filter(None, (masks.sees_a_key, has_a_query)):
+            result = masking.zeroed_without_keys(builder, block, result, kept)
 
         views = [(View(result, produced), block.result)]
         for value, old, channels in zip(
@@ -80,7 +85,7 @@ class Lowering:
                 "num_heads": count(block.heads),
                 "kv_heads": count(block.kv_heads),
                 "head_size": count(block.channels),
-                "mask": masks.words,
+                "mask": masks.words + (", with sinks" if block.sink else ""),
                 "cache": "appended" if block.cache else "reused" if is_read else "none",
             }
         )
@@ -94,7 +99,7 @@ class Lowering:
         if bias is None:
             return standard, Masking()
         scores = extent.rows.dim, count(block.heads), extent.tokens.dim, extent.keys.dim
-        mask = self._classify_mask(bias, scores)
+        mask = None if block.sink else self._classify_mask(bias, scores)
         if self._prefers_standard and mask and mask.padding and not mask.causal:
             standard |= not opset.obstacle(builder.facts, target)
         takes_padding = not standard and target.prefers_key_mask
@@ -103,6 +108,7 @@ class Lowering:
         guard = masking.may_give_nan(block, mask)
         if target.may_misalign_bias and self._has_whole_vectors(block):
             standard |= extent.tokens.dim != extent.keys.dim or extent.shares_keys
+            standard |= block.sink is not None
         if (floor := target.lowest_bias) is not None:
             bias = masking.within_range(builder, block, bias, mask, floor, keep_infinity=guard)
         if standard and (floor is None or block.dtype != ir.DataType.FLOAT):

@@ -44,6 +44,8 @@ def build_bias(builder: Builder, block: Block) -> ir.Value | None:
         in_range = value if np.isinf(value) else max(value, lowest(block.dtype))
         return builder.constant(in_range, block.dtype)
 
+    if block.sink and not block.edits:
+        return builder.constant(np.zeros((1, 1, 1, 1)), block.dtype)
     bias = None
     for edit in block.edits:
         if edit.operand is None:
@@ -118,6 +120,26 @@ def as_bias(builder: Builder, block: Block, bias: ir.Value, guard: bool) -> Mask
     sees = builder.op("Greater", builder.reduce_last_axis("ReduceMax", bias), infinite)
     finite = builder.op("Where", sees, bias, zero)
     return Masking(_OWN_BIAS, bias=finite, sees_a_key=builder.cast(sees, block.dtype))
+
+
+def with_sink(
+    builder: Builder, block: Block, inputs: list[ir.Value], bias: ir.Value, sink: ir.Value
+) -> tuple[list[ir.Value], ir.Value]:
+    """The aligned query, key, value and bias, with a last key of zeros whose bias is the sink."""
+
+    def zeros(like: ir.Value, axis: int, length: ir.Value) -> ir.Value:
+        sizes = [builder.size(like, each).value for each in range(builder.facts.rank(like))]
+        sizes[axis] = length
+        shape = builder.op("Concat", *sizes, axis=0)
+        return builder.op("Expand", builder.constant(0, block.dtype), shape)
+
+    def longer(value: ir.Value, axis: int) -> ir.Value:
+        return builder.op("Concat", value, zeros(value, axis, builder.ints(1)), axis=axis)
+
+    query, key, value = inputs
+    row = builder.op("Concat", zeros(sink, -1, builder.size(bias, -1).value), sink, axis=-1)
+    # Layers share the longer mask, so only this sum has every head.
+    return [query, longer(key, -2), longer(value, -2)], builder.op("Add", longer(bias, -1), row)
 
 
 def zeroed_without_keys(

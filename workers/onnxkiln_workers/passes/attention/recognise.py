@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnxkiln_workers.passes.analysis import dims, layout, nodes
 from onnxkiln_workers.passes.analysis.facts import Facts
 from onnxkiln_workers.passes.analysis.layout import Axis, Layout, Run, View
-from onnxkiln_workers.passes.attention import products, scores
+from onnxkiln_workers.passes.attention import products, scores, sinks
 from onnxkiln_workers.passes.attention.block import (
     Appended,
     Block,
@@ -39,7 +39,9 @@ def recognise(facts: Facts, softmax: ir.Node) -> Block:
     """The block, or a `Refusal`. The graph is not touched."""
     if nodes.kind(softmax) != "Softmax":
         raise Refusal(f"No fused operator can do what its {softmax.op_type} does.")
-    shape = facts.shape(softmax.inputs[0])
+    column = sinks.column_of(facts, softmax)
+    finished = column.scores if column else nodes.operands(softmax)[0]
+    shape = facts.shape(finished)
     if not shape or len(shape) < 2:
         raise Refusal(products.UNKNOWN_SHAPES)
     axes = layout.fresh(shape)
@@ -48,8 +50,16 @@ def recognise(facts: Facts, softmax: ir.Node) -> Block:
         raise Refusal(products.OTHER_AXIS)
     keys = axes[-1]
 
-    traced = scores.trace(facts, softmax, axes)
-    edits, probabilities = traced.edits, View(softmax.outputs[0], axes)
+    gate = None if column else sinks.gate_of(facts, View(finished, axes))
+    readers = [column.concat] if column else [softmax, gate.total] if gate else [softmax]
+    traced = scores.trace(facts, View(finished, axes), readers)
+    sink = gate.sink if gate else None
+    if column:
+        sink = sinks.as_operand(facts, column.sink, (*axes[:-1], ()))
+    if sink and traced.is_shifted:
+        raise Refusal("Its scores meet a sink after their maximum was subtracted.")
+    edits = traced.edits
+    probabilities = View(column.probabilities if column else softmax.outputs[0], axes)
     if zeroed := _zeroed_again(facts, softmax, edits):
         # Hiding with -inf and guarding against NaN says the same.
         edits = (*edits[:-1], replace(edits[-1], number=-math.inf))
@@ -60,6 +70,8 @@ def recognise(facts: Facts, softmax: ir.Node) -> Block:
     query, key = _trail(facts, query_view, scaled=True), _trail(facts, key_view, scaled=True)
     value = _trail(facts, value_view, scaled=False)
     results = _onward(facts, mixed)
+    if gate:
+        results += _onward(facts, sinks.gated(facts, gate, results[-1]))
 
     dtype = _precision(facts, [view.value for view in (query_view, key_view, value_view)], traced)
     scale = traced.scale * query.scale * key.scale
@@ -73,7 +85,9 @@ def recognise(facts: Facts, softmax: ir.Node) -> Block:
         raise UnknownHeads(sizes)
     kv_heads = tuple(run for run in heads if run in shared)
     key_axes = (batch, kv_heads, keys)
+    cache = _cache(facts, key.source, value.source, key_axes, (channels, value_channels), tokens)
     views = (*weights, *results[:-1], *query.views[:-1], *key.views[:-1], *value.views[:-1])
+    of_sink = column.values if column else [view.value for view in gate.views] if gate else ()
     return Block(
         batch=batch,
         kv_heads=kv_heads,
@@ -91,11 +105,12 @@ def recognise(facts: Facts, softmax: ir.Node) -> Block:
         query_factors=traced.query_factors,
         softcap=traced.softcap,
         edits=edits,
+        sink=sink,
         nan_guard=nan_guard or zeroed is not None,
-        cache=_cache(facts, key.source, value.source, key_axes, (channels, value_channels), tokens),
+        cache=None if sink else cache,  # The operator would keep the sink's key in it.
         heads_first=bool(kv_heads) and _exists_as(value, (*key_axes, value_channels)),
         product=product,
-        replaced=(*traced.values, *softmax.outputs, *(view.value for view in views)),
+        replaced=(*traced.values, *softmax.outputs, *of_sink, *(view.value for view in views)),
     )
 
 
@@ -150,7 +165,7 @@ def _to_values(facts: Facts, view: View) -> tuple[list[View], ir.Node, bool]:
         else:
             raise Refusal(
                 f"Its probabilities pass through {node.op_type} after the Softmax, as with a head "
-                "mask or attention sinks; no fused operator can do that."
+                "mask; no fused operator can do that."
             )
 
 

@@ -1,6 +1,7 @@
 """What happens between the product of queries and keys and the Softmax."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
@@ -26,6 +27,7 @@ class Scores:
     softcap: float | None
     edits: tuple[Edit, ...]
     values: tuple[ir.Value, ...]
+    is_shifted: bool  # each row's maximum is subtracted
 
 
 @dataclass(frozen=True)
@@ -45,12 +47,14 @@ class _Step:
     peak: ir.Node | None = None  # the ReduceMax whose result the node subtracts
 
 
-def trace(facts: Facts, softmax: ir.Node, axes: Layout) -> Scores:
-    start = _Step(_Place(nodes.operands(softmax)[0], layout.order(axes), axes))
+def trace(facts: Facts, view: View, readers: Collection[ir.Node]) -> Scores:
+    """Back from the finished scores, which these nodes of the block read."""
+    axes = view.layout
+    start = _Step(_Place(view.value, layout.order(axes), axes))
     path = _to_product(facts, [start])
     for step, later in zip(path, [None, *path], strict=False):
         value = step.place.value
-        expected = {later.place.value.producer() if later else softmax, step.peak}
+        expected = {*([later.place.value.producer()] if later else readers), step.peak}
         if value.is_graph_output() or not expected >= {*nodes.readers(value)}:
             raise Refusal("Its scores are also used outside the block.")
     end = path[-1].place
@@ -59,7 +63,8 @@ def trace(facts: Facts, softmax: ir.Node, axes: Layout) -> Scores:
     factors, steps = _factors_on_the_query(path[::-1], set(layout.leaves(axes[-1])))
     scale, softcap, edits = _net_effect(steps)
     values = tuple(step.place.value for step in path)
-    return Scores(View(end.value, end.layout), scale, factors, softcap, edits, values)
+    is_shifted = any(step.peak for step in path)
+    return Scores(View(end.value, end.layout), scale, factors, softcap, edits, values, is_shifted)
 
 
 def scalar_factor(facts: Facts, node: ir.Node) -> tuple[ir.Value, float] | None:
@@ -129,7 +134,7 @@ def _steps_back(facts: Facts, node: ir.Node, place: _Place) -> list[_Step]:
     if kind in ("Mul", "Div"):
         orders, power = nodes.either_order(node), 1 if kind == "Mul" else -1
         return [_Step(to(a), Edit("scale", power, operand(b))) for a, b in orders if full(a)]
-    if kind == "Sub" and (peak := _row_peak(facts, node, place)):
+    if kind == "Sub" and place.layout and (peak := row_peak(facts, node)):
         return [_Step(to(inputs[0]), peak=peak)]
     if kind in ("Add", "Sub"):
         orders, sign = nodes.either_order(node), 1 if kind == "Add" else -1
@@ -163,12 +168,12 @@ def uniform(facts: Facts, value: ir.Value) -> float | None:
     return float(array.flat[0]) if array is not None and is_uniform else None
 
 
-def _row_peak(facts: Facts, sub: ir.Node, place: _Place) -> ir.Node | None:
+def row_peak(facts: Facts, sub: ir.Node) -> ir.Node | None:
     """The ReduceMax in `x - max(x)` over the keys, which a Softmax does not notice."""
     peak = nodes.made_by(sub.inputs[1], "ReduceMax")
-    if peak is None or peak.inputs[0] is not sub.inputs[0] or not place.layout:
+    if peak is None or peak.inputs[0] is not sub.inputs[0]:
         return None
-    over_last = facts.argument(peak, "axes", 1) in ((-1,), (len(place.layout) - 1,))
+    over_last = facts.argument(peak, "axes", 1) in ((-1,), (facts.rank(sub.inputs[0]) - 1,))
     is_private = nodes.only_reader(peak.outputs[0]) is sub
     return peak if over_last and is_private and nodes.attribute(peak, "keepdims", 1) else None
 

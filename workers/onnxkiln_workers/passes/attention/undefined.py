@@ -1,7 +1,8 @@
 """Scores that are NaN or infinite: writing over one hides it, and adding a bias does not.
 
 A fused operator adds. So a block that overwrites is fused only if its scores are finite wherever
-its values are, or if the keys that it hides can be made zeros first.
+its values are, or if the keys that it hides, or the queries that a NaN guard would silence, can be
+made zeros first.
 """
 
 from dataclasses import replace
@@ -33,13 +34,16 @@ _KEEPS_SIGN = nodes.RESHAPES | {
 }
 
 
-def with_finite_scores(builder: Builder, block: Block) -> Block:
-    """The block, with zeros for its hidden keys where that is needed; or a `Refusal`."""
+def with_finite_scores(builder: Builder, block: Block) -> tuple[Block, ir.Value | None]:
+    """The block, with zeros for its hidden keys or undefined queries where needed; or a `Refusal`.
+
+    With such queries comes a factor for the result, as (batch, heads, tokens, 1).
+    """
     writes = [edit for edit in block.edits if edit.kind in ("keep", "hide")]
     if not writes and not block.nan_guard:
-        return block
-    # What is undefined there makes the values so too, and no weight of 0 hides that.
-    shared = _ancestors(block.value.value, set())
+        return block, None
+    # What is undefined there makes the values so too, and no weight of 0 hides that. A Where may.
+    shared = _ancestors(block.value.value, set(), ends=("IsNaN", "Shape", "Where"))
     of_query, of_key = (_ancestors(view.value, shared) for view in (block.query, block.key))
     query_cause, key_cause = (_cause(builder.facts, each) for each in (of_query, of_key))
     axes = (block.batch, block.kv_heads, block.keys, block.channels)
@@ -47,6 +51,9 @@ def with_finite_scores(builder: Builder, block: Block) -> Block:
     hides_whole_keys = 0 < len(operands) == len(writes) and all(
         {*layout.order(each.layout or ())} <= {*layout.order(axes)} for each in operands
     )
+    is_linear = block.softcap is None and all(e.kind in ("add", "scale") for e in block.edits)
+    if query_cause and not key_cause and is_linear and not block.sink:
+        return _with_finite_queries(builder, block)
     if cause := query_cause or (key_cause if block.nan_guard or not hides_whole_keys else None):
         raise Refusal(
             f"After its {cause}, a score can be NaN or infinite. The block writes over those that "
@@ -56,22 +63,35 @@ def with_finite_scores(builder: Builder, block: Block) -> Block:
         value.is_graph_input() and builder.facts.dtype(value) in nodes.FLOATS for value in of_key
     )
     if not hides_whole_keys or not (key_cause or is_fed):
-        return block
+        return block, None
     key, zero = builder.spread(block.key, axes), builder.constant(0, block.dtype)
     for edit, operand in zip(writes, operands, strict=True):
         choices = (key, zero) if edit.kind == "keep" else (zero, key)
         key = builder.op("Where", place(builder, operand, axes), *choices)
-    return replace(block, key=View(key, axes), cache=None)
+    return replace(block, key=View(key, axes), cache=None), None
 
 
-def _ancestors(value: ir.Value, stop: set[ir.Value]) -> set[ir.Value]:
+def _with_finite_queries(builder: Builder, block: Block) -> tuple[Block, ir.Value]:
+    """No score of an undefined query is finite, so its Softmax is NaN and the guard gives zeros."""
+    axes = (block.batch, block.tokens, block.heads, block.channels)
+    query, zero = builder.spread(block.query, axes), builder.constant(0, block.dtype)
+    zero_or_nan = builder.reduce_last_axis("ReduceMean", builder.op("Mul", query, zero))
+    is_finite = builder.op("Not", builder.op("IsNaN", zero_or_nan))
+    finite = View(builder.op("Where", is_finite, query, zero), axes)
+    factor = builder.op("Transpose", builder.cast(is_finite, block.dtype), perm=[0, 2, 1, 3])
+    return replace(block, query=finite), factor
+
+
+def _ancestors(
+    value: ir.Value, stop: set[ir.Value], ends: tuple[str, ...] = ("Shape",)
+) -> set[ir.Value]:
     found: set[ir.Value] = set()
     level = {value} - stop
     for _ in range(_MAX_DEPTH):
         found |= level
         makers = (node for each in level if (node := each.producer()))
         earlier = (
-            v for node in makers if nodes.kind(node) != "Shape" for v in nodes.operands(node)
+            v for node in makers if nodes.kind(node) not in ends for v in nodes.operands(node)
         )
         level = set(earlier) - found - stop
     return found
