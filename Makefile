@@ -11,7 +11,7 @@ ALL_RELEASES := $(SOME_RELEASES) $(OLD_RUNTIME) $(addprefix $(VENV)/onnxruntime-
 	1.22.0 1.22.1 1.23.1 1.24.1 1.24.2 1.24.3 1.24.4 1.25.0 1.25.1 1.27.0 1.28.0 1.29.0 1.31.0 1.31.1)
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: help install install-cuda run test test-wide test-oldest test-releases test-cuda lint format docs bench bench-job bench-load
+.PHONY: help install install-cuda run test test-wide test-oldest test-releases test-cuda lint format docs coverage bench bench-job bench-load
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-18s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -58,8 +58,11 @@ $(VENV)/onnxruntime-%: | install
 
 docs: install ## Write the generated files: the JSON schemas and the tables of architectures
 	$(BIN)/python -m onnxkiln_workers.contract.schemas schemas
-	$(BIN)/python -m tests.workers.passes.matrix docs/architectures.md
+	$(BIN)/python -m tests.workers.passes.matrix docs/fusion.md
 	$(BIN)/python -m tests.workers.exporters.checkpoint.optimum_table
+
+coverage: install ## Try every model type of transformers 5; rewrites docs/architectures.md
+	$(BIN)/python -m benchmarks.coverage docs/architectures.md $(ARGS)
 
 bench: install ## Time real models beside the peers; rewrites docs/speed.md
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -86,6 +86,8 @@ def _with_few_layers(settings: dict[str, Any]) -> dict[str, Any]:
             small[name] = 1
     if {*(small.get("layer_types") or ())} == {"linear_attention"}:  # A hybrid needs both kinds.
         small["layer_types"][-1] = "full_attention"
+    if "conv_L_cache" in small and small.get("layer_types"):
+        small["layer_types"][0] = "conv"
     if small.get("num_kv_shared_layers"):
         small["num_kv_shared_layers"] = small["num_hidden_layers"] // 2
     for name in ("out_features", "out_indices", "stage_names"):  # They follow from the layers.

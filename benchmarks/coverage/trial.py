@@ -1,4 +1,4 @@
-"""Try the model types on standard input, in the folder that is named. Each gives a line of JSON.
+"""`... FOLDER CORE`: try the model types on standard input. Each gives a line of JSON.
 
 Starting a producer's process would take longer than a tiny job. So this process imports the
 libraries once, and forks for each type. Under transformers 5 it makes the checkpoint, and leaves
@@ -7,6 +7,7 @@ those that Optimum takes in the folder, for a second run under transformers 4.
 
 import json
 import multiprocessing
+import os
 import shutil
 import sys
 from collections.abc import Callable
@@ -16,18 +17,19 @@ from typing import Any
 
 import transformers
 
-from onnxkiln_workers.contract.errors import KilnError, first_line
+from onnxkiln_workers.contract.errors import KilnError, first_line, one_line
 from onnxkiln_workers.contract.progress import Emit
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.exporters.__main__ import carry_out
 from onnxkiln_workers.exporters.bundle.orders import ProducerOrder
 from onnxkiln_workers.exporters.checkpoint.architectures import installed_exporter
 from onnxkiln_workers.exporters.checkpoint.repository import local_repository
+from onnxkiln_workers.exporters.checkpoint.transformers5.catalog import classes_by_type
 from onnxkiln_workers.exporters.resolve import choose_producer
 from onnxkiln_workers.pipeline import producer
 from onnxkiln_workers.pipeline.run import run_pipeline
 
-SECONDS = 150
+SECONDS = 90
 
 
 def trial(model_type: str, folder: Path) -> dict[str, Any]:
@@ -35,19 +37,23 @@ def trial(model_type: str, folder: Path) -> dict[str, Any]:
     request = OptimizeRequest(model_id=str(checkpoint), benchmark=False)
     try:
         if installed_exporter() == "traced":
+            if model_type not in classes_by_type():
+                return {"stage": "class", "reason": "It has no Auto class."}
             try:
                 import_module("benchmarks.coverage.tiny").save_tiny(model_type, checkpoint)
             except Exception as error:
-                return {"reason": f"The rule makes no tiny model of it ({first_line(error)})."}
+                return {"stage": "shrink", "reason": one_line(error)}
             if choose_producer(local_repository(checkpoint), request) == "optimum":
                 return {"left": True}
         report = run_pipeline(request, folder / "artifact", folder / "scratch", lambda _: None)
     except KilnError as error:
-        return {"reason": error.message.replace(str(checkpoint), "the model")}
+        return {"reason": error.message.replace(str(folder), "")}
     except Exception as error:
         return {"reason": f"The job failed ({first_line(error)})."}
     blocks = [block for graph in report.graphs for block in graph.attention]
     return {
+        "stage": "done",
+        "dropped": [each.name for each in report.dropped_passes],
         "task": report.source.task,
         "route": report.source.exporter,
         "blocks": len(blocks),
@@ -84,15 +90,18 @@ def prepare() -> None:
     transformers.logging.disable_progress_bar()
 
 
-def main(root: Path) -> None:
+def main(root: Path, core: int) -> None:
+    os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[core]])
+    results = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # Some models print.
     prepare()
     for model_type in map(str.strip, sys.stdin):
         folder = root / model_type
         result = in_a_fork(lambda: trial(model_type, folder))  # noqa: B023
         if not result.get("left"):
             shutil.rmtree(folder, ignore_errors=True)
-        print(json.dumps({"type": model_type, **result}), flush=True)
+        print(json.dumps({"type": model_type, "stage": "job", **result}), file=results, flush=True)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), int(sys.argv[2]))

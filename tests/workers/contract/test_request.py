@@ -152,3 +152,23 @@ def test_paths_within_a_model_are_normalised(fields, normalised):
 def test_a_path_that_leaves_or_a_need_of_the_skipped_benchmark_is_refused(fields, advice):
     with pytest.raises(ValueError, match=advice):
         OptimizeRequest(model_id="a/b", **fields)
+
+
+@pytest.mark.parametrize(
+    ("tail", "revision", "subfolder"),
+    [
+        ("main/models/small/", "main", "models/small"),
+        (f"{'a' * 40}/small", "a" * 40, "small"),
+        ("refs%2Fpr%2F3/small", "refs/pr/3", "small"),
+        ("release/2", "release/2", None),
+    ],
+)
+def test_a_url_names_a_subfolder_where_it_cannot_be_a_branch(tail, revision, subfolder):
+    request = OptimizeRequest(model_id=f"https://huggingface.co/a/b/tree/{tail}")
+    assert (request.model_id, request.revision, request.subfolder) == ("a/b", revision, subfolder)
+
+
+def test_fields_of_the_trace_change_the_options_only_when_they_are_set():
+    fields = {"outputs": ["attentions"], "exporter": "traced", "trust_remote_code": True}
+    assert fields.keys().isdisjoint(OptimizeRequest(model_id="a/b").options())
+    assert fields.items() <= OptimizeRequest(model_id="a/b", **fields).options().items()

@@ -47,6 +47,7 @@ def stack(file, **settings):
     return config() | {"modules.json": ENCODER, file: settings}
 
 
+OPTIMUM = {"exporter": "optimum"}
 REFUSALS = [
     (adapter(), {}, "no_weights", "names no base"),
     (adapter(base_model_name_or_path="/gone"), {}, "model_not_found", "'/gone'"),
@@ -107,14 +108,15 @@ REFUSALS = [
     ),
     (config(model_type="made_up"), {}, "unsupported_architecture", "made_up"),
     (
-        config(model_type="mamba") | {"onnx/model.onnx": 1},
+        config(model_type="made_up") | {"onnx/model.onnx": 1},
         {},
         "unsupported_architecture",
         "--onnx-file onnx/model.onnx",
     ),
     (config() | {"modules.json": MODULES}, {}, "unsupported_architecture", "CNN"),
-    (config(model_type="qwen3_5"), {}, "needs_transformers_5", "qwen3_5"),
-    (config(rope_parameters={"rope_type": "new"}), {}, "untranslatable_setting", "rope_type"),
+    (config(model_type="next", transformers_version="5.99"), {}, "needs_transformers_5", "next"),
+    (config(model_type="qwen3_5"), OPTIMUM, "unsupported_architecture", "qwen3_5"),
+    (config(rope_parameters={"rope_type": "new"}), OPTIMUM, "untranslatable_setting", "rope_type"),
     (config(), {"task": "object-detection"}, "unsupported_task", "fill-mask"),
     (config(model_type="bart"), {"task": "text-generation"}, "unsupported_task", "text2text"),
     (config(), {"task": "text-classification"}, "missing_head", "BertModel"),
@@ -122,6 +124,16 @@ REFUSALS = [
     (config() | {WEIGHTS: 200_000}, {}, "model_too_large", "ONNXKILN_MAX_MODEL_BYTES"),
     (config() | {WEIGHTS: 60_000}, {}, "model_too_large", "ONNXKILN_JOB_MEMORY_BYTES"),
     ({"a.onnx": 1, "b.onnx": 1}, {}, "invalid_value", "--onnx-file"),
+]
+ROUTES = [
+    (config(**OWN), {}, "optimum", ""),
+    (config(**OWN), {"trust_remote_code": True}, "optimum", ""),
+    (config(), {"exporter": "traced"}, "traced", ""),
+    (config(), {"outputs": ["hidden_states"]}, "traced", ""),
+    (config(model_type="mamba"), {}, "traced", ""),
+    (config(model_type="qwen3_5"), {}, "traced", ""),
+    (config(model_type="gemma"), {"task": "token-classification"}, "traced", ""),
+    (config(rope_parameters={"rope_type": "new"}), {}, "traced", ""),
 ]
 SCRIPT = """
 import json, sys
@@ -142,7 +154,7 @@ for request in map(OptimizeRequest.model_validate, json.load(sys.stdin)):
 def test_no_refusal_waits_for_a_model_library(tmp_path, monkeypatch):
     monkeypatch.setenv("ONNXKILN_MAX_MODEL_BYTES", "100000")
     monkeypatch.setenv("ONNXKILN_JOB_MEMORY_BYTES", "100000")
-    cases = [*REFUSALS, (config(**OWN), {}, "optimum", "")]
+    cases = [*REFUSALS, *ROUTES]
     requests = [
         {"model_id": str(write(tmp_path / str(number), files)), **fields}
         for number, (files, fields, _, _) in enumerate(cases)

@@ -53,12 +53,6 @@ def test_any_format_loads_in_fp32_with_sdpa(dtype, saving, tmp_path):
         ({"model_type": "mamba"}, ErrorCode.UNSUPPORTED_ARCHITECTURE, "mamba"),
         ({"model_type": "made_up"}, ErrorCode.UNSUPPORTED_ARCHITECTURE, "made_up"),
         ({"model_type": None}, ErrorCode.UNSUPPORTED_ARCHITECTURE, "model_type"),
-        ({"model_type": "qwen3_5"}, ErrorCode.NEEDS_TRANSFORMERS_5, "4.49 to 4.57"),
-        (
-            {"model_type": "next", "transformers_version": "5.99"},
-            ErrorCode.NEEDS_TRANSFORMERS_5,
-            "next",
-        ),
         (
             {"model_type": "own", "auto_map": {"AutoModel": "a.B"}},
             ErrorCode.NEEDS_REMOTE_CODE,

@@ -1,6 +1,6 @@
 """Send one zoo architecture through export, passes and verification.
 
-`python -m tests.workers.passes.matrix docs/architectures.md` writes the documented table.
+`python -m tests.workers.passes.matrix docs/fusion.md` writes the documented table.
 """
 
 import sys

@@ -10,7 +10,7 @@ from tests.zoo import ZOO
 from tests.zoo.table import POSITIONS
 
 QUICK = {"bert", "gpt2", "llama", "gemma2", "bloom", "bart", "t5", "vit", "whisper"}
-PAGE = Path(__file__).parents[3] / "docs" / "architectures.md"
+PAGE = Path(__file__).parents[3] / "docs" / "fusion.md"
 MATRIX = [
     pytest.param(name, attention, marks=[] if name in QUICK else [pytest.mark.wide])
     for name, entry in ZOO.items()

@@ -120,7 +120,7 @@ def test_a_setting_that_misses_the_artifact_fails_the_job(tmp_path, monkeypatch)
 
     monkeypatch.setattr(producer, "export", forgetful)
     with pytest.raises(CheckFailed, match=r"CrossEncoder\.predict"):
-        optimized(saved(raw_scores, tmp_path)[0], tmp_path, passes={"only": []})
+        optimized(saved(raw_scores, tmp_path)[0], tmp_path, passes={"only": []}, exporter="optimum")
 
 
 def test_the_prompts_above_an_encoder_in_its_own_folder_are_kept(tmp_path):

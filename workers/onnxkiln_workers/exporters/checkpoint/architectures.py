@@ -1,13 +1,14 @@
 """What each exporter takes: which architectures, for which tasks. No model library is imported."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from importlib import metadata, resources, util
 from pathlib import Path
 from typing import Any
 
-from packaging.version import Version
+from packaging.version import InvalidVersion, Version
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.request import Exporter
@@ -94,6 +95,12 @@ def check_architecture(
             raise needs_remote_code(name, foreign)
         return _check_own_code(name, settings)
     found = architectures(exporter).get(model_type)
+    if not found and exporter == "traced" and _saved_by_a_later_release(settings):
+        raise KilnError(
+            ErrorCode.NEEDS_TRANSFORMERS_5,
+            f"The architecture {model_type!r} of {name} is newer than transformers {TRANSFORMERS}, "
+            "under which models are traced. Export it yourself, and name the .onnx file.",
+        )
     if not found or not found.tasks:
         cause = "Optimum cannot export"
         if exporter == "traced":
@@ -107,6 +114,12 @@ def check_architecture(
             f"The architecture {model_type!r} of {name} cannot be exported under the installed "
             f"transformers {installed}. Install 4.57, or choose another model."
         )
+
+
+def _saved_by_a_later_release(settings: dict[str, Any]) -> bool:
+    with suppress(InvalidVersion):
+        return Version(str(settings.get("transformers_version"))) > Version(TRANSFORMERS)
+    return False
 
 
 def _foreign_class(settings: dict[str, Any], exporter: Exporter) -> str | None:
