@@ -29,6 +29,8 @@ _MOST = [
         (r"^max_position_embeddings$|^n_positions$|^max_seq_len$|^max_target_positions$", 256),
     )
 ]
+# Some usual configs leave these to the checkpoint.
+_UNSET = re.compile("^(vocab_size|head_dim|num_experts_per_tok|n_(routed|shared)_experts|n_group)$")
 _KEPT = re.compile("image|patch|type_vocab|conv_kernel|^window_size$|mask_")
 
 
@@ -41,9 +43,13 @@ def shrunk(settings: dict[str, Any]) -> dict[str, Any]:
             small[name] = _token(value)
         elif isinstance(value, list) and name in ("intermediate_size", "num_key_value_heads"):
             small[name] = [_size(name, each) for each in value]
+        elif value is None and _UNSET.search(str(name)):
+            small[name] = _size(name, 10**6)
         else:
             small[name] = _size(str(name), value)
-    if settings.get("num_key_value_heads", 0) == settings.get("num_attention_heads"):
+    if "mamba_d_head" in small:
+        small["mamba_d_head"] = 16
+    if settings.get("num_key_value_heads", 0) == settings.get("num_attention_heads", 1):
         small["num_key_value_heads"] = small["num_attention_heads"]
     if sections := small.get("mrope_section"):
         share = int(8 * small.get("partial_rotary_factor", 1))
@@ -86,6 +92,8 @@ def _with_few_layers(settings: dict[str, Any]) -> dict[str, Any]:
             small[name] = 1
     if {*(small.get("layer_types") or ())} == {"linear_attention"}:  # A hybrid needs both kinds.
         small["layer_types"][-1] = "full_attention"
+    if "attn_layer_indices" in small:
+        small["attn_layer_indices"] = [1]
     if "conv_L_cache" in small and small.get("layer_types"):
         small["layer_types"][0] = "conv"
     if small.get("num_kv_shared_layers"):

@@ -36,6 +36,9 @@ def save_tiny(model_type: str, folder: Path, task: str = "", **changes: Any) -> 
     torch.manual_seed(0)
     model = kind(config).float().eval()
     _enliven(model)
+    if task in ("text-generation", "fill-mask"):  # The rule may have made a config that cannot run.
+        with torch.no_grad():
+            model(input_ids=torch.arange(5, 21)[None])
     model.save_pretrained(folder)
     _save_processor(model, folder)
 

@@ -42,7 +42,7 @@ def trial(model_type: str, folder: Path) -> dict[str, Any]:
             try:
                 import_module("benchmarks.coverage.tiny").save_tiny(model_type, checkpoint)
             except Exception as error:
-                return {"stage": "shrink", "reason": one_line(error)}
+                return {"stage": "shrink", "reason": one_line(error.__cause__ or error)}
             if choose_producer(local_repository(checkpoint), request) == "optimum":
                 return {"left": True}
         report = run_pipeline(request, folder / "artifact", folder / "scratch", lambda _: None)

@@ -67,7 +67,9 @@ def load_config(
     name: str, settings: dict[str, Any], folder: Path, runs_code: bool = False
 ) -> PretrainedConfig:
     _refuse_local_backbone(name, settings)
-    write_json(folder / "config.json", _without_run_settings(settings))
+    write_json(path := folder / "config.json", _without_run_settings(settings))
+    if runs_code:  # No other file names code.
+        path.write_text(json.dumps(_without_run_settings(settings)))
     try:
         return AutoConfig.from_pretrained(folder, trust_remote_code=runs_code)
     except Exception as error:

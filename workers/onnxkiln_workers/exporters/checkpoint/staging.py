@@ -65,7 +65,9 @@ class Staged:
             head_from_embeddings=self.head_from_embeddings and not adapter,
             eager=eager,
         )
-        if self.found.stack:  # sentence-transformers loads this folder too.
+        if (
+            self.found.stack and not self.found.runs_code
+        ):  # sentence-transformers loads this folder too.
             self.config.to_json_file(self.folder / "config.json")
         return model
 

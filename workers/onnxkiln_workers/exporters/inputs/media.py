@@ -196,7 +196,7 @@ def _batch_of(
             sampling_rate=_rate_of(extractor),
             padding="max_length" if has_fixed_window(extractor) else True,
             return_attention_mask=True,
-            return_tensors="np",
+            return_tensors="pt",  # Some give no other kind.
         )
         values = prepared[main]
         # A spectrogram of one fixed size comes without a mask.

@@ -24,7 +24,7 @@ from onnxkiln_workers.targets import CPU
 _FIRST_SWITCH, _SWITCH_STEP = 48, 16
 _VOCABULARY, _INNER_WIDTH = 128, 32
 _INNER_WIDTHS = ("intermediate_size", "moe_intermediate_size", "ffn_dim", "n_inner", "d_ff")
-_LENGTH_WORDS = ("window", "position", "chunk", "local", "seq_len")
+_LENGTH_WORDS = ("window", "position", "chunk", "local", "seq_len", "topk")
 # More than this, and the config has sizes under names that we do not know.
 _MAX_PARAMETERS = 50_000_000
 

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 import torch
+from transformers import PreTrainedModel
+from transformers.utils.output_capturing import maybe_install_capturing_hooks
 
 from onnxkiln_workers.exporters.bundle.agreement import Tensors, expect
 from onnxkiln_workers.exporters.bundle.cases import Case, Decoding
@@ -24,6 +26,13 @@ _INNER = ("hidden_states", "attentions")
 class TracedModel(LoadedModel):
     # Those of `hidden_states` and `attentions` that the request asks for.
     further: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        # At the first call, undoing its changes would leave the hooks and forget that they exist.
+        for part in self.model.modules() if self.further else ():
+            if isinstance(part, PreTrainedModel):
+                maybe_install_capturing_hooks(part)
 
     @cached_property
     def options(self) -> dict[str, bool]:

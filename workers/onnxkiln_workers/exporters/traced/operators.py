@@ -8,7 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-_SPELLINGS: dict[Any, Callable[..., Any]] = {}
+from onnxkiln_workers.exporters.traced import complex_numbers
+
+_SPELLINGS: dict[Any, Callable[..., Any]] = {**complex_numbers.SPELLINGS}
 
 
 class Respelled(TorchFunctionMode):
@@ -84,3 +86,36 @@ def _diff(
 def _cumsum(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     """PyTorch counts booleans; ONNX does not take them."""
     return (x.long() if x.dtype == torch.bool else x).cumsum(dim, dtype=dtype)
+
+
+@_spells("scatter_")
+def _scatter_(x: Tensor, dim: int, index: Tensor, *source: Any, **named: Any) -> Tensor:
+    """The tracer has no such operator for a Python boolean."""
+    if source and isinstance(source[0], bool):
+        source = ((torch.zeros_like(index) + int(source[0])).to(x.dtype),)
+    return x.scatter_(dim, index, *source, **named)
+
+
+class _Antialiased(torch.autograd.Function):
+    @staticmethod
+    def symbolic(graph: Any, x: Any, sizes: Any, mode: str) -> Any:
+        absent = graph.op("Constant", value_t=torch.empty(0))
+        return graph.op(
+            *("Resize", x, absent, absent, sizes),
+            mode_s=mode.removeprefix("bi"),
+            antialias_i=1,
+            cubic_coeff_a_f=-0.5,
+            exclude_outside_i=1,
+        )
+
+    @staticmethod
+    def forward(_: Any, x: Tensor, sizes: Tensor, mode: str) -> Tensor:
+        return functional.interpolate(x, sizes.tolist()[2:], mode=mode, antialias=True)
+
+
+@_spells("interpolate")
+def _interpolate(x: Tensor, size: Any = None, **rest: Any) -> Tensor:
+    if not rest.get("antialias") or rest.get("align_corners") or not isinstance(size, Sequence):
+        return functional.interpolate(x, size, **rest)
+    sizes = torch.stack([torch.as_tensor(each) for each in (*x.shape[:2], *size)])
+    return _Antialiased.apply(x, sizes, rest["mode"])

@@ -86,6 +86,8 @@ def _decoder(source: TracedModel, notes: list[str]) -> Part:
             length = first.shape[2]
         else:
             length = tokens["attention_mask"].shape[1] - tokens["input_ids"].shape[1]
+            # With states alone, a model masks the new tokens and no others.
+            tokens["attention_mask"] = tokens["attention_mask"][:, length:]
         result = source.step(tokens, cache := cache_like(own, inputs, length))
         return _results(source, result) | _presents(cache)
 
