@@ -35,6 +35,11 @@ def probabilities_returned(x, mask):
     return merge(probabilities @ v), probabilities
 
 
+def probabilities_moved(x, mask):
+    result, probabilities = probabilities_returned(x, mask)
+    return result, probabilities.transpose(1, 2).double()
+
+
 def scores_returned(x, mask):
     scores, v = scores_of(x)
     return merge(scores.softmax(-1) @ v), scores.sum()
@@ -48,7 +53,8 @@ REFUSED = {
     "a Softmax over the queries": (over_the_queries, "another axis"),
     "a Softmax over the heads": (over_the_heads, "another axis"),
     "probabilities transposed": (transposed_probabilities, "another axis"),
-    "probabilities returned": (probabilities_returned, "also an output"),
+    "probabilities returned": (probabilities_returned, "were asked for"),
+    "probabilities returned in another form": (probabilities_moved, "were asked for"),
     "scores read elsewhere": (scores_returned, "also used outside"),
     "a head mask": (with_edit(after=lambda p: p * torch.arange(HEADS)[:, None, None]), "head mask"),
     "a mask after the Softmax alone": (
@@ -78,7 +84,7 @@ REFUSED = {
 @pytest.mark.parametrize("case", REFUSED)
 def test_a_near_miss_is_explained_and_untouched(case):
     function, words = REFUSED[case]
-    two = function in (probabilities_returned, scores_returned)
+    two = function in (probabilities_returned, probabilities_moved, scores_returned)
     model = b.export(function, outputs=("y", "other")[: 1 + two])
     (block,) = rewrite(model, b.FEEDS)[1].attention
     assert not block.fused

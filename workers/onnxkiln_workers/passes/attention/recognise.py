@@ -18,6 +18,8 @@ from onnxkiln_workers.passes.attention.block import (
     UnknownHeads,
 )
 
+_HAND_ON = nodes.RESHAPES | {"Cast", "Dropout", "Identity", "Slice", "Transpose", "Where"}
+
 
 @dataclass(frozen=True)
 class _Trail:
@@ -39,6 +41,11 @@ def recognise(facts: Facts, softmax: ir.Node) -> Block:
     """The block, or a `Refusal`. The graph is not touched."""
     if nodes.kind(softmax) != "Softmax":
         raise Refusal(f"No fused operator can do what its {softmax.op_type} does.")
+    if _is_returned(softmax.outputs[0]):
+        raise Refusal(
+            "Its probabilities were asked for as an output of the graph, and a fused operator "
+            "does not keep them."
+        )
     column = sinks.column_of(facts, softmax)
     finished = column.scores if column else nodes.operands(softmax)[0]
     shape = facts.shape(finished)
@@ -114,6 +121,12 @@ def recognise(facts: Facts, softmax: ir.Node) -> Block:
     )
 
 
+def _is_returned(value: ir.Value) -> bool:
+    """Whether the graph gives these numbers out, in whatever type or layout."""
+    later = (node.outputs[0] for node in value.consumers() if nodes.kind(node) in _HAND_ON)
+    return value.is_graph_output() or any(map(_is_returned, later))
+
+
 def _precision(facts: Facts, operands: list[ir.Value], traced: scores.Scores) -> ir.DataType:
     types = {dtype for value in operands if (dtype := facts.dtype(value))}
     if not types:  # behind an unknown operator: the type that the whole model works in
@@ -145,8 +158,6 @@ def _to_values(facts: Facts, view: View) -> tuple[list[View], ir.Node, bool]:
     views, nan_guard = [view], False
     while True:
         view = views[-1]
-        if view.value.is_graph_output():
-            raise Refusal("Its probabilities are also an output of the graph.")
         if (guard := _nan_guard(facts, view.value)) is not None:
             views.append(View(guard.outputs[0], view.layout))
             nan_guard = True
