@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 
 from onnxkiln_workers.passes.quantize.encoding import Format, encode
@@ -23,6 +24,7 @@ from onnxkiln_workers.pipeline.runtime.sessions import open_session
 from onnxkiln_workers.targets import CPU
 from tests.bundles import rewrite
 from tests.runtimes import replay
+from tests.workers.passes.experts import experts_feed, experts_graph
 from tests.workers.passes.graphs import normal, parse
 from tests.workers.passes.matrix import bundled
 
@@ -48,6 +50,10 @@ FAMILIES = [
     ("wav2vec2", "sdpa", []),
 ]
 PRODUCT = "(float[b, s, 64] x) => (float[b, s, 48] y) <float[64, 48] W = {%s}> {y = MatMul(x, W)}"
+SCAN = """(float[b, s, 16] x, float[b, 2, 8, 8] past, float[b, s, 2] g) => (float[b, s, 16] y) {
+    y, present = com.microsoft.LinearAttention <q_num_heads = 2, kv_num_heads = 2, scale = 0.5,
+        update_rule = "gated_delta"> (x, x, x, past, g, g)
+}"""
 IN_CI = {"1.20", "1.23", "1.26"}
 FOLDERS = sorted(Path(sys.prefix).glob("onnxruntime-1.*"))
 
@@ -94,6 +100,19 @@ def recorded(tmp_path_factory):
     lower(home / "product.onnx", home / "int8.onnx", "int8")
     feeds = [(f"{n} tokens", {"x": np.ones((3, n, 64), np.float32)}) for n in (0, 2)]
     record("a product in int8", home / "int8.onnx", feeds, QUANTIZED_BOUND)
+
+    feeds = [(f"{n} tokens", experts_feed(n)) for n in (1, 9)]
+    for form in ("fused", "loop"):
+        bar_wrong_releases(model := ir.from_proto(experts_graph(form)))
+        save_graph(model, plain := home / f"{form}.onnx")
+        record(f"{form} experts", plain, feeds, BOUND)
+        for lowered in ("int8", "int4"):
+            lower(plain, path := home / f"{form} {lowered}.onnx", lowered)
+            record(f"{form} experts in {lowered}", path, feeds, QUANTIZED_BOUND)
+
+    (home / "scan.onnx").write_bytes(parse(SCAN).SerializeToString())
+    feed = {"x": normal(3, 5, 16) / 4, "past": normal(3, 2, 8, 8), "g": normal(3, 5, 2) / 4}
+    record("linear attention", home / "scan.onnx", [("5 tokens", feed)], BOUND)
     return home, floors
 
 

@@ -51,6 +51,10 @@ def oldest_release(model: ir.Model) -> int:
             found.append(23)
         elif kind == "com.microsoft.MatMulNBits" and nodes.attribute(node, "bits") == 8:
             found.append(22)
+        elif kind == "com.microsoft.LinearAttention":
+            found.append(26)
+        elif kind == "com.microsoft.QMoE" and "accuracy_level" in node.attributes:
+            found.append(31)
     return max(found, default=OLDEST)
 
 
@@ -88,6 +92,11 @@ def _right_from(model: ir.Model) -> Iterator[int]:
     def heads(node: ir.Node, index: int) -> object:
         return (facts().shape(node.inputs[index]) or (None, None))[1]
 
+    for node in model.graph.all_nodes():
+        if nodes.kind(node) in (nodes.MOE, "com.microsoft.QMoE"):
+            # The CPU's kernels came between 1.23.0 and 1.23.2. Before 1.25, QMoE misreads 4-bit
+            # weights where an expert is half as wide as the model.
+            yield 25 if nodes.attribute(node, "expert_weight_bits") == 4 else 24
     for node in blocks:
         at = nodes.ATTENTION[nodes.kind(node)].bias
         has_bias = nodes.operand(node, at) is not None

@@ -23,5 +23,6 @@ CUDA = Target(
     without_fp16=frozenset({"EyeLike", "GridSample", "RoiAlign"}),  # from opset 12 on
     weight_alignment=32,  # Two of the smallest blocks: it reads 4-bit zero points in pairs.
     quantizes_in_blocks=True,  # It has no product of integers with a float result.
+    quantizes_experts=False,  # Its QMoE takes only fp16, and weights in a layout of its own.
     precisions=("fp32", "fp16"),
 )

@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 
-from onnxkiln_workers.passes.quantize.encoding import packed
-from onnxkiln_workers.passes.quantize.rounding import Activations, round_matrix, smoothquant
+from onnxkiln_workers.passes.quantize.rounding import Activations, packed, round_matrix, smoothquant
 from tests.workers.passes.graphs import normal
 
 

@@ -31,6 +31,7 @@ RANDOM = frozenset(
 )
 FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)  # that the fused operators take
 INTEGERS = (ir.DataType.INT64, ir.DataType.INT32)
+MOE = "com.microsoft.MoE"
 
 
 class AttentionInputs(NamedTuple):

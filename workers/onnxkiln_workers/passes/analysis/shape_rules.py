@@ -25,7 +25,7 @@ _KEEPS_SHAPE = nodes.UNARY | {
     *(
         f"com.microsoft.{name}"
         for name in (
-            "BiasGelu FastGelu Gelu QuickGelu RotaryEmbedding SkipLayerNormalization "
+            "BiasGelu FastGelu Gelu MoE QMoE QuickGelu RotaryEmbedding SkipLayerNormalization "
             "SkipSimplifiedLayerNormalization"
         ).split()
     ),

@@ -42,7 +42,7 @@ def takes_half(facts: Facts, node: ir.Node, target: Target) -> bool:
     kind = nodes.kind(node)
     if any(facts.dtype(v) is None for v in (*nodes.operands(node), *node.outputs) if v.name):
         return False
-    if kind in BIAS_OF:
+    if kind in BIAS_OF or kind == nodes.MOE:
         return True
     if node.domain or kind in _FIXED or not onnx.defs.has(kind, facts.opset):
         return False
@@ -56,7 +56,7 @@ def takes_half(facts: Facts, node: ir.Node, target: Target) -> bool:
 def half_inputs(facts: Facts, node: ir.Node) -> list[int]:
     """The inputs that are fp16 when the node is."""
     found = [i for i, value in enumerate(node.inputs) if floats(facts, [value])]
-    if node.domain:  # MultiHeadAttention, which ONNX has no schema for
+    if node.domain:  # MultiHeadAttention and MoE, which ONNX has no schema for
         return found
     if node.op_type == "Resize":  # the others are coordinates
         return [index for index in found if index == 0]

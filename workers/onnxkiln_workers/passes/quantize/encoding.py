@@ -4,13 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxkiln_workers.passes.quantize.rounding import Rounded, round_matrix
+from onnxkiln_workers.passes.quantize.experts import EncodedExperts, Experts, encode_experts
+from onnxkiln_workers.passes.quantize.rounding import BLOCKS, Rounded, round_matrix
 from onnxkiln_workers.passes.quantize.weights import Weight
 
 # Without VNNI, x86 adds two uint8 x int8 products in 16 bits. With 7-bit weights the sum fits.
 PORTABLE_BITS = 7
-# Weights to a scale, by bits. At 4 bits, 64 cost SmolLM2 a third more divergence than 32.
-_BLOCKS = {4: 32, 8: 64}
 
 
 @dataclass(frozen=True)
@@ -20,9 +19,10 @@ class Format:
     # scale for each output and each token, and the whole product is in integers.
     in_blocks: bool
 
-    def uses_gptq(self, weight: Weight) -> bool:
+    def uses_gptq(self, weight: Weight | Experts) -> bool:
         """Below 8 bits. An embedding is read as it stands: it wants the nearest codes."""
-        return not weight.lookups and (self.bits < 8 or not self.in_blocks)
+        is_product = isinstance(weight, Weight) and not weight.lookups
+        return is_product and (self.bits < 8 or not self.in_blocks)
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,13 @@ class Encoded:
 
 
 def encode(
-    weight: Weight, format: Format, divisors_I: np.ndarray | None, gram_II: np.ndarray | None
-) -> Encoded:
+    weight: Weight | Experts,
+    format: Format,
+    divisors_I: np.ndarray | None,
+    gram_II: np.ndarray | None,
+) -> Encoded | EncodedExperts:
+    if isinstance(weight, Experts):
+        return encode_experts(weight, format.bits)
     matrix, gram = weight.matrix_IO, gram_II if format.uses_gptq(weight) else None
     if divisors_I is not None:
         matrix = matrix * divisors_I[:, None]
@@ -56,15 +61,5 @@ def encode(
 def _block_size(weight: Weight, bits: int) -> int:
     """The kernels take powers of two from 16; one that divides the inputs needs no padding."""
     together = 8 // bits if weight.lookups else 1  # a table's zero points fill whole bytes
-    sizes = (size for size in (128, 64, 32) if size <= _BLOCKS[bits])
+    sizes = (size for size in (128, 64, 32) if size <= BLOCKS[bits])
     return next((size for size in sizes if len(weight.matrix_IO) % (size * together) == 0), 16)
-
-
-def packed(codes: np.ndarray, bits: int) -> np.ndarray:
-    """Along the last axis, the first of two 4-bit codes in the low half of the byte."""
-    codes = np.ascontiguousarray(codes, np.uint8)
-    if bits == 8:
-        return codes
-    if codes.shape[-1] % 2:
-        codes = np.pad(codes, [(0, 0)] * (codes.ndim - 1) + [(0, 1)])
-    return codes[..., 0::2] | codes[..., 1::2] << 4

@@ -19,7 +19,9 @@ import onnx_ir as ir
 
 from onnxkiln_workers.passes.analysis import nodes
 from onnxkiln_workers.passes.editing.node_builder import NodeBuilder, building
-from onnxkiln_workers.passes.quantize.encoding import Encoded, packed
+from onnxkiln_workers.passes.quantize.encoding import Encoded
+from onnxkiln_workers.passes.quantize.experts import EncodedExperts, Experts, QuantizedExperts
+from onnxkiln_workers.passes.quantize.rounding import packed
 from onnxkiln_workers.passes.quantize.weights import Weight
 
 # The graph input that says which of the switched replacements is on.
@@ -28,20 +30,32 @@ SWITCH = "kiln_switch"
 _INT8_ARITHMETIC = 4
 _LEAST_RANGE = 1e-20  # of a token that is all zeros
 _FLOAT = ir.DataType.FLOAT
+_ROUNDED = {"Gather": (0,), nodes.MOE: (0, 1, 2, 4)}  # operands; a product has two
 
 _Rebuild = Callable[[ir.Node, NodeBuilder], ir.Value]
 
 
 def quantize(
-    model: ir.Model, encoded: Mapping[Weight, Encoded], switches: Mapping[Weight, int] | None = None
+    model: ir.Model,
+    encoded: Mapping[Weight | Experts, Encoded | EncodedExperts],
+    switches: Mapping[Weight | Experts, int] | None = None,
 ) -> None:
     """With `switches`, each weight is quantized only in the runs that give its number."""
     with building(model, NodeBuilder) as builders:
-        rebuilds = {w: _Quantized(builders[0], w, codes).read for w, codes in encoded.items()}
+        rebuilds = {w: _reading(builders[0], w, codes) for w, codes in encoded.items()}
         _replace_readers(builders, rebuilds, switches)
 
 
-def imitate_half(model: ir.Model, switches: Mapping[Weight, int]) -> None:
+def _reading(
+    main: NodeBuilder, weight: Weight | Experts, encoded: Encoded | EncodedExperts
+) -> _Rebuild:
+    if isinstance(encoded, EncodedExperts):
+        return QuantizedExperts(main, encoded).read
+    assert isinstance(weight, Weight)
+    return _Quantized(main, weight, encoded).read
+
+
+def imitate_half(model: ir.Model, switches: Mapping[Weight | Experts, int]) -> None:
     """In the runs that give its number, a weight and its activations are rounded to fp16."""
     with building(model, NodeBuilder) as builders:
         _replace_readers(builders, dict.fromkeys(switches, _on_rounded_operands), switches)
@@ -49,12 +63,14 @@ def imitate_half(model: ir.Model, switches: Mapping[Weight, int]) -> None:
 
 def _replace_readers(
     builders: list[NodeBuilder],
-    rebuilds: Mapping[Weight, _Rebuild],
-    switches: Mapping[Weight, int] | None,
+    rebuilds: Mapping[Weight | Experts, _Rebuild],
+    switches: Mapping[Weight | Experts, int] | None,
 ) -> None:
     owners = {node: weight for weight in rebuilds for node in (*weight.products, *weight.lookups)}
     for builder in builders:
-        for node in filter(owners.__contains__, builder.find("MatMul", "Gemm", "Gather")):
+        for node in filter(
+            owners.__contains__, builder.find("MatMul", "Gemm", "Gather", nodes.MOE)
+        ):
             rebuild, old = partial(rebuilds[owners[node]], node), node.outputs[0]
             if switches is None:
                 new = rebuild(builder)
@@ -71,19 +87,21 @@ def _switched(
     if inputs[-1].name != SWITCH:
         inputs.append(ir.val(SWITCH, ir.DataType.INT64, [1]))
     is_on = builder.op("Equal", inputs[-1], builder.ints(number))
-    off = builder.subgraph(partial(_on_rounded_operands, node, count=0))
+    off = builder.subgraph(
+        lambda inner: inner.op(nodes.kind(node), *node.inputs, **node.attributes)
+    )
     return builder.op("If", is_on, then_branch=builder.subgraph(rebuild), else_branch=off)
 
 
-def _on_rounded_operands(node: ir.Node, builder: NodeBuilder, count: int = 2) -> ir.Value:
-    """The node again, with its first `count` operands rounded to fp16; a lookup has only one."""
-    operands = nodes.operands(node)
-    for index in range(min(count, 1) if node.op_type == "Gather" else count):
+def _on_rounded_operands(node: ir.Node, builder: NodeBuilder) -> ir.Value:
+    """The node again, with its activations and weights rounded to fp16."""
+    operands = list(node.inputs)
+    for index in _ROUNDED.get(nodes.kind(node), (0, 1)):
         half = builder.op("Cast", operands[index], to=int(ir.DataType.FLOAT16))
         # The session would drop two Casts that meet.
         same = builder.op("Reshape", half, builder.op("Shape", operands[index]))
         operands[index] = builder.op("Cast", same, to=int(_FLOAT))
-    return builder.op(node.op_type, *operands, **node.attributes)
+    return builder.op(nodes.kind(node), *operands, **node.attributes)
 
 
 @dataclass

@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+# Weights to a scale, by bits. At 4 bits, 64 cost SmolLM2 a third more divergence than 32.
+BLOCKS = {4: 32, 8: 64}
 # Added to the Gram matrix's diagonal. A share of its median keeps GPTQ from fitting the
 # few thousand tokens that it saw; a share of each entry covers the rounding of its fp32 sums.
 DAMPING, _ROUNDING = 0.05, 1e-4
@@ -173,3 +175,13 @@ def _gptq(
             codes[order[k]] = row = _codes(target, scale, zero, bits)
             errors[k] = exact[k] - (row - zero) * scale
     return codes
+
+
+def packed(codes: np.ndarray, bits: int) -> np.ndarray:
+    """Along the last axis, the first of two 4-bit codes in the low half of the byte."""
+    codes = np.ascontiguousarray(codes, np.uint8)
+    if bits == 8:
+        return codes
+    if codes.shape[-1] % 2:
+        codes = np.pad(codes, [(0, 0)] * (codes.ndim - 1) + [(0, 1)])
+    return codes[..., 0::2] | codes[..., 1::2] << 4

@@ -1,12 +1,13 @@
 """Find a model's weight matrices and embedding tables, and every node that reads each."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxkiln_workers.passes.analysis import nodes
+from onnxkiln_workers.passes.quantize.experts import Experts, find_experts
 from onnxkiln_workers.targets import CPU, Target
 
 # Below these there is no time or space to gain, and a classifier's head or a table of positions
@@ -43,22 +44,34 @@ class Weight:
         return frozenset(nodes.operands(product)[0] for product in self.products)
 
 
-def find_weights(model: ir.Model, target: Target = CPU) -> list[Weight]:
+def find_weights(model: ir.Model, target: Target = CPU) -> list[Weight | Experts]:
     """In the order of their first use. Convolutions' kernels are listed too, with an obstacle."""
     order = {node: index for index, node in enumerate(model.graph.all_nodes())}
-    found = []
+    experts = find_experts(model, target)
+    found: list[tuple[int, Weight | Experts]] = [(order[e.products[0]], e) for e in experts]
+    stacks, counts = {stack for e in experts for stack in e.stacks}, {e.count for e in experts}
     for value in (value for graph in model.graphs() for value in graph.initializers.values()):
         tensor = value.const_value
         if tensor is None or tensor.dtype != ir.DataType.FLOAT or len(tensor.shape) < 2:
             continue
         uses = sorted(_uses(value), key=lambda use: order[use[0]])
         is_vector = tensor.size == max(tensor.shape.numpy())  # as rotary frequencies are
-        if not is_vector and any(nodes.kind(node) in _WEIGHTED for node, _, _ in uses):
-            found.append((order[uses[0][0]], _weight(value, tensor.shape.numpy(), uses, target)))
+        if is_vector or value in stacks or all(nodes.kind(n) not in _WEIGHTED for n, _, _ in uses):
+            continue
+        weight = _weight(value, tensor.shape.numpy(), uses, target)
+        has_their_count = (
+            weight.obstacle is None and tensor.shape[not weight.is_transposed] in counts
+        )
+        if has_their_count and any(map(_is_ranked, weight.products)):
+            weight = replace(weight, obstacle=_ROUTES)
+        found.append((order[uses[0][0]], weight))
     return [weight for _, weight in sorted(found, key=lambda entry: entry[0])]
 
 
 _WEIGHTED = ("MatMul", "Gemm", "Gather", "Conv", "ConvTranspose", "Einsum")
+_ROUTES = "It chooses the experts, where a small error changes the choice."
+# What stands between a router's product and its TopK.
+_SCORING = nodes.RESHAPES | {"Add", "Cast", "Sigmoid", "Softmax", "Softplus", "Sqrt"}
 _Use = tuple[ir.Node, int, bool]  # the reader, which operand, and whether it is transposed
 
 
@@ -97,6 +110,13 @@ def _weight(value: ir.Value, shape: Sequence[int], uses: list[_Use], target: Tar
     readers = tuple(nodes.label(node) for node, _, _ in uses)
     name = nodes.label(next(iter(products), uses[0][0]))
     return Weight(value, tuple(products), tuple(lookups), True in layouts, obstacle, name, readers)
+
+
+def _is_ranked(node: ir.Node) -> bool:
+    return any(
+        nodes.kind(reader) == "TopK" or (nodes.kind(reader) in _SCORING and _is_ranked(reader))
+        for reader in node.outputs[0].consumers()
+    )
 
 
 def _is_product(node: ir.Node) -> bool:

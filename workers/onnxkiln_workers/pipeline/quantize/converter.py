@@ -16,6 +16,7 @@ from onnxkiln_workers.passes.editing.prune import prune
 from onnxkiln_workers.passes.half.convert import to_half
 from onnxkiln_workers.passes.half.ranges import watched_values
 from onnxkiln_workers.passes.quantize.encoding import Encoded, Format, encode
+from onnxkiln_workers.passes.quantize.experts import EncodedExperts, Experts
 from onnxkiln_workers.passes.quantize.rewrite import imitate_half, quantize
 from onnxkiln_workers.passes.quantize.rounding import Activations, smoothquant
 from onnxkiln_workers.passes.quantize.watching import watch
@@ -27,6 +28,7 @@ from onnxkiln_workers.pipeline.runtime.machine import release_free_memory
 from onnxkiln_workers.pipeline.runtime.progress import counted, doing
 
 Key = tuple[str, str]  # a file, and the name of a value in it
+Weights = dict[Key, Weight | Experts]
 Plan = Mapping[Key, Precision]  # a weight that it does not name stays in fp32
 
 SENSITIVE = "It is among the most sensitive layers."
@@ -43,7 +45,7 @@ class Converter:
         # By the first of the weights that read them. A Gram matrix waits on disk.
         self._activations: dict[Key, Activations] = {}
         self._grams: dict[Key, Path] = {}
-        self._encoded: dict[tuple[Key, Precision], Encoded] = {}
+        self._encoded: dict[tuple[Key, Precision], Encoded | EncodedExperts] = {}
 
     @cached_property
     def sizes(self) -> dict[Key, tuple[int, bool]]:
@@ -110,13 +112,15 @@ class Converter:
             paths.append(path)
         return paths
 
-    def _graphs(self) -> Iterator[tuple[str, ir.Model, dict[Key, Weight]]]:
+    def _graphs(self) -> Iterator[tuple[str, ir.Model, Weights]]:
         for path in self._mapped:
             remove_bar(model := load_graph(path))
             weights = find_weights(model, self._check.target)
             yield path.name, model, {(path.name, str(each.value.name)): each for each in weights}
 
-    def _codes(self, plan: Plan, weights: dict[Key, Weight]) -> dict[Weight, Encoded]:
+    def _codes(
+        self, plan: Plan, weights: Weights
+    ) -> dict[Weight | Experts, Encoded | EncodedExperts]:
         lowered = (key for key in weights if plan.get(key, "fp32") != "fp32")
         return {weights[key]: self._encoded[key, plan[key]] for key in lowered}
 
@@ -132,14 +136,15 @@ class Converter:
         has_gram = any(each.with_gram for each in self._activations.values())
         if not self._activations or (with_gram and not has_gram):
             self._calibrate(with_gram or self.expects_gptq)
-        siblings = {key: keys for keys in _sharing_activations(weights) for key in keys}
+        siblings = {key: group for group in _sharing_activations(weights) for key in group}
         for key in counted(formats, "rounding layer"):
-            first, matrices = siblings[key][0], [weights[each].matrix_IO for each in siblings[key]]
+            group = siblings.get(key, {})
+            first, matrices = next(iter(group), key), [each.matrix_IO for each in group.values()]
             divisors = smoothquant(self._activations.get(first, Activations()), matrices)
             gram = np.load(self._grams[first]) if first in self._grams else None
             self._encoded[key, plan[key]] = encode(weights[key], formats[key], divisors, gram)
 
-    def _format(self, file: str, weight: Weight, precision: Precision) -> Format:
+    def _format(self, file: str, weight: Weight | Experts, precision: Precision) -> Format:
         # A merged decoder multiplies the encoder's states in its first call alone, all at once.
         graphs = {product.graph for product in weight.products}
         roles = {graph.file: graph.role for graph in self._check.graphs}
@@ -153,11 +158,12 @@ class Converter:
         seen: dict[Key, Activations] = defaultdict(lambda: Activations(with_gram))
         readers: dict[ir.Value, list[tuple[Key, int]]] = defaultdict(list)
 
-        def choose(_: ir.Model, weights: dict[Key, Weight]) -> list[ir.Value]:
+        def choose(_: ir.Model, weights: Weights) -> list[ir.Value]:
             values = []
-            for first, *_rest in _sharing_activations(weights):
-                for value in sorted(weights[first].activations, key=lambda v: str(v.name)):
-                    readers[value].append((first, len(weights[first].matrix_IO)))
+            for group in _sharing_activations(weights):
+                first, weight = next(iter(group.items()))
+                for value in sorted(weight.activations, key=lambda v: str(v.name)):
+                    readers[value].append((first, len(weight.matrix_IO)))
                     values.append(value)
             return list(dict.fromkeys(values))
 
@@ -180,7 +186,7 @@ class Converter:
         return peaks
 
     def _observe(
-        self, choose: Callable[[ir.Model, dict[Key, Weight]], list[ir.Value]], peaks: bool
+        self, choose: Callable[[ir.Model, Weights], list[ir.Value]], peaks: bool
     ) -> Iterator[tuple[str, ir.Value, np.ndarray]]:
         """Run the calibration cases; give the chosen values of every call, each with its file."""
         with TemporaryDirectory(dir=self._check.scratch) as folder:
@@ -221,9 +227,9 @@ def _drop_outputs(model: ir.Model, names: tuple[str, ...]) -> None:
     prune(model.graph)
 
 
-def _sharing_activations(weights: dict[Key, Weight]) -> list[list[Key]]:
-    groups = defaultdict(list)
+def _sharing_activations(weights: Weights) -> list[dict[Key, Weight]]:
+    groups: dict[frozenset[ir.Value], dict[Key, Weight]] = defaultdict(dict)
     for key, weight in weights.items():
-        if weight.obstacle is None:
-            groups[weight.activations].append(key)
+        if weight.obstacle is None and isinstance(weight, Weight):
+            groups[weight.activations][key] = weight
     return list(groups.values())
