@@ -31,14 +31,16 @@ _MOST = [
 ]
 # Some usual configs leave these to the checkpoint.
 _UNSET = re.compile("^(vocab_size|head_dim|num_experts_per_tok|n_(routed|shared)_experts|n_group)$")
+_HEAD_SIZE = re.compile("^(?!mamba).*(head_dim|head_size|rotary_dim)$")
 _KEPT = re.compile("image|patch|type_vocab|conv_kernel|^window_size$|mask_")
 
 
-def shrunk(settings: dict[str, Any]) -> dict[str, Any]:
+def shrunk(settings: dict[str, Any], whole_heads: bool = False) -> dict[str, Any]:
+    """With `whole_heads`, each head keeps its size, which some models have built in."""
     small = _with_few_layers(settings)
     for name, value in small.items():
         if isinstance(value, dict):
-            small[name] = shrunk(value) if name != "id2label" else value
+            small[name] = shrunk(value, whole_heads) if name != "id2label" else value
         elif re.search(r"token_(id|index)s?$|^pad_index$", str(name)):
             small[name] = _token(value)
         elif isinstance(value, list) and name in ("intermediate_size", "num_key_value_heads"):
@@ -51,7 +53,14 @@ def shrunk(settings: dict[str, Any]) -> dict[str, Any]:
         small["mamba_d_head"] = 16
     if settings.get("num_key_value_heads", 0) == settings.get("num_attention_heads", 1):
         small["num_key_value_heads"] = small["num_attention_heads"]
-    if sections := small.get("mrope_section"):
+    if whole_heads:
+        small |= {n: value for n, value in settings.items() if _HEAD_SIZE.search(str(n)) and value}
+        width, heads = settings.get("hidden_size"), settings.get("num_attention_heads")
+        if type(width) is int and type(heads) is int:
+            small["hidden_size"] = width // heads * small["num_attention_heads"]
+            if "head_dim" in small and not settings["head_dim"]:
+                small["head_dim"] = width // heads
+    elif sections := small.get("mrope_section"):
         share = int(8 * small.get("partial_rotary_factor", 1))
         rest = [share // len(sections)] * (len(sections) - 1)
         small["mrope_section"] = [share - sum(rest), *rest]
@@ -94,6 +103,8 @@ def _with_few_layers(settings: dict[str, Any]) -> dict[str, Any]:
         small["layer_types"][-1] = "full_attention"
     if "attn_layer_indices" in small:
         small["attn_layer_indices"] = [1]
+    if "attn_layer_period" in small:
+        small |= {"attn_layer_period": 2, "attn_layer_offset": 1}
     if "conv_L_cache" in small and small.get("layer_types"):
         small["layer_types"][0] = "conv"
     if small.get("num_kv_shared_layers"):

@@ -28,7 +28,16 @@ def save_tiny(model_type: str, folder: Path, task: str = "", **changes: Any) -> 
     classes = classes_by_type()[model_type]
     task = task or next((task for task in TASKS if task in classes), next(iter(classes)))
     kind, usual = getattr(transformers, classes[task][0]), transformers.CONFIG_MAPPING[model_type]()
-    settings = shrunk(usual.to_dict()) | changes
+    try:
+        model = _model(kind, usual, shrunk(usual.to_dict()) | changes)
+    except Exception:
+        model = _model(kind, usual, shrunk(usual.to_dict(), whole_heads=True) | changes)
+    model.save_pretrained(folder)
+    _save_processor(model, folder)
+
+
+@torch.no_grad()
+def _model(kind: Any, usual: Any, settings: dict[str, Any]) -> Any:
     config = config_for(kind, type(usual).from_dict(settings))
     with torch.device("meta"):
         if (count := kind(config).num_parameters()) > MAX_PARAMETERS:
@@ -36,14 +45,16 @@ def save_tiny(model_type: str, folder: Path, task: str = "", **changes: Any) -> 
     torch.manual_seed(0)
     model = kind(config).float().eval()
     _enliven(model)
-    if task in ("text-generation", "fill-mask"):  # The rule may have made a config that cannot run.
-        with torch.no_grad():
-            model(input_ids=torch.arange(5, 21)[None])
-    model.save_pretrained(folder)
-    _save_processor(model, folder)
+    is_text = kind.__name__.endswith(("LM", "TextModel"))
+    if is_text or (
+        model.can_generate()
+        and kind.main_input_name == "input_ids"
+        and not config.is_encoder_decoder
+    ):
+        model(input_ids=torch.arange(5, 21)[None])  # The rule may make a config that cannot run.
+    return model
 
 
-@torch.no_grad()
 def _enliven(model: torch.nn.Module) -> None:
     """At transformers' own scale attention is nearly uniform, which hides wrong positions."""
     for name, weight in model.named_parameters():

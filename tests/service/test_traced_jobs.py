@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from contextlib import contextmanager
 
 import pytest
 
@@ -35,10 +36,17 @@ class OwnModel(BertModel):
 """
 
 
+@contextmanager
+def hub_and_service(tmp_path, **settings):
+    settings |= {"HF_TOKEN": TOKEN, "HF_HUB_CACHE": tmp_path / "cache"}
+    with serve_hub() as hub, serving(tmp_path, HF_ENDPOINT=hub.url, **settings) as service:
+        yield hub, service
+
+
 def test_a_new_architecture_in_a_private_subfolder_becomes_an_int8_artifact(tmp_path):
     command = [sys.executable, "-m", "benchmarks.coverage.tiny", tmp_path / "repo", "qwen3_5"]
     subprocess.run(command, env=environment.variables(), check=True)
-    with serve_hub() as hub, serving(tmp_path, HF_ENDPOINT=hub.url, HF_TOKEN=TOKEN) as service:
+    with hub_and_service(tmp_path) as (hub, service):
         hub.repos["acme/new"] = Repo(tmp_path / "repo", token=TOKEN)
         url = f"{hub.url}/acme/new/tree/main/qwen3_5"
         # Random weights are all near ties.
@@ -57,8 +65,7 @@ def test_code_runs_only_for_a_listed_commit_that_asks_and_never_sees_the_token(t
     edit_json(
         folder / "config.json", model_type="own", architectures=["OwnModel"], auto_map=classes
     )
-    settings = {"HF_TOKEN": TOKEN, "ONNXKILN_TRUSTED_CODE": TRUSTED}
-    with serve_hub() as hub, serving(tmp_path, HF_ENDPOINT=hub.url, **settings) as service:
+    with hub_and_service(tmp_path, ONNXKILN_TRUSTED_CODE=TRUSTED) as (hub, service):
         hub.repos["acme/listed"] = Repo(folder, TRUSTED, TOKEN)
         hub.repos["acme/other"] = Repo(folder)
 

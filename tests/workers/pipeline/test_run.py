@@ -138,7 +138,7 @@ def test_an_export_that_disagrees_fails_with_a_report_and_no_output(bert, tmp_pa
 
     monkeypatch.setattr(producer, "export_model", export_wrongly)
     with pytest.raises(CheckFailed) as caught:
-        optimized(bert, tmp_path)
+        optimized(bert, tmp_path, exporter="optimum")
 
     report = caught.value.report
     assert report.error.code == ErrorCode.PARITY_FAILED

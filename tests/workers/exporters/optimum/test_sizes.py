@@ -6,7 +6,8 @@ import transformers
 from optimum.onnxruntime import ORTModelForCausalLM
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
-from onnxkiln_workers.exporters.optimum import export, shrunk
+from onnxkiln_workers.exporters.optimum import export
+from onnxkiln_workers.exporters.pytorch import shrunk
 from tests.checkpoints import optimized
 from tests.workers.exporters.optimum.tiny import TEXT, VISION, assert_close, run, saved
 
@@ -45,7 +46,7 @@ def test_the_shrunk_copy_shows_a_frozen_switch(tmp_path, monkeypatch):
     saved(tmp_path / "source", "Phi3ForCausalLM", FAR)
     monkeypatch.setattr(export, "rotary_in_the_graph", lambda _: nullcontext())
     with pytest.raises(KilnError, match="a shrunk copy") as caught:
-        optimized(tmp_path / "source", tmp_path)
+        optimized(tmp_path / "source", tmp_path, exporter="optimum")
     assert caught.value.code == ErrorCode.PARITY_FAILED
 
 

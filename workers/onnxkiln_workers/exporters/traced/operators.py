@@ -119,3 +119,14 @@ def _interpolate(x: Tensor, size: Any = None, **rest: Any) -> Tensor:
         return functional.interpolate(x, size, **rest)
     sizes = torch.stack([torch.as_tensor(each) for each in (*x.shape[:2], *size)])
     return _Antialiased.apply(x, sizes, rest["mode"])
+
+
+def _unfold(x: Tensor, dimension: int, size: int, step: int) -> Tensor:
+    """The exporter's needs a fixed length."""
+    places = torch.arange(0, x.shape[dimension] - size + 1, step)[:, None] + torch.arange(size)
+    axis = dimension % x.ndim
+    windows = x[(*(slice(None),) * axis, places)]
+    return windows.permute([*range(axis + 1), *range(axis + 2, x.ndim + 1), axis + 1])
+
+
+_SPELLINGS[Tensor.unfold] = _unfold  # The function of that name is another operator.
