@@ -23,6 +23,7 @@ from onnxkiln_workers.pipeline.build import Build
 from onnxkiln_workers.pipeline.optimize.graphs import optimize
 from onnxkiln_workers.pipeline.package.fallbacks import cpu_fallbacks
 from onnxkiln_workers.pipeline.package.report import deliver, list_files, report_on, requirements
+from onnxkiln_workers.pipeline.package.towers import add_towers
 from onnxkiln_workers.pipeline.producer import ProducerProcess
 from onnxkiln_workers.pipeline.quantize.builds import quantize
 from onnxkiln_workers.pipeline.runtime.host_lock import heavy_work
@@ -146,7 +147,8 @@ def _run(order: ProducerOrder, stages: Stages) -> tuple[Build, Report]:
     bundle = producer.produce()  # It enters the stage `export`, once it has the model.
     folders = (bundle.folder.with_name(f"build-{number}") for number in count(1))
     shared = heavy_work(emit)
-    verify = shared(Verifier(bundle, target, producer).verify)
+    verifier = Verifier(bundle, target, producer)
+    verify = shared(verifier.verify)
     search = Search(
         shared(lambda passes: optimize(bundle, passes, target, next(folders))),
         verify,
@@ -165,6 +167,7 @@ def _run(order: ProducerOrder, stages: Stages) -> tuple[Build, Report]:
         for dropped in chosen.dropped:
             emit(Log(level="warning", message=f"Left out {dropped.name}: {dropped.reason}"))
         report.requires = requirements(chosen.folder, report.graphs, target)
+        shared(add_towers)(chosen, report, verifier)
         return chosen, report
 
     stages.enter("optimize")

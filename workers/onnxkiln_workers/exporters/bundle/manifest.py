@@ -86,3 +86,6 @@ class Manifest:
     passes: tuple[PassName, ...] = PASS_NAMES  # that run unless the request names others
     versions: dict[str, str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    # Parts of the one graph, each with one output, that get a file too. No build has them until it
+    # is chosen, so their snippet runs only then.
+    towers: tuple[Graph, ...] = ()

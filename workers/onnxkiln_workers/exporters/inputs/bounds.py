@@ -3,7 +3,7 @@
 from onnxkiln_workers.contract.accuracy import Bounds, Metric, RequestedPrecision
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.exporters.bundle.accuracy import AnswerKind, Layout, Reading
-from onnxkiln_workers.exporters.inputs.signature import signature_of
+from onnxkiln_workers.exporters.inputs.signature import EMBEDDING_TASKS, signature_of
 from onnxkiln_workers.exporters.inputs.source_model import SourceModel
 
 # The first of each is the main one.
@@ -43,8 +43,7 @@ def reading_of(source: SourceModel) -> Reading:
     if source.task == "fill-mask":
         return Reading("tokens", "positions", ("logits",))
     if (layout := _LABELLING_TASKS.get(source.task)) is None:
-        embeds = source.task in ("feature-extraction", "zero-shot-image-classification")
-        return Reading("vectors", "embeddings" if embeds else "rows")
+        return Reading("vectors", "embeddings" if source.task in EMBEDDING_TASKS else "rows")
     outputs = ("start_logits", "end_logits") if layout == "spans" else ("logits",)
     problem = source.config.problem_type if layout == "pooled" else None
     if problem in ("regression", "multi_label_classification"):

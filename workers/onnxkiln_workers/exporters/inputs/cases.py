@@ -1,6 +1,6 @@
 """The parity cases of each kind of model. The export is traced at 2 x 16; none has that shape."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -9,7 +9,7 @@ import numpy as np
 from onnxkiln_workers.exporters.bundle.agreement import Tensors
 from onnxkiln_workers.exporters.bundle.cases import Case, Decoding
 from onnxkiln_workers.exporters.bundle.manifest import Graph, Input
-from onnxkiln_workers.exporters.bundle.masks import PADDING_WORDS, padding_mask
+from onnxkiln_workers.exporters.bundle.masks import PADDING_WORDS, mask_of, padding_mask
 from onnxkiln_workers.exporters.inputs.emitted import emitted_inputs
 from onnxkiln_workers.exporters.inputs.generator import BATCH, PADDED, SHORTEST, SINGLE, Shape
 from onnxkiln_workers.exporters.inputs.media import (
@@ -17,6 +17,7 @@ from onnxkiln_workers.exporters.inputs.media import (
     audio_inputs,
     image_inputs,
     ragged_images,
+    uneven_images,
 )
 from onnxkiln_workers.exporters.inputs.signature import Signature, part_config, signature_of
 from onnxkiln_workers.exporters.inputs.source_model import SourceModel
@@ -80,6 +81,15 @@ class Sampler:
 
     def clips(self, *seconds: float) -> Tensors:
         return audio_inputs(self.source, seconds, self.names)
+
+    def images(self, batch: int) -> Tensors:
+        return self._fitted(image_inputs(self.source, batch))
+
+    def text_mask(self, lengths: Sequence[int]) -> np.ndarray:
+        """Padded on the right: to the full length, for a tower that reads its padding."""
+        is_full = self.source.has_towers and self.source.reads_padding
+        room = (self.signature.max_length or 0) - max(lengths) if is_full else 0
+        return np.pad(mask_of(lengths), [(0, 0), (0, max(0, room))])
 
     def media(self, batch: int, seconds: float) -> Tensors:
         """Inputs for a model, or an encoder, that does not read text."""
@@ -159,6 +169,8 @@ def _usual_cases(sampler: Sampler) -> list[Case]:
         return _causal_cases(sampler)
     if signature.reads == "text":
         return _text_cases(sampler)
+    if signature.reads == "text and image":
+        return _tower_cases(sampler)
     if signature.reads == "dummy" and signature.decoder is None:
         return [c for n in (1, BATCH) for c in sampler.dummy_cases(f"dummy inputs, batch {n}", n)]
 
@@ -189,20 +201,20 @@ def case_notes(source: SourceModel, signature: Signature | None = None) -> list[
     """What the cases leave out, for the report."""
     signature = signature or signature_of(source)
     reader: Part = "decoder" if signature.decoder == "causal" else "encoder"
-    notes = []
+    notes, has_text = [], signature.reads in ("text", "text and image")
     if signature.reads == "dummy":
         notes.append(
             f"This model has no samples of its own for the task {source.task}: it was checked "
             "and timed on generated inputs."
         )
-    elif signature.reads == "text" and source.tokenizer is None:
+    elif has_text and source.tokenizer is None:
         notes.append("The model has no tokenizer: it was checked and timed on generated token ids.")
-    elif signature.reads == "text" and not token_ids(source, reader):
+    elif has_text and not token_ids(source, reader):
         notes.append(
             "The tokenizer does not turn plain text into ids in the model's vocabulary: the model "
             "was checked and timed on generated token ids."
         )
-    elif signature.reads != "text" and source.processor is None:
+    if signature.reads not in ("text", "dummy") and source.processor is None:
         notes.append("The model has no processor: it was checked and timed on generated tensors.")
     if signature.reads == "text":
         longest = longest_length(source, signature.max_length, signature.window)
@@ -261,6 +273,28 @@ def _text_cases(sampler: Sampler) -> list[Case]:
     decoded = longest_length(source, signature.max_decoder_length) if signature.decoder else 0
     inputs = sampler.text(padding_mask(1, longest, "none"))
     return [*cases, sampler.case(f"1 x {longest}", inputs, decoded - 1, 1)]
+
+
+def _tower_cases(sampler: Sampler) -> list[Case]:
+    """The counts of texts and of images differ, so that a graph which ties them fails."""
+    source = sampler.source
+    longest = longest_length(source, sampler.signature.max_length)
+    short = [min(length, longest) for length in (21, 5, 12)]
+    batches = {
+        "1 text, 1 image": (mask_of(short[2:]), sampler.images(1)),
+        "3 padded texts, 2 images": (sampler.text_mask(short), sampler.images(2)),
+        f"2 texts of up to {longest} tokens, 3 images": (
+            mask_of([longest, short[1]]),
+            sampler.images(BATCH),
+        ),
+    }
+    if source.accepts("spatial_shapes") and source.processor is not None:
+        name = "1 text, images of different proportions"
+        batches[name] = sampler.text_mask(short[:1]), uneven_images(source)
+    return [
+        Case(name, sampler.text(mask) | images, file="model.onnx")
+        for name, (mask, images) in batches.items()
+    ]
 
 
 def _causal_cases(sampler: Sampler) -> list[Case]:

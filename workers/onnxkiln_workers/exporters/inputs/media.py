@@ -52,6 +52,12 @@ def ragged_images(source: SourceModel) -> Tensors:
     return {name: value.numpy() for name, value in prepared.items() if source.accepts(name)}
 
 
+def uneven_images(source: SourceModel) -> Tensors:
+    """A wide and a tall image, for a processor that gives each a grid of patches of its own."""
+    pictures = [(255 * _picture(n, *size, 3)).astype(np.uint8) for n, size in enumerate(RAGGED)]
+    return _processed(source, _unwrapped(source.processor, "image_processor"), pictures)
+
+
 def at_image_size(inputs: Tensors, size: tuple[int, int]) -> Tensors:
     """The same inputs, with their pixels stretched to that height and width."""
     resized = dict(inputs)
@@ -73,7 +79,8 @@ def prepared_images(source: SourceModel, files: Sequence[NamedFile]) -> Tensors:
         )
     images = [decode_image(file).convert("L" if channels == 1 else "RGB") for file in files]
     processor = _unwrapped(source.processor, "image_processor")
-    if processor is None or not _gives_one_size(processor):
+    is_one_size = processor is not None and _gives_one_size(processor)
+    if not (is_one_size or source.accepts("spatial_shapes")):
         images = [ImageOps.fit(image, (width, height)) for image in images]
     pictures = [np.atleast_3d(np.array(image)) for image in images]
     if processor is None and source.accepts("spatial_shapes"):

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from onnxkiln_workers.exporters.inputs.source_model import SourceModel
 
-Modality = Literal["text", "image", "audio", "dummy"]
+Modality = Literal["text", "image", "audio", "text and image", "dummy"]
 
 # What each task with samples of its own reads, and the outputs that its graph must have.
 TASKS: dict[str, tuple[set[Modality], tuple[str, ...]]] = {
@@ -25,6 +25,7 @@ MODALITIES: dict[str, Modality] = {
     "input_values": "audio",
     "input_features": "audio",
 }
+EMBEDDING_TASKS = ("feature-extraction", "zero-shot-image-classification")
 # With these, Optimum exports an encoder-decoder as an encoder and a decoder.
 SPLIT_TASKS = {
     "automatic-speech-recognition",
@@ -64,7 +65,7 @@ def signature_of(source: SourceModel) -> Signature:
     elif config.is_encoder_decoder and source.task in SPLIT_TASKS:
         decoder = "cross"
     reads = _modality(source, decoder)
-    outputs = () if reads == "dummy" else TASKS[source.task][1]
+    outputs = () if reads in ("dummy", "text and image") else TASKS[source.task][1]
     if source.embeds_sentences:
         outputs += ("sentence_embedding",)
     reader, writer = part_config(config, "encoder"), part_config(config, "decoder")
@@ -99,6 +100,8 @@ def mel_bins(config: Any) -> int | None:
 
 
 def _modality(source: SourceModel, decoder: str | None) -> Modality:
+    if source.has_towers:
+        return "text and image"
     main = "input_ids" if decoder == "causal" else source.main_input
     reads = MODALITIES.get(main, "dummy")
     if source.task not in TASKS or reads not in TASKS[source.task][0]:

@@ -25,6 +25,14 @@ class SourceModel(Protocol):
     embeds_sentences: bool
 
     @property
+    def has_towers(self) -> bool:
+        """Whether it embeds texts and images apart, to compare them."""
+
+    @property
+    def reads_padding(self) -> bool:
+        """Whether a text's embedding depends on how far it is padded."""
+
+    @property
     def end_tokens(self) -> Sequence[int]: ...
 
     def accepts(self, name: str) -> bool:

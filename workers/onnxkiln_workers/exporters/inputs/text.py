@@ -65,6 +65,8 @@ def vocabulary_of(source: SourceModel, part: Part) -> Vocabulary:
         ordinary = np.setdiff1d(np.arange(size), [*bos, *pad, *eos])
         stream = np.random.default_rng(0).choice(ordinary, 1021).tolist()
         prefix, suffix = [], eos
+    if source.has_towers and token_ids(source, part):  # It may read the padding.
+        pad = _token(source.tokenizer, "pad_token_id", size) or pad
     if part == "decoder":
         suffix = []
         if source.config.is_encoder_decoder:
@@ -84,12 +86,23 @@ def inputs_around(
 ) -> Tensors:
     wanted = {"input_ids", *names, *filter(source.accepts, ["attention_mask"])}
     wanted |= emitted_inputs(source) & {"token_type_ids"}
+    if source.has_towers and "attention_mask" not in names and not _is_masked(source, names):
+        wanted.discard("attention_mask")
     types, inputs = getattr(source.config, "type_vocab_size", None), {}
     for name in (name for name in TEXT_INPUTS if name in wanted):
         content = Content(np.ones_like(mask) if name.startswith("decoder") else mask, ids)
         item = Input(name, MEANINGS[name], "int64", (None, None), table=types)
         inputs[name] = fill(item, mask.shape, content)
     return inputs
+
+
+def _is_masked(source: SourceModel, names: Collection[str]) -> bool:
+    """Where padding is read, a mask changes the embedding; SigLIP's tokenizer gives none."""
+    if not source.reads_padding:
+        return True
+    if "input_ids" in names:  # The graph has been exported, and takes none.
+        return False
+    return source.tokenizer is None or "attention_mask" in emitted_inputs(source)
 
 
 def token_ids(source: SourceModel, part: Part, text: str = PROSE) -> list[int]:

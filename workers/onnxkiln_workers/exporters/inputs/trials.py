@@ -47,6 +47,8 @@ _DECODER_INPUTS = {
     *("input_ids", "attention_mask", "position_ids", "cache_position", "use_cache_branch"),
     *("encoder_hidden_states", "encoder_attention_mask"),
 }
+# Of these models, the task does not tell the inputs.
+_NOT_BY_TASK = ("dummy", "text and image")
 
 
 def cannot_judge(cause: str) -> KilnError:
@@ -117,7 +119,7 @@ def _reading_samples() -> Iterator[None]:
 
 def _require_inputs(source: SourceModel, examples: Examples) -> None:
     """Refuse now, and not after the export, a model with an input that no sample fills."""
-    names = source.dummy_axes() if signature_of(source).reads == "dummy" else {}
+    names = source.dummy_axes() if signature_of(source).reads in _NOT_BY_TASK else {}
     if len(names.get("input_ids", ())) > 2:
         raise cannot_judge("has no samples with several texts to choose from")
     Batcher(Sampler(source, names), examples.medium).inputs(examples.judged[:1])
@@ -256,7 +258,8 @@ class Batcher:
     def _padded(self, examples: Sequence[Example], side: Padding) -> tuple[np.ndarray, np.ndarray]:
         sampler = self.sampler
         vocabulary = sampler.decoder_vocabulary if side == "left" else sampler.source_vocabulary
-        mask = mask_of([len(example.ids) for example in examples], side)
+        lengths = [len(example.ids) for example in examples]
+        mask = mask_of(lengths, side) if side == "left" else sampler.text_mask(lengths)
         ids = np.full(mask.shape, vocabulary.pad, np.int64)
         ids[mask == 1] = np.concatenate([example.ids for example in examples])
         return ids, mask

@@ -21,6 +21,7 @@ LENGTH = 128
 PADDED_BATCH = (128, 20, 35, 50, 64, 12, 90, 40)
 # An encoder-decoder's output is usually shorter than its input.
 CROSS_CACHE_LENGTH = 32
+CAPTION_LENGTH, CAPTIONS = 12, (32, 7, 12, 9, 20, 5, 16, 10)
 CLIP_SECONDS = 5
 BATCH_SIZES = {"image": 4, "audio": 2, "dummy": 2}
 # A rough floor on the working memory of one image, clip or dummy row.
@@ -43,6 +44,8 @@ def plan_workloads(
 
 def load_of(sampler: Sampler, workload: Workload) -> Load:
     signature, cached = sampler.signature, workload.cache_length
+    if signature.reads == "text and image":
+        return _load_of_towers(sampler, workload)
     if workload.lengths is None:
         batch = workload.batch_size or 1
         if signature.reads == "dummy" and signature.decoder is None:
@@ -66,7 +69,24 @@ def load_of(sampler: Sampler, workload: Workload) -> Load:
     return Load(workload, [case], bool(cached), sum(lengths), "tokens/s")
 
 
+def _load_of_towers(sampler: Sampler, workload: Workload) -> Load:
+    """The whole graph needs both sides: texts come with one image, and images with one text."""
+    caption = min(CAPTION_LENGTH, sampler.signature.max_length or CAPTION_LENGTH)
+    texts = sampler.text(sampler.text_mask(workload.lengths or [caption]))
+    cases = [Case(workload.name, texts | sampler.images(workload.batch_size or 1))]
+    if workload.lengths:
+        return Load(workload, cases, False, sum(workload.lengths), "tokens/s")
+    return Load(workload, cases, False, workload.batch_size or 1, "images/s")
+
+
 def _defaults(signature: Signature) -> list[Workload]:
+    if signature.reads == "text and image":
+        lengths = [min(length, signature.max_length or length) for length in CAPTIONS]
+        return [
+            Workload(name="single", batch_size=1),
+            Workload(name="batch", batch_size=BATCH_SIZES["image"]),
+            Workload(name="padded-batch", lengths=lengths),
+        ]
     cache_length = LENGTH if signature.decoder == "causal" else CROSS_CACHE_LENGTH
     cache_length = min(cache_length, (signature.max_decoder_length or cache_length + 1) - 1)
     first = "prefill" if signature.decoder else "single"
@@ -91,7 +111,8 @@ def _problem(
     lengths, cached = workload.lengths, workload.cache_length
     if signature.reads == "text" and not lengths:
         return "it reads text, so give `lengths`, one for each row, in place of `batch_size`"
-    if signature.reads != "text" and (lengths is not None or not workload.batch_size):
+    has_text = signature.reads in ("text", "text and image")
+    if not has_text and (lengths is not None or not workload.batch_size):
         words = {"image": "reads images", "audio": "reads audio", "dummy": "runs on dummy inputs"}
         return f"it {words[signature.reads]}, so give `batch_size` in place of `lengths`"
     if min(lengths or [workload.batch_size or 0]) < 1 or cached < 0:

@@ -83,6 +83,7 @@ class GraphModel:
     position_offset: int
     embeds_sentences: bool
     notes: list[str] = field(default_factory=list)
+    has_towers = reads_padding = False
 
     @cached_property
     def graphs(self) -> tuple[Graph, ...]:

@@ -34,6 +34,7 @@ from onnxkiln_workers.exporters.pytorch.decisions import Findings
 from onnxkiln_workers.exporters.pytorch.dropped_weights import account_for_weights
 from onnxkiln_workers.exporters.pytorch.model import require_gpu
 from onnxkiln_workers.exporters.pytorch.parity import noise_of, write_cases
+from onnxkiln_workers.exporters.pytorch.towers import use_towers, with_towers
 from onnxkiln_workers.pipeline.runtime.host_lock import heavy_work
 from onnxkiln_workers.pipeline.runtime.machine import (
     EXPORT_LIBRARIES,
@@ -118,7 +119,7 @@ def describe(
         versions=library_versions(EXPORT_LIBRARIES),
         notes=tuple(notes),
     )
-    bundle.write("manifest", manifest, Manifest)
+    bundle.write("manifest", with_towers(source, manifest, bundle, provider), Manifest)
 
 
 @quiet()
@@ -131,6 +132,8 @@ def measure_noise(order: ProducerOrder, bundle: Bundle, emit: Emit) -> Noise:
 
 @quiet()
 def use(order: ProducerOrder, bundle: Bundle) -> Usage:
+    if bundle.manifest.towers:
+        return use_towers(bundle, order.folder)
     return use_folder(bundle, order.folder, order.request.provider, order.exact)
 
 

@@ -96,6 +96,8 @@ def usage_signature(source: TorchModel) -> Signature:
     """What the snippet feeds the model, which may be more than the parity cases do."""
     signature, model = signature_of(source), source.model
     reads = MODALITIES.get(model.main_input_name)
+    if source.has_towers:  # They have a snippet of their own.
+        return replace(signature, reads="dummy")
     if source.task == "feature-extraction" and signature.outputs:
         return replace(signature, outputs=(*signature.outputs, *_shown_outputs(source)))
     if source.processor is None or not reads or reads != SHOWN_WITH_A_PROCESSOR.get(source.task):

@@ -30,7 +30,9 @@ DUMMY_LENGTH = 21  # the export is traced at 16
 @dataclass
 class TorchModel(LoadedModel):
     def outputs(self, case: Case) -> Tensors:
-        if case.file and (signature_of(self).reads == "dummy" or case.source_names):
+        if case.file and (
+            self.has_towers or signature_of(self).reads == "dummy" or case.source_names
+        ):
             return part_outputs(*self.parts()[case.file], case)
         return whole_outputs(self, case)
 

@@ -6,15 +6,23 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from transformers import LogitsProcessorList, PreTrainedModel
 
-from onnxkiln_workers.exporters.bundle.agreement import Expected, Tensors
+from onnxkiln_workers.exporters.bundle.agreement import (
+    MAX_BOUND,
+    Expected,
+    Tensors,
+    compare,
+    expect,
+)
 from onnxkiln_workers.exporters.bundle.cases import Case
-from onnxkiln_workers.exporters.inputs.signature import Signature
+from onnxkiln_workers.exporters.inputs.signature import EMBEDDING_TASKS, Signature
+from onnxkiln_workers.exporters.inputs.text import vocabulary_of
 from onnxkiln_workers.pipeline.runtime.sessions import no_cuda
 
 # For each call of a case (the encoder or whole model, then each of the decoder's), its outputs.
@@ -57,6 +65,26 @@ class LoadedModel(ABC):
     @property
     def end_tokens(self) -> Any:
         return np.ravel(self.model.generation_config.eos_token_id)
+
+    @property
+    def has_towers(self) -> bool:
+        embeds = all(hasattr(self.model, f"get_{side}_features") for side in ("text", "image"))
+        reads = self.accepts("input_ids") and self.accepts("pixel_values")
+        return embeds and reads and self.task in EMBEDDING_TASKS and not self.accepts("labels")
+
+    @cached_property
+    def reads_padding(self) -> bool:
+        """SigLIP takes the last position for the text, whether or not that is padding."""
+        vocabulary, found = vocabulary_of(self, "encoder"), []
+        for padding in (0, 2):
+            mask = np.pad(np.ones((1, 4), np.int64), [(0, 0), (0, padding)])
+            with torch.no_grad():
+                result = self.model.get_text_features(
+                    **as_torch({"input_ids": vocabulary.fill(mask), "attention_mask": mask})
+                )
+            found.append(getattr(result, "pooler_output", result).numpy())
+        error = compare(found[0], expect(found[1])).error
+        return error is not None and error > MAX_BOUND
 
     def accepts(self, name: str) -> bool:
         return name in inspect.signature(self.model.forward).parameters

@@ -15,7 +15,12 @@ from onnxkiln_workers.exporters.pytorch.decisions import (
     configured_sizes,
     recording_decisions,
 )
-from onnxkiln_workers.exporters.pytorch.input_edits import bound_length, fix_image_size
+from onnxkiln_workers.exporters.pytorch.input_edits import (
+    Companion,
+    bound_length,
+    fix_image_size,
+    make_optional,
+)
 from onnxkiln_workers.exporters.pytorch.size_probes import Prober
 from onnxkiln_workers.exporters.pytorch.weights import share_tied_weights, weights_apart
 from onnxkiln_workers.exporters.traced.dummies import free_axes
@@ -96,6 +101,8 @@ def _export(source: TracedModel, part: Part, path: Path, findings: Findings) -> 
     _declare_outputs(model.graph, results[0], axes)
     _limit(source, part, path, model, decisions, findings)
     share_tied_weights(model)
+    if source.has_towers and source.reads_padding:  # Such a model is mostly used without a mask.
+        make_optional(model.graph, "attention_mask", Companion("input_ids", (0, 1), 1))
     return model
 
 

@@ -20,6 +20,7 @@ from onnxkiln_workers.exporters.inputs.plan import InputPlan
 from onnxkiln_workers.exporters.inputs.signature import signature_of
 from onnxkiln_workers.exporters.pytorch.dropped_weights import account_for_weights
 from onnxkiln_workers.exporters.pytorch.parity import noise_of, write_cases
+from onnxkiln_workers.exporters.pytorch.towers import use_towers, with_towers
 from onnxkiln_workers.exporters.traced.classes import config_for, model_class, needs_eager
 from onnxkiln_workers.exporters.traced.export import export_model
 from onnxkiln_workers.exporters.traced.model import TracedModel
@@ -70,6 +71,7 @@ def produce(order: ProducerOrder, bundle: Bundle, emit: Emit) -> None:
                 versions=library_versions(("torch", "transformers")),
                 notes=tuple(notes),
             )
+            manifest = with_towers(source, manifest, bundle, request.provider)
             bundle.write("manifest", manifest, Manifest)
             plan.write(sampler, bundle)
 
@@ -83,6 +85,8 @@ def measure_noise(order: ProducerOrder, bundle: Bundle, emit: Emit) -> Noise:
 
 @quiet()
 def use(order: ProducerOrder, bundle: Bundle) -> Usage:
+    if bundle.manifest.towers:
+        return use_towers(bundle, order.folder)
     return use_folder(bundle, order.folder, order.request.provider, order.exact)
 
 

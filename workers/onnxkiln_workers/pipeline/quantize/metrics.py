@@ -64,6 +64,8 @@ def _vectors(layout: Layout, outputs: Tensors, scored: np.ndarray | None) -> lis
         flat = [_centred(value.reshape(len(value), -1)) for value in floats.values()]
     elif "sentence_embedding" in outputs:
         return list(outputs["sentence_embedding"][:, None])
+    elif len(embeddings) > 1:  # Each is an answer, so that a right text hides no wrong image.
+        return [row.reshape(1, -1) for value in embeddings for row in value]
     elif not embeddings and np.ndim(floats.get("last_hidden_state", 0)) == 3:
         return _at_positions(floats["last_hidden_state"], scored)
     else:

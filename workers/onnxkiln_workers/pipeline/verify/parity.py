@@ -56,7 +56,7 @@ class Verifier:
     def verify(self, build: Build) -> Build:
         exact = build.precision == "fp32"
         parity, notes = self.check_graphs(build.folder, exact)
-        if parity.passed and self.bundle.manifest.snippet:
+        if parity.passed and self.bundle.manifest.snippet and not self.bundle.manifest.towers:
             usage, more = self.check_usage(build.folder, exact)
             parity, notes = Parity.join(parity, usage), notes + more
         if self.target.provider == "cuda" and self.bundle.manifest.snippet:
