@@ -49,6 +49,8 @@ def shrunk(settings: dict[str, Any], whole_heads: bool = False) -> dict[str, Any
             small[name] = _size(name, 10**6)
         else:
             small[name] = _size(str(name), value)
+    if "expand" in small and "num_heads" in small:
+        small["num_heads"] = small["expand"] * small["hidden_size"] // small["head_dim"]
     if "mamba_d_head" in small:
         small["mamba_d_head"] = 16
     if settings.get("num_key_value_heads", 0) == settings.get("num_attention_heads", 1):
@@ -105,8 +107,8 @@ def _with_few_layers(settings: dict[str, Any]) -> dict[str, Any]:
         small["attn_layer_indices"] = [1]
     if "attn_layer_period" in small:
         small |= {"attn_layer_period": 2, "attn_layer_offset": 1}
-    if "conv_L_cache" in small and small.get("layer_types"):
-        small["layer_types"][0] = "conv"
+    if "conv_L_cache" in small:
+        small |= {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]}
     if small.get("num_kv_shared_layers"):
         small["num_kv_shared_layers"] = small["num_hidden_layers"] // 2
     for name in ("out_features", "out_indices", "stage_names"):  # They follow from the layers.

@@ -27,7 +27,10 @@ MAX_PARAMETERS = 60_000_000
 def save_tiny(model_type: str, folder: Path, task: str = "", **changes: Any) -> None:
     classes = classes_by_type()[model_type]
     task = task or next((task for task in TASKS if task in classes), next(iter(classes)))
-    kind, usual = getattr(transformers, classes[task][0]), transformers.CONFIG_MAPPING[model_type]()
+    usual = transformers.CONFIG_MAPPING[model_type]()
+    kinds = [getattr(transformers, name) for name in classes[task]]
+    # A multimodal type also has a class for its text alone, which saves another type.
+    kind = next((kind for kind in kinds if kind.config_class is type(usual)), kinds[0])
     try:
         model = _model(kind, usual, shrunk(usual.to_dict()) | changes)
     except Exception:
