@@ -123,6 +123,7 @@ REFUSALS = [
     (config(), {"logits": "last"}, "invalid_value", "feature-extraction"),
     (config() | {WEIGHTS: 200_000}, {}, "model_too_large", "ONNXKILN_MAX_MODEL_BYTES"),
     (config() | {WEIGHTS: 60_000}, {}, "model_too_large", "ONNXKILN_JOB_MEMORY_BYTES"),
+    ({"model.onnx": 1}, {"outputs": ["attentions"]}, "invalid_value", "--outputs"),
     ({"a.onnx": 1, "b.onnx": 1}, {}, "invalid_value", "--onnx-file"),
 ]
 ROUTES = [

@@ -47,6 +47,13 @@ def choose_producer(repository: Repository, request: OptimizeRequest) -> Produce
             f"{repository.name} is one file of a checkpoint. Name the folder that holds it.",
         )
     if repository.lone_file or request.onnx_file or (graphs_in(inside) and not has_weights(inside)):
+        if request.outputs or request.exporter:
+            flag = "--outputs (outputs" if request.outputs else "--exporter (exporter"
+            raise KilnError(
+                ErrorCode.INVALID_VALUE,
+                f"{inside.place} is ONNX already, and is not exported. Leave out {flag} in a "
+                "request), or name the checkpoint that it was made from.",
+            )
         _check_memory(inside.place, select_graphs(repository, request).stored_bytes())
         return "onnx_source"
     try:

@@ -6,7 +6,11 @@ import transformers
 from transformers import PreTrainedModel
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
-from onnxkiln_workers.exporters.checkpoint.architectures import architectures, installed_exporter
+from onnxkiln_workers.exporters.checkpoint.architectures import (
+    Architecture,
+    architectures,
+    installed_exporter,
+)
 from onnxkiln_workers.exporters.checkpoint.loading import is_own_class, leftovers_of
 from onnxkiln_workers.exporters.pytorch.model import LoadedModel
 
@@ -88,7 +92,8 @@ def _is_accounted_for(model: PreTrainedModel, task: str) -> bool:
     saved = model.config.architectures or ()
     if is_own_class(model) or any(name.endswith("PreTraining") for name in saved):
         return True
-    classes = architectures(installed_exporter())[model.config.model_type].classes
+    known = architectures(installed_exporter())
+    classes = known.get(model.config.model_type, Architecture()).classes
     tasks = {own for own, names in classes.items() if {*names} & {*saved}}
     return bool(tasks) and task not in tasks  # The Hub's tag chose it.
 

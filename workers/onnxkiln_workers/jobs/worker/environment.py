@@ -20,6 +20,9 @@ _NAMES = {
     *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"),
     *("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY"),
     *("http_proxy", "https_proxy", "all_proxy", "no_proxy"),
+    # For installing transformers 5 on first use.
+    *("PIP_CONFIG_FILE", "PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL", "PIP_FIND_LINKS"),
+    *("PIP_NO_INDEX", "PIP_TRUSTED_HOST", "PIP_CERT"),
 }
 _PREFIXES = (
     *("LC_", "XDG_", "LD_", "DYLD_", "MALLOC_", "PYTHON"),

@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.settings import load_pipeline_settings
+from onnxkiln_workers.contract.urls import hide_credentials
 from onnxkiln_workers.pipeline.runtime.progress import doing
 
 TRANSFORMERS = "5.27.1"
@@ -27,7 +28,8 @@ tables = {n: t for n, t in vars(modeling_auto).items() if n.startswith("MODEL_")
 with open(sys.argv[1], "w") as file:
     json.dump(tables, file)
 """
-_TOKENS = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
+# An index's address may hold a password.
+_WITHHELD = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "PIP_")
 
 
 def prepare() -> Path:
@@ -56,7 +58,7 @@ def variables() -> dict[str, str]:
 
 
 def _variables(folder: Path) -> dict[str, str]:
-    kept = {name: value for name, value in os.environ.items() if name not in _TOKENS}
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(_WITHHELD)}
     return kept | {
         "PYTHONPATH": os.pathsep.join(filter(None, [str(folder), kept.get("PYTHONPATH")])),
         "HF_HUB_OFFLINE": "1",
@@ -81,7 +83,7 @@ def _python(*arguments: str | Path, environment: dict[str, str] | None = None) -
 
 
 def _not_built(error: OSError | subprocess.CalledProcessError) -> KilnError:
-    said = str(error) if isinstance(error, OSError) else error.stderr
+    said = hide_credentials(str(error) if isinstance(error, OSError) else error.stderr)
     cause = (said.strip().splitlines() or ["it gave no reason"])[-1][:300]
     return KilnError(
         ErrorCode.NEEDS_TRANSFORMERS_5,
