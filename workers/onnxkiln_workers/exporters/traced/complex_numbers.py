@@ -1,5 +1,6 @@
 """Complex tensors as pairs of real ones, which ONNX has. Some rotary embeddings use them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,7 +38,7 @@ class Complex:
         return self.real.device
 
 
-SPELLINGS = {
+SPELLINGS: dict[Any, Callable[..., Any]] = {
     torch.polar: lambda length, angle: Complex(length * angle.cos(), length * angle.sin()),
     torch.view_as_complex: lambda pairs: Complex(pairs[..., 0], pairs[..., 1]),
     torch.view_as_real: lambda x: torch.stack([x.real, x.imag], -1),

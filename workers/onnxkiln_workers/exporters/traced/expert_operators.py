@@ -1,6 +1,8 @@
 """The two forms that experts take in a graph. Weights are [experts, outputs, inputs]."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -30,6 +32,17 @@ def swiglu_experts(
     return mean * weights.sum(1, keepdim=True)
 
 
+@contextmanager
+def _untraced() -> Iterator[None]:
+    """The tracer would record each expert's operations, though the graph gets none of them."""
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)
+
+
 class _MoE(torch.autograd.Function):
     @staticmethod
     def symbolic(graph: Any, k: int, alpha: float, beta: float, limit: float, *inputs: Any) -> Any:
@@ -51,6 +64,7 @@ class _MoE(torch.autograd.Function):
         return result.setType(inputs[0].type())
 
     @staticmethod
+    @_untraced()
     def forward(_: Any, k: int, alpha: float, beta: float, limit: float, *inputs: Any) -> Tensor:
         rows, logits, up, up_bias, down, down_bias = inputs
         best, chosen = logits.topk(k)
@@ -103,6 +117,7 @@ class _GroupedProduct(torch.autograd.Function):
         return joined.setType(rows.type().with_sizes([None, width]))
 
     @staticmethod
+    @_untraced()
     def forward(_: Any, _width: int, rows: Tensor, weights: Tensor, *groups: Tensor) -> Tensor:
         spans = zip(*(each.tolist() for each in groups), strict=True)
         return torch.cat([_linear(rows[start:end], weights, None, n) for n, start, end in spans])
