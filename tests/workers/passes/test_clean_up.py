@@ -155,6 +155,15 @@ def test_one_name_on_axes_that_never_meet_is_not_believed():
     assert result.graph.input == model.graph.input
 
 
+def test_the_name_of_an_output_that_a_broadcast_widens_is_not_believed():
+    model = parse(
+        """(float[b,4,4] x, float[b,4,4] w) => (float[b,4,4] y, float[?,?,?] z) {
+        same = Identity(x)  e = Exp(same)  y = Add(e, w)
+        s = Shape(y)  v = Reshape(y, s)  t = Sin(v)  u = Cos(t)  z = Concat<axis = 1>(u, t) }"""
+    )
+    rewrite(model, [{"x": normal(1, 4, 4), "w": normal(3, 4, 4)}], ALONE)
+
+
 def test_a_branch_reads_sizes_only_from_inputs_that_it_uses():
     model = parse(
         """(bool c, float[n] unused, float[n] x) => (int64[1] y) {

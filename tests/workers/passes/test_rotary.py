@@ -22,6 +22,11 @@ def interleaved(x):
     return table.sin() * torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2) + table.cos() * x
 
 
+def tiled(x):
+    table, half = angles(x, SIZE // 2).repeat(1, 2), SIZE // 2
+    return x * table.cos() + torch.cat([-x[..., half:], x[..., :half]], -1) * table.sin()
+
+
 def pair_by_pair(x):
     table, (first, second) = angles(x, SIZE // 2), x.split(SIZE // 2, -1)
     cos, sin = table.cos(), table.sin()
@@ -48,6 +53,7 @@ def run(rotate):
         (halves, 0, SIZE),
         (lambda x: halves(x, sign=-1), 0, SIZE),
         (interleaved, 1, SIZE),
+        (tiled, 0, SIZE),
         (pair_by_pair, 0, SIZE),
         (stacked_pairs, 1, SIZE),
         (partly(halves), 0, 4),

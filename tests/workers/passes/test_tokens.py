@@ -54,6 +54,20 @@ def test_real_tokens_and_position_zero_stay_and_other_padding_becomes_zero(case)
     assert apply(result, PASS_NAMES)[0] == result
 
 
+@pytest.mark.parametrize("is_one_stack", [False, True])
+def test_padding_is_skipped_behind_a_mask_that_is_looked_up_and_a_nan_guard(is_one_stack):
+    """As transformers 5 builds a mask, and as SDPA is exported."""
+
+    def layer(x, mask):
+        rows, places = torch.arange(x.shape[0])[:, None, None, None], torch.arange(x.shape[1])
+        visible = (places[:, None] >= 0) & mask.bool()[rows, torch.arange(mask.shape[1])]
+        x = x + attend(*qkv(x), lambda s: s + additive(visible, -np.inf), b.guard)
+        return masked_mean(project(x, 3), mask)
+
+    result, _ = rewrite(b.export(layer), FEEDS, PASS_NAMES, is_one_stack=is_one_stack)
+    assert set(tokens_computed(result, b.feed(2, 10))) == {15}
+
+
 def masked_mean(x, mask):
     weights = mask[..., None].expand(x.shape).float()
     return (x * weights).sum(1) / weights.sum(1).clamp(min=1e-9)

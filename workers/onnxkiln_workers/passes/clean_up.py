@@ -21,7 +21,7 @@ from onnxkiln_workers.passes.analysis.elements import Elements
 from onnxkiln_workers.passes.analysis.facts import MAX_FOLDED_ELEMENTS, Facts, facts_of
 from onnxkiln_workers.passes.editing.builder import Builder, constant_target, editing
 from onnxkiln_workers.passes.editing.prune import discard, prune
-from onnxkiln_workers.passes.editing.shared_names import hides_names
+from onnxkiln_workers.passes.editing.shared_names import helps_to_hide
 from onnxkiln_workers.passes.options import Outcome, PassOptions
 
 
@@ -33,6 +33,8 @@ def clean_up(model: ir.Model, options: PassOptions) -> Outcome:
             changes["equal weights merged"] += _merge_weights(builder)
             seen: dict[Hashable, ir.Node] = {}
             for node in builder.find():
+                if helps_to_hide(node):
+                    continue
                 if change := _simplify(builder, node) or _merge(builder, node, seen):
                     changes[change] += 1
             _merge_weights(builder)
@@ -44,8 +46,6 @@ def clean_up(model: ir.Model, options: PassOptions) -> Outcome:
 
 def _simplify(builder: Builder, node: ir.Node) -> str | None:
     facts, result = builder.facts, node.outputs[0]
-    if hides_names(node):
-        return None
     if (source := _unchanged_operand(facts, node)) is not None:
         can_rename = source.producer() and source.graph is node.graph
         if not result.is_graph_output() or (can_rename and not source.is_graph_output()):

@@ -13,7 +13,7 @@ from itertools import accumulate
 import numpy as np
 import onnx_ir as ir
 
-from onnxkiln_workers.passes.analysis import dims, nodes, shape_rules, slicing
+from onnxkiln_workers.passes.analysis import dims, nodes, shape_rules, size_rules, slicing
 from onnxkiln_workers.passes.analysis.dims import Dim, Poly, Shape
 from onnxkiln_workers.passes.analysis.facts import Facts
 
@@ -207,6 +207,13 @@ class Elements:
                     return None
                 moved[axis] = span.start + span.step * index[axis]
             return tuple(moved)
+        if kind == "Tile":
+            axes = zip(index, source, facts.shape(value) or (), strict=True)
+            within = tuple(i if n == full else dims.divide(i, n)[1] for i, n, full in axes)
+            is_inside = all(map(dims.never_negative, within)) and all(
+                map(self.below, within, source)
+            )
+            return within if is_inside else None
         axis = nodes.attribute(node, "axis", 0) % max(len(source), 1)
         if kind == "Split":
             earlier = [facts.shape(part) for part in node.outputs[: node.outputs.index(value)]]
@@ -286,6 +293,10 @@ def _with(index: Shape, axis: int, position: Dim) -> Shape:
 
 
 def _apply(node: ir.Node, args: tuple[Term, ...], dtype: ir.DataType | None) -> Term:
+    match args:
+        case (int() | Poly() as a, int() | Poly() as b) if node.op_type in nodes.COMPARISONS:
+            if (always := size_rules.compare(node.op_type, a, b)) is not None:
+                return Number(always, ir.DataType.BOOL)
     if dtype in nodes.INTEGERS:
         match node.op_type, args:
             case "Add", (int() | Poly() as a, int() | Poly() as b):

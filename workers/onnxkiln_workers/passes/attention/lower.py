@@ -6,6 +6,7 @@ used: it fails on several new tokens over a cache in a batch, and with a growing
 slowest of the three on a CPU.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
@@ -19,6 +20,7 @@ from onnxkiln_workers.passes.attention.block import Block, Refusal, count
 from onnxkiln_workers.passes.attention.extent import Extent, aligned, extent_of, unfolded
 from onnxkiln_workers.passes.attention.mask import Mask
 from onnxkiln_workers.passes.attention.masking import Masking, build_bias, lowest, place
+from onnxkiln_workers.passes.attention.scores import ABSORBING
 from onnxkiln_workers.passes.attention.undefined import with_finite_scores
 from onnxkiln_workers.passes.editing import opset
 from onnxkiln_workers.passes.editing.builder import Builder
@@ -113,7 +115,9 @@ class Lowering:
             bias = masking.within_range(builder, block, bias, mask, floor, keep_infinity=guard)
         if standard and (floor is None or block.dtype != ir.DataType.FLOAT):
             bias = masking.above_the_lowest(builder, block, bias, mask)
-        return standard, masking.as_bias(builder, block, bias, guard)
+        is_plain = mask and mask.hidden == {-math.inf} and block.dtype == ir.DataType.FLOAT
+        stand_in = (floor or ABSORBING) if is_plain else None
+        return standard, masking.as_bias(builder, block, bias, guard, stand_in)
 
     def _has_whole_vectors(self, block: Block) -> bool:
         sizes = count(block.channels), count(block.value_channels)

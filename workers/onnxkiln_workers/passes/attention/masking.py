@@ -112,13 +112,22 @@ def may_give_nan(block: Block, mask: Mask | None) -> bool:
     return block.nan_guard and (mask is None or -math.inf in mask.hidden)
 
 
-def as_bias(builder: Builder, block: Block, bias: ir.Value, guard: bool) -> Masking:
-    """A row of -inf gives NaN, in Attention up to 1.27: show it zeros, and zero its result."""
+def as_bias(
+    builder: Builder, block: Block, bias: ir.Value, guard: bool, stand_in: float | None
+) -> Masking:
+    """A row of -inf gives NaN, in Attention up to 1.27: show it finite ones, and zero its result.
+
+    `stand_in` may take the place of every -inf. That keeps a formula for each key, which
+    skip-padding can read.
+    """
     if not guard:
         return Masking(_OWN_BIAS, bias=bias)
     infinite, zero = (builder.constant(number, block.dtype) for number in (-math.inf, 0))
     sees = builder.op("Greater", builder.reduce_last_axis("ReduceMax", bias), infinite)
-    finite = builder.op("Where", sees, bias, zero)
+    if stand_in is None:
+        finite = builder.op("Where", sees, bias, zero)
+    else:
+        finite = builder.op("Max", bias, builder.constant(stand_in, block.dtype))
     return Masking(_OWN_BIAS, bias=finite, sees_a_key=builder.cast(sees, block.dtype))
 
 
