@@ -62,6 +62,7 @@ def test_every_request_field_has_a_flag_and_json_is_alone_on_stdout(tmp_path, tm
         *("--workload", '{"name": "a", "lengths": [3]}'),
         *("--workload", '[{"name": "b", "batch_size": 2}]'),
         *("--subfolder", "small", "--onnx-file", "onnx/model.onnx", "--no-benchmark"),
+        *("--outputs", "hidden_states", "--exporter", "traced", "--trust-remote-code"),
         *("--max-size-bytes", "99999", "--min-fused-share", "1"),
         cwd=tmp_path,
     )
@@ -73,6 +74,9 @@ def test_every_request_field_has_a_flag_and_json_is_alone_on_stdout(tmp_path, tm
         revision="v2",
         subfolder="small",
         onnx_file="onnx/model.onnx",
+        outputs=["hidden_states"],
+        exporter="traced",
+        trust_remote_code=True,
         benchmark=False,
         task="text-generation",
         logits="last",

@@ -23,6 +23,9 @@ def test_every_field_of_a_request_survives_the_form():
         "precision": "auto",
         "provider": "cuda",
         "logits": "last",
+        "outputs": ["hidden_states", "attentions"],
+        "exporter": "traced",
+        "trust_remote_code": True,
         "passes": {"skip": ["expand-removal"]},
         "workloads": [
             {"name": "a: 1", "lengths": [1, 1], "cache_length": 256},

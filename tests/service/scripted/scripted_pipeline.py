@@ -41,7 +41,7 @@ def require_provider(provider):
         raise KilnError(ErrorCode.PROVIDER_UNAVAILABLE, "There is no GPU.")
 
 
-def run_pipeline(request, output, scratch, emit, samples=None, base_roots=None):
+def run_pipeline(request, output, scratch, emit, samples=None, base_roots=None, trusted_code=None):
     name = request.model_id.rpartition("/")[2]
     require_provider(request.provider)
     print("a library's noise, on standard output")

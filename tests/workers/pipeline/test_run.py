@@ -236,7 +236,7 @@ def test_generation_settings_in_an_old_config_reach_the_generation_config(tmp_pa
     [
         ("distilbert", {"preprocessor": False}, "no tokenizer"),
         ("dinov2", {"preprocessor": False}, "no processor"),
-        ("bert", {"task": "multiple-choice"}, "dummy inputs"),
+        ("bert", {"task": "multiple-choice"}, "generated inputs"),
         ("gpt2", {"task": "text-classification", "pad_token_id": None}, "pad token"),
     ],
 )
