@@ -157,14 +157,17 @@ def test_a_path_that_leaves_or_a_need_of_the_skipped_benchmark_is_refused(fields
 @pytest.mark.parametrize(
     ("tail", "revision", "subfolder"),
     [
-        ("main/models/small/", "main", "models/small"),
-        (f"{'a' * 40}/small", "a" * 40, "small"),
-        ("refs%2Fpr%2F3/small", "refs/pr/3", "small"),
-        ("release/2", "release/2", None),
+        ("tree/main/models/small/", "main", "models/small"),
+        (f"tree/{'a' * 40}/small", "a" * 40, "small"),
+        ("tree/refs%2Fpr%2F3/small", "refs/pr/3", "small"),
+        ("tree/release/2", "release/2", None),
+        ("blob/main/small/config.json", "main", "small"),
+        ("blob/main/config.json", "main", None),
+        ("blob/main/images/logo.png", "main", None),
     ],
 )
 def test_a_url_names_a_subfolder_where_it_cannot_be_a_branch(tail, revision, subfolder):
-    request = OptimizeRequest(model_id=f"https://huggingface.co/a/b/tree/{tail}")
+    request = OptimizeRequest(model_id=f"https://huggingface.co/a/b/{tail}")
     assert (request.model_id, request.revision, request.subfolder) == ("a/b", revision, subfolder)
 
 

@@ -184,6 +184,15 @@ def test_a_hub_adapter_gives_the_tuned_logits_and_both_commits(tmp_path, hub):
     assert not list(output.glob("adapter*"))
 
 
+def test_a_base_in_a_subfolder_is_not_taken_for_its_repository(tmp_path, hub):
+    adapter, _ = tune(tmp_path, lora("SEQ_CLS"), task=LABELS, **HEAD)
+    url = f"{hub.url}/acme/base/tree/main/step-500"
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path=url)
+    hub.repos["acme/base"] = Repo(tmp_path / "base")
+    with pytest.raises(KilnError, match="folder inside a repository"):
+        optimized(adapter, tmp_path)
+
+
 def test_a_base_on_disk_is_held_to_the_roots(tmp_path, hub):
     adapter, _ = tune(tmp_path, lora())
     hub.repos["acme/tuned"] = Repo(adapter)

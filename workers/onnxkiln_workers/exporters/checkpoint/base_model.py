@@ -47,6 +47,12 @@ class BaseFinder:
         # As for peft, a folder goes before a Hub id; but a service has no working folder to offer.
         if not is_path and not (self.roots is None and os.path.isdir(named)):  # noqa: PTH112
             reference = parse_model_id(named)
+            if reference.subfolder:
+                raise KilnError(
+                    ErrorCode.INVALID_MODEL_ID,
+                    f"{named[:200]!r} is a folder inside a repository. Put the base's files "
+                    "beside the adapter.",
+                )
             if not upload_hash(reference.model_id):
                 wanted = parse_revision(revision) if revision else reference.revision
                 return BasePin(reference.model_id, wanted, None)
