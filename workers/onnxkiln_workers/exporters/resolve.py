@@ -23,6 +23,9 @@ _NOT_FOR_OPTIMUM = (
     ErrorCode.NEEDS_REMOTE_CODE,
     ErrorCode.UNTRANSLATABLE_SETTING,
 )
+_OPTIMUMS_FAULTS = (ErrorCode.EXPORT_FAILED, ErrorCode.PARITY_FAILED, ErrorCode.NEEDS_REMOTE_CODE)
+# transformers 4 may say this of sound files that transformers 5 saved.
+_UNREADABLE = (ErrorCode.CORRUPT_WEIGHTS, ErrorCode.INVALID_MODEL_FILE)
 _NOT_EXPORTABLE = (
     ErrorCode.UNSUPPORTED_ARCHITECTURE,
     ErrorCode.NEEDS_REMOTE_CODE,
@@ -65,8 +68,16 @@ def choose_producer(repository: Repository, request: OptimizeRequest) -> Produce
             raise KilnError(error.code, f"{error.message} {hint}") from error
         raise
     if exporter == "traced":
-        fetch_all(repository, inside, found)
+        fetch_all(repository, inside, found, request.trust_remote_code)
     return exporter
+
+
+def is_optimums_fault(repository: Repository, request: OptimizeRequest, failure: KilnError) -> bool:
+    """Whether the trace may do better, after Optimum's producer has begun and failed."""
+    inside = repository.below(request.subfolder)
+    if failure.code in _UNREADABLE and "config.json" in inside.files:
+        return str(inside.read_json("config.json").get("transformers_version")).startswith("5.")
+    return failure.code in _OPTIMUMS_FAULTS
 
 
 def without_trust(repository: Repository, request: OptimizeRequest) -> OptimizeRequest:

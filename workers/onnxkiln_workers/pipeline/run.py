@@ -17,7 +17,7 @@ from onnxkiln_workers.exporters.bundle.folder import Bundle
 from onnxkiln_workers.exporters.bundle.orders import ProducerOrder
 from onnxkiln_workers.exporters.checkpoint.hub import open_repository
 from onnxkiln_workers.exporters.checkpoint.repository import Repository
-from onnxkiln_workers.exporters.resolve import choose_producer, without_trust
+from onnxkiln_workers.exporters.resolve import choose_producer, is_optimums_fault, without_trust
 from onnxkiln_workers.pipeline.benchmark.measure import benchmark, may_be_slower
 from onnxkiln_workers.pipeline.build import Build
 from onnxkiln_workers.pipeline.optimize.graphs import optimize
@@ -59,7 +59,7 @@ def run_pipeline(
         try:
             build, report = _run(order, stages)
         except KilnError as failure:
-            if not _is_optimums_fault(order, failure):
+            if not _may_be_traced(repository, order, failure):
                 raise
             bundle = Bundle(bundle.folder.with_name("traced") / "bundle")
             build, report = _run_traced(repository, order, bundle, stages, failure)
@@ -73,9 +73,9 @@ def run_pipeline(
     return report
 
 
-def _is_optimums_fault(order: ProducerOrder, failure: KilnError) -> bool:
+def _may_be_traced(repository: Repository, order: ProducerOrder, failure: KilnError) -> bool:
     is_ours_to_choose = order.producer == "optimum" and not order.request.exporter
-    return is_ours_to_choose and failure.code in (ErrorCode.EXPORT_FAILED, ErrorCode.PARITY_FAILED)
+    return is_ours_to_choose and is_optimums_fault(repository, order.request, failure)
 
 
 def _run_traced(

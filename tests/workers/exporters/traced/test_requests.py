@@ -2,18 +2,22 @@
 
 import json
 import runpy
+import subprocess
+import sys
 
 import numpy as np
 import onnxruntime
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
+from onnxkiln_workers.exporters.checkpoint.transformers5 import environment
 from onnxkiln_workers.exporters.optimum import producer
-from tests.checkpoints import optimized
+from tests.checkpoints import edit_json, optimized
 from tests.zoo.models import save_model
 
 pytestmark = pytest.mark.wide
@@ -76,3 +80,51 @@ def test_the_trace_takes_over_where_optimum_fails(tmp_path, monkeypatch):
     )
     loaded = runpy.run_path(str(artifact / "onnx_generation.py"))["load"](artifact)
     assert (loaded.generate(input_ids=ids, attention_mask=mask, **settings) == wanted.numpy()).all()
+
+
+def test_a_decoder_gives_its_hidden_states_and_a_tower_cannot(tmp_path):
+    source = save_model("llama", tmp_path / "llama")
+    _, report = optimized(source, tmp_path, outputs=["hidden_states"])
+    assert "hidden_states.2" in {case.output for case in report.parity.cases}
+
+    command = [sys.executable, "-m", "benchmarks.coverage.tiny", tmp_path, f"siglip:{FEATURES}"]
+    subprocess.run(command, env=environment.variables(), check=True)
+    with pytest.raises(KilnError, match="gives no hidden_states"):
+        optimized(tmp_path / f"siglip-{FEATURES}", tmp_path / "towers", outputs=["hidden_states"])
+
+
+RENAMED = """
+from transformers import BertModel as Native
+
+
+class BertModel(Native):
+    def __init__(self, config):
+        super().__init__(config)
+        self.pooler, self.stack = None, self._modules.pop("encoder")
+        self.post_init()
+
+    @property
+    def encoder(self):
+        return self.stack
+"""
+
+
+def test_a_class_with_a_native_name_is_the_repositorys_own_where_the_weights_say_so(tmp_path):
+    source = save_model("bert", tmp_path / "bert", task=FEATURES)
+    feed = transformers.AutoTokenizer.from_pretrained(source)(TEXTS[:1], return_tensors="pt")
+    with torch.no_grad():
+        wanted = transformers.AutoModel.from_pretrained(source)(**feed).last_hidden_state
+    weights = load_file(path := source / "model.safetensors").items()
+    save_file({k.replace("encoder.", "stack."): v for k, v in weights if "pooler" not in k}, path)
+    (source / "own.py").write_text(RENAMED)
+    edit_json(source / "config.json", auto_map={"AutoModel": "own.BertModel"})
+    own = {"tokenizer_class": "OwnTokenizer", "auto_map": {"AutoTokenizer": ["own.Own", None]}}
+
+    with pytest.raises(KilnError, match=r"do not fit.*--trust-remote-code"):
+        optimized(source, tmp_path)
+    edit_json(source / "tokenizer_config.json", **own)
+    artifact, report = optimized(source, tmp_path, trust_remote_code=True)
+
+    found = outputs_of(artifact, {name: value.numpy() for name, value in feed.items()})
+    np.testing.assert_allclose(found["last_hidden_state"], wanted, atol=1e-4)
+    assert any(note.startswith("OwnTokenizer is the repository's own") for note in report.notes)

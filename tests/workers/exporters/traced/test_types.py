@@ -29,9 +29,9 @@ def results():
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_it_is_traced_with_parity_and_every_block_is_fused(results, name):
+def test_it_has_parity_and_every_block_is_fused(results, name):
     result = results[name]
-    assert result.get("route") == "traced", result
+    assert result.get("route") == ("optimum" if name == "gpt_oss" else "traced"), result
     assert (result["unfused"], result["dropped"]) == ([], [])
     assert result["blocks"] or name == "mamba2"
 

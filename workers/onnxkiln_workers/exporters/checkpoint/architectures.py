@@ -16,6 +16,8 @@ from onnxkiln_workers.exporters.checkpoint.transformers5.catalog import classes_
 from onnxkiln_workers.exporters.checkpoint.transformers5.environment import TRANSFORMERS, prepare
 
 FEATURES = "feature-extraction"
+# Set in a config whose weights did not fit transformers' class of the same name.
+MISFIT = "_needs_own_code"
 _AUTO_TASKS = {
     "AutoModel": FEATURES,
     "AutoModelForCausalLM": "text-generation",
@@ -126,6 +128,8 @@ def _foreign_class(settings: dict[str, Any], exporter: Exporter) -> str | None:
     """What a config with code of its own needs from outside transformers."""
     if not settings.get("auto_map"):
         return None
+    if settings.get(MISFIT):
+        return "its own class"
     lacking = (name for name in declared_classes(settings) if not _in_transformers(name, exporter))
     model_type = str(settings.get("model_type") or "its own class")
     return next(lacking, None if model_type in architectures(exporter) else model_type)

@@ -64,9 +64,9 @@ def stage_code(repository: Repository, folder: Path) -> None:
         shutil.copyfile(repository.fetch(file), folder / file)
 
 
-def fetch_all(top: Repository, whole: Repository, found: Inspection) -> None:
+def fetch_all(top: Repository, whole: Repository, found: Inspection, is_trusted: bool) -> None:
     """Every file that staging reads, for a process that has only the Hub's cache."""
-    patterns = (*SETTINGS, *VOCABULARIES, *OTHERS, *[CODE] * found.runs_code)
+    patterns = (*SETTINGS, *VOCABULARIES, *OTHERS, *[CODE] * is_trusted)
     for place in (found.repository, found.base):
         for file in sorted(file for file in place.files if matches(file, patterns)):
             place.fetch(file)

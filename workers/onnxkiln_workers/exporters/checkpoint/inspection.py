@@ -14,6 +14,7 @@ from onnxkiln_workers.exporters.checkpoint.adapter import (
 )
 from onnxkiln_workers.exporters.checkpoint.architectures import (
     FEATURES,
+    MISFIT,
     architecture_of,
     check_architecture,
     foreign_preprocessor,
@@ -83,12 +84,17 @@ class Inspection:
     # None also where the request names another task than the modules serve.
     stack: Stack | None
     notes: list[str]
-    # Whether the repository's own code is needed, and trusted.
+    # Whether the model's class is the repository's own, and trusted.
     runs_code: bool
+    # The class of a tokenizer or processor that is its own. That one is never loaded.
+    own_preprocessor: str | None
 
 
 def inspect_checkpoint(
-    whole: Repository, request: OptimizeRequest, exporter: Exporter = "optimum"
+    whole: Repository,
+    request: OptimizeRequest,
+    exporter: Exporter = "optimum",
+    misfit: bool = False,
 ) -> Inspection:
     modules = read_modules(whole)
     repository = base = encoder_folder(whole, modules)
@@ -107,6 +113,7 @@ def inspect_checkpoint(
             notes.append(f"This adapter takes the place of the one that lies in {base.name}.")
     # An adapter's own config has its labels.
     own = _read_config(repository if "config.json" in repository.files else base)
+    own |= {MISFIT: True} if misfit else {}
     name = repository.name
     # An adapter's base is another commit than the one that is trusted.
     is_trusted = request.trust_remote_code and exporter == "traced" and not adapter
@@ -134,22 +141,24 @@ def inspect_checkpoint(
     fp32_bytes = widening * base.reserve(weights.files)
     if adapter:
         fp32_bytes += repository.reserve([adapter.weights])
-    runs_code = bool(own_classes(settings, exporter))
-    for place in (repository, base):
-        runs_code |= check_preprocessors(place, exporter, is_trusted)
+    foreign = [check_preprocessors(place, exporter, is_trusted) for place in (repository, base)]
     return Inspection(
-        repository, base, settings, task, weights, fp32_bytes, adapter, stack, notes, runs_code
+        *(repository, base, settings, task, weights, fp32_bytes, adapter, stack, notes),
+        runs_code=bool(own_classes(settings, exporter)),
+        own_preprocessor=foreign[0],
     )
 
 
-def check_preprocessors(place: Repository, exporter: Exporter, is_trusted: bool = False) -> bool:
-    """Whether its tokenizer or processor needs its own code. Raises unless that is trusted."""
+def check_preprocessors(
+    place: Repository, exporter: Exporter, is_trusted: bool = False
+) -> str | None:
+    """The class of its own that its tokenizer or processor needs. Raises unless that is trusted."""
     for file in sorted(_PREPROCESSORS & place.files):
         if foreign := foreign_preprocessor(place.read_json(file), exporter):
             if not is_trusted:
                 raise needs_remote_code(place.name, foreign)
-            return True
-    return False
+            return foreign
+    return None
 
 
 def has_weights(whole: Repository) -> bool:

@@ -45,9 +45,7 @@ def _tokenizer(folder: Path, runs_code: bool) -> tuple[Any, list[str]]:
         return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=runs_code), []
     except ImportError as error:
         return None, [f"The tokenizer is packaged but could not be tried ({first_line(error)})."]
-    except Exception as error:
-        if runs_code:  # Its own class would not load from the artifact, which holds no code.
-            return None, [f"The tokenizer is packaged but was not tried ({first_line(error)})."]
+    except Exception:
         if has_vocabulary:
             raise
         return None, ["The model has a tokenizer config but no vocabulary."]

@@ -7,9 +7,15 @@ from typing import Any
 
 from transformers import PretrainedConfig, PreTrainedModel
 
+from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.report import Base, Source
 from onnxkiln_workers.contract.request import OptimizeRequest
-from onnxkiln_workers.exporters.checkpoint.architectures import installed_exporter
+from onnxkiln_workers.exporters.checkpoint.architectures import (
+    MISFIT,
+    installed_exporter,
+    needs_remote_code,
+    own_classes,
+)
 from onnxkiln_workers.exporters.checkpoint.companions import (
     CODE,
     stage_base_companions,
@@ -26,6 +32,8 @@ from onnxkiln_workers.exporters.checkpoint.transformers5.config import settle_ou
 from onnxkiln_workers.exporters.checkpoint.weights import stage_weights
 from onnxkiln_workers.pipeline.runtime.machine import release_free_memory
 from onnxkiln_workers.pipeline.runtime.progress import doing
+
+_MISFITS = (ErrorCode.CORRUPT_WEIGHTS, ErrorCode.MISSING_HEAD)
 
 
 @dataclass
@@ -56,18 +64,21 @@ class Staged:
             self.is_merged = True
             release_free_memory()
         doing("loading the model")
-        model = load_model(
-            self.source.model_id,
-            self.folder,
-            self.config,
-            self.source.task,
-            model_class,
-            head_from_embeddings=self.head_from_embeddings and not adapter,
-            eager=eager,
-        )
-        if (
-            self.found.stack and not self.found.runs_code
-        ):  # sentence-transformers loads this folder too.
+        name, settings = self.source.model_id, self.found.settings
+        try:
+            model = load_model(
+                *(name, self.folder, self.config, self.source.task, model_class),
+                head_from_embeddings=self.head_from_embeddings and not adapter,
+                eager=eager,
+            )
+        except KilnError as error:
+            is_offered = self.source.task in own_classes(settings | {MISFIT: True}, "traced")
+            if error.code in _MISFITS and is_offered and not self.found.runs_code:
+                what = f"its weights do not fit transformers' {self.config.model_type}"
+                raise needs_remote_code(name, what) from error
+            raise
+        # sentence-transformers loads this folder too.
+        if self.found.stack and not self.found.runs_code:
             self.config.to_json_file(self.folder / "config.json")
         return model
 
@@ -81,9 +92,12 @@ class Staged:
             shutil.copyfile(path, target)
 
 
-def stage(request: OptimizeRequest, repository: Repository, folder: Path) -> Staged:
+def stage(
+    request: OptimizeRequest, repository: Repository, folder: Path, misfit: bool = False
+) -> Staged:
+    """With `misfit`, the class is the repository's own even where transformers has one."""
     top, whole, exporter = repository, repository.below(request.subfolder), installed_exporter()
-    found = inspect_checkpoint(whole, request, exporter)
+    found = inspect_checkpoint(whole, request, exporter, misfit)
     repository, settings, task = found.repository, found.settings, found.task
     name = repository.name
     folder.mkdir(parents=True)
@@ -95,7 +109,7 @@ def stage(request: OptimizeRequest, repository: Repository, folder: Path) -> Sta
     if not beside:
         stage_base_companions(found.base, repository, folder)
     stage_companions(repository, folder)
-    tokenizer, processor, notes = load_preprocessors(name, folder, found.runs_code)
+    tokenizer, processor, notes = _preprocessors(found, folder)
     notes += found.notes
     head = None
     if stack:
@@ -134,6 +148,17 @@ def stage(request: OptimizeRequest, repository: Repository, folder: Path) -> Sta
         *(found, source, folder, companions, config),
         *(tokenizer, processor, head, notes, head_from_embeddings),
     )
+
+
+def _preprocessors(found: Inspection, folder: Path) -> tuple[Any, Any, list[str]]:
+    if not found.own_preprocessor:
+        return load_preprocessors(found.repository.name, folder, found.runs_code)
+    # From the packaged files, transformers would load another class in its place.
+    note = (
+        f"{found.own_preprocessor} is the repository's own code, which the artifact lacks, and was "
+        "not tried. Load it from the source."
+    )
+    return None, None, [note]
 
 
 def _base(found: Inspection) -> Base:

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from transformers import dynamic_module_utils
 
+from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.progress import Emit, Log, StageStarted
 from onnxkiln_workers.exporters.bundle.folder import Bundle
-from onnxkiln_workers.exporters.bundle.manifest import Manifest
+from onnxkiln_workers.exporters.bundle.manifest import Graph, Manifest
 from onnxkiln_workers.exporters.bundle.orders import Noise, ProducerOrder, Usage
 from onnxkiln_workers.exporters.checkpoint.hub import open_repository
 from onnxkiln_workers.exporters.checkpoint.loading import quiet
@@ -40,46 +41,43 @@ torch.set_num_threads(cpu_limit())
 @quiet()
 def produce(order: ProducerOrder, bundle: Bundle, emit: Emit) -> None:
     request = order.request
-    with TemporaryDirectory(dir=bundle.folder.parent) as scratch:
-        staged = _stage(order, scratch, emit)
+    with TemporaryDirectory(dir=bundle.folder.parent) as scratch, heavy_work(emit):
+        staged, source = _open(order, scratch, emit)
         origin = staged.source
         at = f" at {origin.commit[:12]}" if origin.commit else ""
         emit(Log(message=f"{origin.model_id}{at}: {origin.model_type}, {origin.task}, traced"))
-        with heavy_work(emit):
-            source = _load(staged, order)
-            plan = InputPlan.of(request, source, order.samples)
-            emit(StageStarted(stage="export"))
-            found = export_model(source, bundle.plain)
-            staged.write_files(source.model, bundle.files)
-            notes = [*staged.notes, *found.notes]
-            is_chosen = bool(request.task or staged.found.stack)
-            notes += account_for_weights(source, found.weights, is_chosen)
-            release_free_memory()
+        plan = InputPlan.of(request, source, order.samples)
+        emit(StageStarted(stage="export"))
+        found = export_model(source, bundle.plain)
+        staged.write_files(source.model, bundle.files)
+        notes = [*staged.notes, *found.notes]
+        is_chosen = bool(request.task or staged.found.stack)
+        notes += account_for_weights(source, found.weights, is_chosen)
+        release_free_memory()
 
-            graphs = describe_graphs(bundle.plain, source)
-            sampler = Sampler(source, input_names(graphs), graphs)
-            notes += case_notes(source, sampler.signature)
-            switches = found.sizes, rotary_switches(source.model)
-            library = library_references(staged, source, graphs, notes)
-            cases, peaks = write_cases(
-                source, sampler, bundle, switches, _export_copy, notes, library
-            )
-            snippet = prepare_usage(source, graphs, bundle, request.provider, notes)
-            manifest = Manifest(
-                *("traced", origin, graphs, cases, peaks, snippet),
-                last_logits=source.last_logits,
-                versions=library_versions(("torch", "transformers")),
-                notes=tuple(notes),
-            )
-            manifest = with_towers(source, manifest, bundle, request.provider)
-            bundle.write("manifest", manifest, Manifest)
-            plan.write(sampler, bundle)
+        graphs = describe_graphs(bundle.plain, source)
+        _require_outputs(source, graphs)
+        sampler = Sampler(source, input_names(graphs), graphs)
+        notes += case_notes(source, sampler.signature)
+        switches = found.sizes, rotary_switches(source.model)
+        library = library_references(staged, source, graphs, notes)
+        cases, peaks = write_cases(source, sampler, bundle, switches, _export_copy, notes, library)
+        snippet = prepare_usage(source, graphs, bundle, request.provider, notes)
+        manifest = Manifest(
+            *("traced", origin, graphs, cases, peaks, snippet),
+            last_logits=source.last_logits,
+            versions=library_versions(("torch", "transformers")),
+            notes=tuple(notes),
+        )
+        manifest = with_towers(source, manifest, bundle, request.provider)
+        bundle.write("manifest", manifest, Manifest)
+        plan.write(sampler, bundle)
 
 
 @quiet()
 def measure_noise(order: ProducerOrder, bundle: Bundle, emit: Emit) -> Noise:
     with TemporaryDirectory(dir=bundle.folder.parent) as scratch:
-        source = _load(_stage(order, scratch, emit), order)
+        _, source = _open(order, scratch, emit)
         return noise_of(source, bundle, order.cases, signature_of(source))
 
 
@@ -90,11 +88,18 @@ def use(order: ProducerOrder, bundle: Bundle) -> Usage:
     return use_folder(bundle, order.folder, order.request.provider, order.exact)
 
 
-def _stage(order: ProducerOrder, scratch: str, emit: Emit) -> Staged:
+def _open(order: ProducerOrder, scratch: str, emit: Emit) -> tuple[Staged, TracedModel]:
     # transformers would keep a copy of a repository's code in the user's cache.
     dynamic_module_utils.HF_MODULES_CACHE = str(Path(scratch, "modules"))
     repository = open_repository(order.request, emit, order.pins)
-    return stage(order.request, repository, Path(scratch, "checkpoint"))
+    staged = stage(order.request, repository, Path(scratch, "checkpoint"))
+    try:
+        return staged, _load(staged, order)
+    except KilnError as error:
+        if error.code != ErrorCode.NEEDS_REMOTE_CODE or not order.request.trust_remote_code:
+            raise
+    staged = stage(order.request, repository, Path(scratch, "own"), misfit=True)
+    return staged, _load(staged, order)
 
 
 def _load(staged: Staged, order: ProducerOrder) -> TracedModel:
@@ -106,6 +111,16 @@ def _load(staged: Staged, order: ProducerOrder) -> TracedModel:
         last_logits=order.request.logits == "last",
         further=further,
     )
+
+
+def _require_outputs(source: TracedModel, graphs: tuple[Graph, ...]) -> None:
+    given = " ".join(name for graph in graphs for name in graph.outputs)
+    if lacking := [name for name in source.further if name not in given]:
+        raise KilnError(
+            ErrorCode.INVALID_VALUE,
+            f"This {source.config.model_type} model gives no {lacking[0]} among its own outputs. "
+            "Leave them out of --outputs (outputs in a request).",
+        )
 
 
 def _export_copy(model: Any, task: str, folder: Path) -> TracedModel:
