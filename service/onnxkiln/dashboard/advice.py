@@ -18,7 +18,8 @@ _ADVICE = {
         "Edit the request and choose the task that this checkpoint was trained for."
     ),
     (Code.NEEDS_TRANSFORMERS_5,): (
-        "Have the operator run onnxkiln prepare where the worker runs, then run the job again."
+        "If transformers 5 could not be installed, have the operator run onnxkiln prepare. For a "
+        "model that is newer still, upload an ONNX file of it."
     ),
     (Code.NEEDS_REMOTE_CODE,): (
         "If you trust that code, have the operator list its commit, then edit the request and "

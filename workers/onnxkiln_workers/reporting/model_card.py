@@ -115,7 +115,8 @@ def _requirements(report: Report, needs: Requirements) -> Iterator[str]:
 def _packages(report: Report) -> list[str]:
     """What the snippet imports beside onnxruntime."""
     imported = re.findall(r"^(?:from|import) (\w+)", report.usage or "", re.MULTILINE)
-    return [package for module, package in _PACKAGES.items() if module in imported]
+    later = {"transformers": "transformers>=5"} if report.source.exporter == "traced" else {}
+    return [package for module, package in (_PACKAGES | later).items() if module in imported]
 
 
 def _layers(layers: Sequence[Layer]) -> Iterator[str]:
