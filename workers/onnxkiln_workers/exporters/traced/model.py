@@ -43,7 +43,8 @@ class TracedModel(LoadedModel):
         uncached = {"use_cache": False} if self.accepts("use_cache") else {}
         result = self.model(**inputs, **uncached, **self.options)
         if self.sentence_head is None:
-            return dict(self.named(result))
+            # An encoder may give a shortened mask, and one name cannot stand for both.
+            return {f"output_{n}" if n in inputs else n: value for n, value in self.named(result)}
         hidden = result["last_hidden_state"]
         embedding = self.sentence_head(hidden, inputs["attention_mask"])
         return {"last_hidden_state": hidden, "sentence_embedding": embedding, **self.asked(result)}

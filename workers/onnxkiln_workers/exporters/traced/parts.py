@@ -135,6 +135,12 @@ def _encoder_and_decoder(
         contexts = [context(call, source.encode(call)) for call in calls]
         own = step(ids(BATCH[0], 2) | contexts[0], None).get("cache")
 
+    masks_tokens = all(
+        each.get("encoder_attention_mask", torch.empty(0)).shape
+        == each["encoder_hidden_states"].shape[:2]
+        for each in contexts
+    )
+
     def cache_of(inputs: TorchTensors) -> Any:
         if not isinstance(own, EncoderDecoderCache):
             raise UnknownCache(type(own).__name__)
@@ -149,7 +155,11 @@ def _encoder_and_decoder(
         if is_cached:
             # Of this call, the trace keeps only the projections of the encoder's states.
             first = {"input_ids": torch.zeros((hidden.shape[0], 2), dtype=torch.int64)}
-            step(first | context(inputs, encoded), cache := cache_of({}))
+            known = context(inputs, encoded)
+            if masks_tokens:  # The decoder reads none of these, so the passes may skip them.
+                real = inputs["attention_mask"].bool()[..., None]
+                known["encoder_hidden_states"] = torch.where(real, hidden, 0.0)
+            step(first | known, cache := cache_of({}))
             outputs |= _presents(cache.cross_attention_cache, "encoder.")
         return outputs
 
