@@ -27,7 +27,7 @@ MODELS = {
     "google-t5/t5-small": [([128], 1), ([32], 32), ([64, 30, 12, 9], 16)],
     "HuggingFaceTB/SmolLM2-135M-Instruct": [([128], 1), ([16], 32), ([32, 20, 12, 9], 16)],
 }
-LEAST, SECONDS = 0.95, 6
+LEAST, SECONDS = 0.95, 15
 
 
 def built(folder: Path, model: str, route: str) -> Path:

@@ -12,7 +12,8 @@ _HEAD = """\
 What became of each model type of transformers {release}. `make coverage` writes this page. It
 shrinks each usual config by one rule, saves a random model for the main task of its type, and runs
 the job in fp32 without the benchmark. A type counts only if it passes parity. These are tiny random
-models: [Tracing](tracing.md#on-real-weights) says which were tried on real weights.
+models: [Tracing](tracing.md#on-real-weights) says which were tried on real weights. A failure may
+come from the shrunk config alone.
 
 | Of {total} types | |
 |---|---|
@@ -85,6 +86,8 @@ def _table(title: str, heads: tuple[str, ...], rows: list[tuple[str, ...]]) -> s
 
 
 def _cell(text: str) -> str:
-    text = re.sub(r"(?:/[\w.+-]+){2,}/|https?://\S+", "", " ".join(text.split()))  # No paths.
+    text = re.sub(
+        r"(?:/[\w.+-]+){2,}/|tmp\w+/|https?://\S+", "", " ".join(text.split())
+    )  # No paths.
     text = text if len(text) <= _LONGEST else f"{text[:_LONGEST]}…"
     return re.sub(r"[|<\[*]", r"\\\g<0>", text)

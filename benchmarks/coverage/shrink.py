@@ -51,6 +51,10 @@ def shrunk(settings: dict[str, Any], whole_heads: bool = False) -> dict[str, Any
             small[name] = _size(str(name), value)
     if "expand" in small and "num_heads" in small:
         small["num_heads"] = small["expand"] * small["hidden_size"] // small["head_dim"]
+    if isinstance(heads := small.get("num_heads"), list) and small.get("embed_dim", 0) % heads[0]:
+        small["embed_dim"] = 8 * heads[0]
+    if small.get("is_encoder_decoder") and small.get("decoder_start_token_id") is None:
+        small["decoder_start_token_id"] = small.get("bos_token_id") or 0
     if "mamba_d_head" in small:
         small["mamba_d_head"] = 16
     if settings.get("num_key_value_heads", 0) == settings.get("num_attention_heads", 1):
