@@ -122,6 +122,9 @@ class EncodedExperts:
 def encode_experts(experts: Experts, bits: int) -> EncodedExperts:
     widths = [_shape(stack)[2] for stack in experts.stacks]
     block = int(np.gcd.reduce([BLOCKS[bits], *widths]))
+    # In 1.30, one block in each row of the first stack makes QMoE expect that of the second too.
+    if _LEAST_BLOCK < block == widths[0] < widths[-1]:
+        block //= 2
     codes, scales = zip(*(_rounded(stack, bits, block) for stack in experts.stacks), strict=True)
     return EncodedExperts(bits, block, codes, scales)
 
