@@ -19,8 +19,9 @@ _REVISION_PAGES = ("tree", "commit", "commits")
 # What git forbids in the name of a ref, and what would change the meaning of a Hub URL.
 _BAD_IN_REVISION = re.compile(r"[\s~^:?*\[\\]|\.\.|//|@\{|^[/.-]|[/.]$")
 # What follows one of these in a URL is a folder: git has no branch main/x beside main.
-_OF_CHECKPOINTS = ("config.json", ".safetensors", "pytorch_model.bin")
 _WHOLE_REVISION = re.compile(r"main|master|[0-9a-f]{40}|.+/.+")
+# These files stand for their folder; any other, for the repository.
+_OF_CHECKPOINTS = ("config.json", ".safetensors", "pytorch_model.bin")
 MAX_REVISION_LENGTH = 255
 MAX_PATH_LENGTH = 4096
 UPLOAD_PREFIX = "upload:"
@@ -135,9 +136,10 @@ def _from_url(path: str, url: str) -> ModelReference:
     if page not in pages or not rest:
         raise _malformed(url)
     if page in _FILE_PAGES:
-        # The files of a checkpoint stand for their folder; any other, for the repository.
-        is_checkpoint = _WHOLE_REVISION.fullmatch(rest[0]) and rest[-1].endswith(_OF_CHECKPOINTS)
-        rest = rest[:-1] if is_checkpoint else rest[:3] if rest[0] == "refs" else rest[:1]
+        if _WHOLE_REVISION.fullmatch(rest[0]) and rest[-1].endswith(_OF_CHECKPOINTS):
+            rest = rest[:-1]
+        else:
+            rest = rest[:3] if rest[0] == "refs" else rest[:1]
     if _WHOLE_REVISION.fullmatch(rest[0]):
         return ModelReference(model_id, parse_revision(rest[0]), "/".join(rest[1:]) or None)
     # Any other branch may hold slashes. If the tail is a subfolder, the Hub refuses the

@@ -141,11 +141,13 @@ def inspect_checkpoint(
     fp32_bytes = widening * base.reserve(weights.files)
     if adapter:
         fp32_bytes += repository.reserve([adapter.weights])
-    foreign = [check_preprocessors(place, exporter, is_trusted) for place in (repository, base)]
+    own_preprocessor = check_preprocessors(repository, exporter, is_trusted)
+    if base is not repository:
+        check_preprocessors(base, exporter)
     return Inspection(
         *(repository, base, settings, task, weights, fp32_bytes, adapter, stack, notes),
         runs_code=bool(own_classes(settings, exporter)),
-        own_preprocessor=foreign[0],
+        own_preprocessor=own_preprocessor,
     )
 
 

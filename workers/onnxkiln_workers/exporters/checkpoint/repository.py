@@ -16,12 +16,10 @@ from onnxkiln_workers.contract.cache_ledger import hold_if_cached
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError, first_line
 from onnxkiln_workers.contract.settings import load_pipeline_settings
 from onnxkiln_workers.exporters.bundle.orders import BasePin, HubEntry, Pins
+from onnxkiln_workers.exporters.checkpoint.architectures import MISFIT
 
 # They tell where the model lay and how it was loaded, which says nothing about the artifact.
-_LOCAL_KEYS = {
-    *("_name_or_path", "name_or_path", "_attn_implementation_autoset"),
-    *("auto_map", "_needs_own_code"),
-}
+_LOCAL_KEYS = {"_name_or_path", "name_or_path", "_attn_implementation_autoset", "auto_map", MISFIT}
 
 
 class SizeLimit:
