@@ -18,7 +18,7 @@ TYPES = {
     "the text of a multimodal model": "mistral3",
     "encoder-decoders": "t5gemma canary",
     "images": "dinov3_vit siglip2 ijepa",
-    "speech": "parakeet_ctc parakeet_encoder",
+    "speech": "parakeet_ctc lasr_ctc parakeet_encoder",
 }
 NAMES = " ".join(TYPES.values()).split()
 
