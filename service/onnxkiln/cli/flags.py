@@ -16,6 +16,10 @@ Model = Annotated[
     str, Argument(metavar="MODEL", help="A Hub id, a Hub URL, a local folder or an .onnx file.")
 ]
 Provider = Annotated[str, Option(metavar="cpu|cuda", help="Where the result will run.")]
+MinOnnxruntime = Annotated[
+    str | None,
+    Option(metavar="1.20", help="The oldest onnxruntime on which the result must be right."),
+]
 Passes = Annotated[
     list[str] | None,
     Option(metavar="A,B", help="Run only these passes, such as attention-fusion,expand-removal."),
@@ -90,6 +94,15 @@ def request_fields(
         ),
     ] = False,
     provider: Provider = "cpu",
+    target: Annotated[
+        str,
+        Option(
+            metavar="NAME",
+            help="Who loads the artifact: onnxruntime, onnx (standard operators alone), "
+            "transformers.js or genai.",
+        ),
+    ] = "onnxruntime",
+    min_onnxruntime: MinOnnxruntime = None,
     passes: Passes = None,
     skip_passes: SkipPasses = None,
     workload: Annotated[
@@ -121,6 +134,10 @@ def request_fields(
         str | None,
         Option(metavar="NAME", help="The workload that speed gates judge. Default: all."),
     ] = None,
+    publish: Annotated[
+        str | None,
+        Option(metavar="OWNER/NAME", help="Push the artifact to the Hub, once the gates pass."),
+    ] = None,
 ) -> dict[str, Any]:
     """The flags that `optimize` and `submit` share. `samples` is still a path, as it was typed."""
     return {
@@ -136,6 +153,9 @@ def request_fields(
         "exporter": exporter,
         "trust_remote_code": trust_remote_code,
         "provider": provider,
+        "target": target,
+        "min_onnxruntime": min_onnxruntime,
+        "publish": publish,
         "passes": pass_selection(passes, skip_passes),
         "workloads": _workloads(workload),
         "benchmark": not no_benchmark,

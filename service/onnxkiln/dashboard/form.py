@@ -22,10 +22,14 @@ Values = Mapping[str, str]
 
 # Ours have under 50. The sign-in form is read before anyone has shown a key.
 _MAX_FIELDS = 1000
-_TEXT_FIELDS = ("model_id", "revision", "subfolder", "onnx_file", "task", "callback_url")
+_TEXT_FIELDS = (
+    *("model_id", "revision", "subfolder", "onnx_file", "task", "min_onnxruntime"),
+    *("callback_url", "publish"),
+)
 _CHOICES = {
     "precision": "fp32",
     "provider": "cpu",
+    "target": "onnxruntime",
     "logits": "all",
     "exporter": "",
 }  # with their defaults
@@ -166,7 +170,9 @@ def _root(path: str) -> str:
 
 def _field_meant(message: str) -> str:
     """For a mistake that lies between fields, or that only the server's settings make one."""
-    return next((one for one in ("callback_url", "gates") if message.startswith(one)), "model_id")
+    return next(
+        (one for one in ("callback_url", "gates", "publish") if message.startswith(one)), "model_id"
+    )
 
 
 def _read_workloads(text: str, mistakes: dict[str, str]) -> list[dict[str, Any]]:

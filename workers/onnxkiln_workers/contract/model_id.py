@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
@@ -94,6 +95,16 @@ def parse_model_id(text: str) -> ModelReference:
     if not _HUB_ID.fullmatch(name) or "--" in name or ".." in name or name.endswith(".git"):
         raise _malformed(text)
     return reference
+
+
+def parse_repository(text: str) -> str:
+    """OWNER/NAME on the Hub, from that or from its URL."""
+    with suppress(KilnError):
+        found = parse_model_id(text)
+        is_whole = not (found.revision or found.subfolder)
+        if is_whole and "/" in found.model_id and _HUB_ID.fullmatch(found.model_id):
+            return found.model_id
+    raise ValueError(f"{_quoted(text)} is not a repository on the Hub. Write it as OWNER/NAME.")
 
 
 def parse_revision(text: str) -> str:

@@ -34,6 +34,8 @@ class RewriteOrder(BaseModel):
     target: Path
     passes: PassSelection
     provider: Provider
+    consumer: Literal["onnxruntime", "onnx"] = "onnxruntime"
+    min_onnxruntime: str | None = None
     num_heads: int | None = Field(ge=1)
     hidden_size: int | None = Field(ge=1)
     samples: Path | None = None

@@ -10,6 +10,7 @@ from onnxkiln_workers.contract.errors import ErrorCode, ErrorInfo, KilnError
 from onnxkiln_workers.contract.graphs import GraphReport, PassName, Provider
 from onnxkiln_workers.contract.measurements import Benchmark, Interval, Parity
 from onnxkiln_workers.contract.progress import Stage
+from onnxkiln_workers.contract.targets import TargetReport
 
 
 class Base(BaseModel):
@@ -98,7 +99,8 @@ class Report(BaseModel):
     benchmark: Benchmark | None = None
     fallbacks: list[Fallback] = Field([], description="For CUDA: what runs on the CPU instead.")
     requires: Requirements | None = None
-    usage: str | None = Field(None, description="The model card's Python snippet.")
+    target: TargetReport | None = Field(None, description="Null in older reports.")
+    usage: str | None = Field(None, description="The model card's snippet.")
     files: list[FileEntry] = Field([], description="Every file of the artifact but this report.")
     stage_seconds: dict[Stage, float] = {}
     notes: list[str] = []
@@ -114,6 +116,7 @@ class RewriteReport(BaseModel):
     dropped_passes: list[DroppedPass] = []
     parity: Parity
     requires: Requirements
+    target: TargetReport | None = None
     files: list[FileEntry]
     notes: list[str] = []
 

@@ -16,9 +16,11 @@ from onnxkiln_workers.contract.model_id import (
     is_local,
     parse_inner_path,
     parse_model_id,
+    parse_repository,
     parse_revision,
     upload_hash,
 )
+from onnxkiln_workers.contract.targets import TargetName, parse_release
 from onnxkiln_workers.contract.task_names import canonical_task
 from onnxkiln_workers.contract.urls import parse_http_url
 
@@ -123,6 +125,15 @@ class OptimizeRequest(_Strict):
         "the accuracy check.",
     )
     provider: Provider = Field("cpu", description="Where the artifact will run, and is measured.")
+    target: TargetName = Field(
+        "onnxruntime",
+        description="Who loads the artifact. `onnx` is any runtime that reads standard operators.",
+    )
+    min_onnxruntime: str | None = Field(
+        None,
+        description="The oldest release on which the artifact must be right, from 1.20.",
+        examples=["1.20"],
+    )
     logits: Literal["all", "last"] = Field(
         "all", description="For text generation, `last` computes the last token's logits alone."
     )
@@ -160,13 +171,18 @@ class OptimizeRequest(_Strict):
     callback_url: str | None = Field(
         None, description="Receives the job when it has ended, signed as Standard Webhooks."
     )
+    publish: str | None = Field(
+        None,
+        description="A Hub repository, OWNER/NAME, that gets the artifact once the gates pass.",
+    )
     force: bool = Field(False, strict=True, description="Run again even if a result can be reused.")
 
     def options(self) -> dict[str, Any]:
         """What changes how a model is built or measured, however the request spelled it."""
-        others = {"model_id", "revision", "gates", "callback_url", "force"}
+        others = {"model_id", "revision", "gates", "callback_url", "publish", "force"}
         # Left at their defaults, these change no key that was stored before they existed.
-        others |= {n for n in ("outputs", "exporter", "trust_remote_code") if not getattr(self, n)}
+        later = "outputs", "exporter", "trust_remote_code", "target", "min_onnxruntime"
+        others |= {n for n in later if getattr(self, n) == type(self).model_fields[n].default}
         return self.model_dump(mode="json", exclude=others) | {"passes": self.passes.names()}
 
     @model_validator(mode="before")
@@ -227,6 +243,16 @@ class OptimizeRequest(_Strict):
     def _clean_task(cls, name: str | None) -> str | None:
         with _as_field_error():
             return None if name is None else canonical_task(name)
+
+    @field_validator("min_onnxruntime", mode="before")
+    @classmethod
+    def _clean_release(cls, text: Any) -> str | None:
+        return None if text is None else parse_release(text)
+
+    @field_validator("publish")
+    @classmethod
+    def _clean_repository(cls, text: str | None) -> str | None:
+        return None if text is None else parse_repository(text)
 
     @field_validator("logits")
     @classmethod

@@ -20,6 +20,8 @@ from onnxkiln_workers.exporters.checkpoint.repository import Repository
 from onnxkiln_workers.exporters.resolve import choose_producer, is_optimums_fault, without_trust
 from onnxkiln_workers.pipeline.benchmark.measure import benchmark, may_be_slower
 from onnxkiln_workers.pipeline.build import Build
+from onnxkiln_workers.pipeline.consumers import genai, transformers_js
+from onnxkiln_workers.pipeline.consumers.delivery import Delivery
 from onnxkiln_workers.pipeline.optimize.graphs import optimize
 from onnxkiln_workers.pipeline.package.fallbacks import cpu_fallbacks
 from onnxkiln_workers.pipeline.package.report import deliver, list_files, report_on, requirements
@@ -32,7 +34,9 @@ from onnxkiln_workers.pipeline.runtime.sessions import require_provider
 from onnxkiln_workers.pipeline.search import Search, choose
 from onnxkiln_workers.pipeline.verify.parity import Verifier
 from onnxkiln_workers.reporting.model_card import write_card
-from onnxkiln_workers.targets import TARGETS
+from onnxkiln_workers.targets import target_for
+
+_CONSUMERS = {"transformers.js": transformers_js, "genai": genai}
 
 
 def run_pipeline(
@@ -66,7 +70,6 @@ def run_pipeline(
         stages.enter("package")
         with heavy_work(emit):
             report.fallbacks = cpu_fallbacks(build, request.provider)
-            report.usage = bundle.manifest.snippet
             write_card(report, build.folder)
             report.files, report.stage_seconds = list_files(build.folder), stages.so_far()
             deliver(report, build.folder, output)
@@ -106,7 +109,12 @@ def _run_traced(
 def rewrite_file(order: RewriteOrder, emit: Emit) -> RewriteReport:
     """The caller gives the target a folder of its own, and moves the files when they are whole."""
     request = OptimizeRequest(
-        model_id="/", provider=order.provider, passes=order.passes, benchmark=False
+        model_id="/",
+        provider=order.provider,
+        target=order.consumer,
+        min_onnxruntime=order.min_onnxruntime,
+        passes=order.passes,
+        benchmark=False,
     )
     with _begin(request, order.target.parent, emit) as (stages, bundle):
         lone = ProducerOrder(
@@ -131,6 +139,7 @@ def rewrite_file(order: RewriteOrder, emit: Emit) -> RewriteReport:
 
 @contextmanager
 def _begin(request: OptimizeRequest, scratch: Path, emit: Emit) -> Iterator[tuple[Stages, Bundle]]:
+    target_for(request)
     require_provider(request.provider)
     stages = Stages(emit)
     stages.enter("resolve")
@@ -142,9 +151,12 @@ def _begin(request: OptimizeRequest, scratch: Path, emit: Emit) -> Iterator[tupl
 
 def _run(order: ProducerOrder, stages: Stages) -> tuple[Build, Report]:
     """The build to deliver. Raises if none may be."""
-    request, emit, target = order.request, stages.emit, TARGETS[order.request.provider]
+    request, emit, target = order.request, stages.emit, target_for(order.request)
     producer = ProducerProcess(order, stages.relay)
     bundle = producer.produce()  # It enters the stage `export`, once it has the model.
+    target.admit(bundle.manifest.source.task, bundle.manifest.source.model_type)
+    if consumer := _CONSUMERS.get(target.consumer):
+        consumer.admit(bundle)
     folders = (bundle.folder.with_name(f"build-{number}") for number in count(1))
     shared = heavy_work(emit)
     verifier = Verifier(bundle, target, producer)
@@ -168,6 +180,9 @@ def _run(order: ProducerOrder, stages: Stages) -> tuple[Build, Report]:
             emit(Log(level="warning", message=f"Left out {dropped.name}: {dropped.reason}"))
         report.requires = requirements(chosen.folder, report.graphs, target)
         shared(add_towers)(chosen, report, verifier)
+        report.usage = bundle.manifest.snippet
+        if consumer:
+            shared(consumer.finish)(Delivery(request, chosen, report, verifier, emit))
         return chosen, report
 
     stages.enter("optimize")

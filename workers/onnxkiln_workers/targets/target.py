@@ -1,16 +1,30 @@
 """What a runtime can run, and which forms it prefers."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Self
 
 from onnxkiln_workers.contract.accuracy import Precision
+from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.graphs import Provider
+from onnxkiln_workers.contract.targets import TargetName, minor_of
+
+# From which release of onnxruntime each is known; any newer one needs at least the last.
+OPSETS = {22: 21, 23: 23, 24: 24, 26: 25, 27: 32}
+IR_VERSIONS = {11: 23, 12: 24, 14: 32}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Target:
     provider: Provider
     name: str  # in messages
+    consumer: TargetName = "onnxruntime"
+    # Of a task and a model type, before any weight is read: raises if the consumer has no such.
+    admit: Callable[[str, str], None] = lambda task, model_type: None
 
+    release: str | None = None  # of onnxruntime, in which the artifact must be right
+    max_ir_version: int | None = None  # where it is set, graphs are brought down to both ceilings
+    has_own_operators: bool = True  # onnxruntime's, beside the standard ones
     oldest_release: int  # of onnxruntime 1.x, whose kernels are known
     max_opset: int  # to which a pass may raise a graph
     old_opsets_only: frozenset[str]  # operators that would lose their kernel if it did
@@ -27,8 +41,33 @@ class Target:
     quantizes_in_blocks: bool = False  # always, and not only for int4 and a decoder's steps
     quantizes_experts: bool = True
     precisions: tuple[Precision, ...]  # that may speed up any model, the highest first
+    decoder_precisions: tuple[Precision, ...] = ("int8", "int4")  # that speed up a decoder too
 
     def auto_precisions(self, decodes: bool) -> list[Precision]:
-        """What `auto` tries, the highest first. Blocks of weights speed up only a decoder."""
-        in_blocks: tuple[Precision, ...] = ("int8", "int4") if decodes else ()
-        return list(dict.fromkeys(self.precisions + in_blocks))
+        """What `auto` tries, the highest first."""
+        return list(dict.fromkeys(self.precisions + (self.decoder_precisions if decodes else ())))
+
+    def has(self, release: int) -> bool:
+        """Whether what came with this release of onnxruntime may be used."""
+        return self.release is None or minor_of(self.release) >= release
+
+    def down_to(self, release: str) -> Self:
+        minor = minor_of(release)
+        if minor < self.oldest_release:
+            raise cannot_work(
+                f"{self.name}'s kernels are known from onnxruntime 1.{self.oldest_release} on. "
+                "Ask for that release or a later one, or for the provider cpu."
+            )
+        opsets = [version - 1 for version, known in OPSETS.items() if known > minor]
+        formats = [version - 1 for version, known in IR_VERSIONS.items() if known > minor]
+        return replace(
+            self,
+            name=f"onnxruntime {release}",
+            release=release,
+            max_opset=min([self.max_opset, *opsets]),
+            max_ir_version=min(formats, default=max(IR_VERSIONS)),
+        )
+
+
+def cannot_work(message: str) -> KilnError:
+    return KilnError(ErrorCode.INVALID_VALUE, message)

@@ -36,6 +36,7 @@ from onnxkiln_workers.exporters.checkpoint.sentence_stack import (
 )
 from onnxkiln_workers.exporters.checkpoint.task_choice import choose_task
 from onnxkiln_workers.exporters.checkpoint.transformers5.config import translate_config
+from onnxkiln_workers.targets import target_for
 
 # In order of preference.
 _FORMATS = (
@@ -133,6 +134,7 @@ def inspect_checkpoint(
     embeds = bool(stack and stack.task == FEATURES)
     task = choose_task(repository, architecture, settings, requested, embeds)
     check_logits(request.logits, task)
+    target_for(request).admit(task, settings["model_type"])
 
     weights = _named_weights(base) or choose_weights(base)
     variant = _VARIANT.search(weights.file)

@@ -11,6 +11,7 @@ from onnxkiln_workers.contract.model_roots import link_that_leaves, within
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.contract.settings import Settings, variable
 from onnxkiln_workers.contract.validation import MAX_MISTAKES, FieldError, InvalidInput
+from onnxkiln_workers.targets import target_for
 
 
 def check_limits(request: OptimizeRequest, settings: Settings) -> None:
@@ -50,6 +51,7 @@ def _amounts(request: OptimizeRequest) -> Iterator[tuple[str, int, str, str]]:
 
 def admit(request: OptimizeRequest, roots: Sequence[Path]) -> OptimizeRequest:
     """The request, with a local model under its real path; refused if that leaves the roots."""
+    target_for(request)
     if not is_local(request.model_id):
         return request
     real = real_path(request.model_id)

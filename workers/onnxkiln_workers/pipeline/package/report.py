@@ -9,6 +9,7 @@ from pathlib import Path
 
 from onnxkiln_workers.contract.graphs import GraphReport
 from onnxkiln_workers.contract.report import Candidate, FileEntry, Report, Requirements
+from onnxkiln_workers.contract.targets import TargetReport
 from onnxkiln_workers.exporters.bundle.manifest import Manifest
 from onnxkiln_workers.passes.releases import oldest_release
 from onnxkiln_workers.passes.run import describe_result
@@ -34,6 +35,7 @@ def report_on(chosen: Build, builds: Sequence[Build], manifest: Manifest, target
         layers=chosen.layers,
         candidates=[_candidate(build, chosen) for build in builds] if len(builds) > 1 else [],
         benchmark=chosen.benchmark,
+        target=TargetReport(name=target.consumer),
         notes=list(dict.fromkeys(_notes(chosen, manifest))),
     )
 

@@ -1,16 +1,10 @@
 """The folder that holds transformers 5. Put ahead of this environment, it shares its PyTorch."""
 
-import hashlib
-import os
-import subprocess
 import sys
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
-from onnxkiln_workers.contract.settings import load_pipeline_settings
-from onnxkiln_workers.contract.urls import hide_credentials
-from onnxkiln_workers.pipeline.runtime.progress import doing
+from onnxkiln_workers.pipeline.runtime import libraries
 
 TRANSFORMERS = "5.27.1"
 # With what it needs in another release than transformers 4 does.
@@ -28,28 +22,19 @@ tables = {n: t for n, t in vars(modeling_auto).items() if n.startswith("MODEL_")
 with open(sys.argv[1], "w") as file:
     json.dump(tables, file)
 """
-# An index's address may hold a password.
-_WITHHELD = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "PIP_")
 
 
 def prepare() -> Path:
-    """Build the folder unless it is there. Of two builders, the one that ends first wins."""
-    places = _places()
-    if built := next((place for place in places if place.exists()), None):
-        return built
-    target = next((place for place in places if os.access(place.parent, os.W_OK)), places[-1])
-    doing(f"installing transformers {TRANSFORMERS}")
+    key = PINS, _WRITE_CATALOG, sys.implementation.cache_tag
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(dir=target.parent, prefix=".building-") as scratch:
-            folder = Path(scratch, target.name)
-            _python("-m", "pip", "install", "--quiet", "--no-deps", "--target", folder, *PINS)
-            _python("-c", _WRITE_CATALOG, folder / CATALOG, environment=_variables(folder))
-            folder.rename(target)
-    except (OSError, subprocess.CalledProcessError) as error:
-        if not target.exists():
-            raise _not_built(error) from error
-    return target
+        return libraries.folder_of(f"transformers-{TRANSFORMERS}", key, _fill)
+    except libraries.NotInstalled as error:
+        raise KilnError(
+            ErrorCode.NEEDS_TRANSFORMERS_5,
+            f"This model needs transformers {TRANSFORMERS}, which could not be installed "
+            f"({error}). Run `onnxkiln prepare` while the machine reaches a package index, or set "
+            "ONNXKILN_LIBRARIES to a folder that it filled.",
+        ) from error
 
 
 def variables() -> dict[str, str]:
@@ -57,37 +42,13 @@ def variables() -> dict[str, str]:
     return _variables(prepare())
 
 
+def _fill(folder: Path) -> None:
+    libraries.install_wheels(PINS, folder)
+    libraries.run_python("-c", _WRITE_CATALOG, folder / CATALOG, environment=_variables(folder))
+
+
 def _variables(folder: Path) -> dict[str, str]:
-    kept = {name: value for name, value in os.environ.items() if not name.startswith(_WITHHELD)}
-    return kept | {
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(folder), kept.get("PYTHONPATH")])),
-        "HF_HUB_OFFLINE": "1",
-        "HF_TOKEN_PATH": os.devnull,
+    return libraries.variables_with(folder) | {
         "USE_HUB_KERNELS": "NO",
         "TRANSFORMERS_DISABLE_TORCH_CHECK": "1",  # Its checks of shapes cannot be traced.
     }
-
-
-def _places() -> list[Path]:
-    key = hashlib.sha256(repr((PINS, _WRITE_CATALOG, sys.implementation.cache_tag)).encode())
-    name = f"transformers-{TRANSFORMERS}-{key.hexdigest()[:8]}"
-    if named := load_pipeline_settings().libraries:
-        return [named.expanduser().absolute() / name]
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-    return [Path(sys.prefix, name), cache / "onnxkiln" / name]
-
-
-def _python(*arguments: str | Path, environment: dict[str, str] | None = None) -> None:
-    command = [sys.executable, "-P", *arguments]
-    subprocess.run(command, check=True, capture_output=True, text=True, env=environment, input="")
-
-
-def _not_built(error: OSError | subprocess.CalledProcessError) -> KilnError:
-    said = hide_credentials(str(error) if isinstance(error, OSError) else error.stderr)
-    cause = (said.strip().splitlines() or ["it gave no reason"])[-1][:300]
-    return KilnError(
-        ErrorCode.NEEDS_TRANSFORMERS_5,
-        f"This model needs transformers {TRANSFORMERS}, which could not be installed ({cause}). "
-        "Run `onnxkiln prepare` while the machine reaches a package index, or set "
-        "ONNXKILN_LIBRARIES to a folder that it filled.",
-    )
