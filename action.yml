@@ -22,6 +22,12 @@ inputs:
     description: fp32 (the default), fp16, int8, int4 or auto.
   provider:
     description: cpu (the default) or cuda.
+  target:
+    description: Who loads the artifact. onnxruntime (the default), onnx, transformers.js or genai.
+  min-onnxruntime:
+    description: The oldest release on which the artifact must be right, in quotes, as "1.20".
+  publish:
+    description: A Hub repository, OWNER/NAME, to which the service pushes the artifact.
   samples:
     description: A file or folder of samples for the accuracy check, or the id of an upload.
   accuracy:
@@ -92,6 +98,9 @@ runs:
         TASK: ${{ inputs.task }}
         PRECISION: ${{ inputs.precision }}
         PROVIDER: ${{ inputs.provider }}
+        TARGET: ${{ inputs.target }}
+        MIN_ONNXRUNTIME: ${{ inputs.min-onnxruntime }}
+        PUBLISH: ${{ inputs.publish }}
         SAMPLES: ${{ inputs.samples }}
         ACCURACY: ${{ inputs.accuracy }}
         BENCHMARK: ${{ inputs.benchmark }}
@@ -115,6 +124,9 @@ runs:
         add task "$TASK"
         add precision "$PRECISION"
         add provider "$PROVIDER"
+        add target "$TARGET"
+        add min-onnxruntime "$MIN_ONNXRUNTIME"
+        add publish "$PUBLISH"
         add samples "$SAMPLES"
         while read -r line; do add accuracy "$line"; done <<<"$ACCURACY"
         case "$FORCE" in
