@@ -1,4 +1,5 @@
-PYTHON ?= python3.11
+# Empty: the first of 3.11 to 3.13 on PATH.
+PYTHON ?=
 VENV ?= .venv
 BIN := $(VENV)/bin
 
@@ -10,44 +11,61 @@ SOME_RELEASES := $(addprefix $(VENV)/onnxruntime-,1.20.1 1.23.0 1.23.2 1.26.0)
 ALL_RELEASES := $(SOME_RELEASES) $(OLD_RUNTIME) $(addprefix $(VENV)/onnxruntime-,1.20.0 1.21.0 1.21.1 \
 	1.22.0 1.22.1 1.23.1 1.24.1 1.24.2 1.24.3 1.24.4 1.25.0 1.25.1 1.27.0 1.28.0 1.29.0 1.31.0 1.31.1)
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile
+TEST_TOOLS := $(VENV)/.installed-test
+LINT_TOOLS := $(VENV)/.installed-lint
+FOR_CUDA := $(wildcard $(VENV)/.cuda)
 
+define pip_install
+$(BIN)/pip install -c constraints.txt -e '$1'
+@test ! -e $(VENV)/.cuda || scripts/install-cuda $(BIN)/python
+endef
+
+# Two installs into one environment must not overlap.
+.NOTPARALLEL:
 .PHONY: help install install-cuda run test test-wide test-oldest test-releases test-cuda lint format docs coverage bench bench-job bench-load
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-18s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
-install: $(VENV)/.installed ## Install the project and its tools into .venv
+install: $(VENV)/.installed ## Install the project into .venv, with PyTorch for the CPU
 
 $(VENV)/.installed: pyproject.toml constraints.txt
-	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
-	test ! -e $(VENV)/.cuda || scripts/install-cuda $(BIN)/python
+	@test -x $(BIN)/pip || { python=$$(scripts/find-python $(PYTHON)) && \
+		echo "$$python -m venv $(VENV)" && "$$python" -m venv $(VENV); }
+	@$(if $(FOR_CUDA),true,scripts/install-torch $(BIN)/python)
+	$(call pip_install,.)
 	$(BIN)/onnxkiln prepare
-	touch $@
+	@touch $@
+
+# An extra of pyproject.toml.
+$(VENV)/.installed-%: $(VENV)/.installed
+	$(call pip_install,.[$*])
+	@touch $@
 
 # The mark makes every later install do the same: pip would put the CPU's package back.
-install-cuda: install ## Install for an NVIDIA GPU, in place of the CPU's onnxruntime
+install-cuda: FOR_CUDA := yes
+install-cuda: install ## Install for an NVIDIA GPU, in place of the CPU's onnxruntime and PyTorch
 	scripts/install-cuda $(BIN)/python
-	touch $(VENV)/.cuda
+	@touch $(VENV)/.cuda
 
 run: install ## Start the service with one worker (flags: ARGS="--port 9000")
 	$(BIN)/onnxkiln serve $(ARGS)
 
-test: install ## Run the quick tests
+test: $(TEST_TOOLS) ## Run the quick tests
 	$(PYTEST) -m 'not wide' $(ARGS)
 
-test-wide: install $(SOME_RELEASES) ## Run the slow tests, beside PostgreSQL and SeaweedFS; .ci/run lists what they need
+test-wide: $(TEST_TOOLS) $(SOME_RELEASES) ## Run the slow tests, beside PostgreSQL and SeaweedFS; .ci/run lists what they need
 	$(BIN)/python -m tests.servers $(PYTEST) -m wide $(ARGS)
 
-test-oldest: $(OLD_TRANSFORMERS) $(OLD_RUNTIME) ## Test under the oldest transformers and onnxruntime
+test-oldest: $(TEST_TOOLS) $(OLD_TRANSFORMERS) $(OLD_RUNTIME) ## Test under the oldest transformers and onnxruntime
 	PYTHONPATH=$(abspath $(OLD_TRANSFORMERS)) $(BIN)/pytest -n 2 \
 		tests/workers/passes/test_architectures.py tests/workers/pipeline/test_bart.py
 	PYTHONPATH=$(abspath $(OLD_RUNTIME)) $(PYTEST) -m 'not wide' tests/workers/passes
 
-test-releases: $(ALL_RELEASES) ## Load tiny artifacts in every onnxruntime from 1.20 on
+test-releases: $(TEST_TOOLS) $(ALL_RELEASES) ## Load tiny artifacts in every onnxruntime from 1.20 on
 	$(BIN)/pytest tests/runtimes
 
-test-cuda: install ## Run the tests that need a GPU; they fail without one
+test-cuda: $(TEST_TOOLS) ## Run the tests that need a GPU; they fail without one
 	$(BIN)/pytest -m cuda --cuda $(ARGS)
 
 $(OLD_TRANSFORMERS): | install
@@ -56,29 +74,29 @@ $(OLD_TRANSFORMERS): | install
 $(VENV)/onnxruntime-%: | install
 	$(BIN)/pip install --quiet --no-deps --target $@ onnxruntime==$*
 
-docs: install ## Write the generated files: the JSON schemas and the tables of architectures
+docs: $(TEST_TOOLS) ## Write the generated files: the JSON schemas and the tables of architectures
 	$(BIN)/python -m onnxkiln_workers.contract.schemas schemas
 	$(BIN)/python -m tests.workers.passes.matrix docs/fusion.md
 	$(BIN)/python -m tests.workers.exporters.checkpoint.optimum_table
 
-coverage: install ## Try every model type of transformers 5; rewrites docs/architectures.md
+coverage: $(TEST_TOOLS) ## Try every model type of transformers 5; rewrites docs/architectures.md
 	$(BIN)/python -m benchmarks.coverage docs/architectures.md $(ARGS)
 
-bench: install ## Time real models beside the peers; rewrites docs/speed.md
+bench: $(TEST_TOOLS) ## Time real models beside the peers; rewrites docs/speed.md
 	$(BIN)/python -m benchmarks $(ARGS)
 
-bench-job: install ## Measure whole jobs' time and memory (a model of 1.4B: ARGS=--large)
+bench-job: $(TEST_TOOLS) ## Measure whole jobs' time and memory (a model of 1.4B: ARGS=--large)
 	$(BIN)/python -m benchmarks.job $(ARGS)
 
-bench-load: install ## Measure the API under load (on PostgreSQL and S3: ARGS=--postgresql)
+bench-load: $(TEST_TOOLS) ## Measure the API under load (on PostgreSQL and S3: ARGS=--postgresql)
 	$(BIN)/python -m benchmarks.load $(ARGS)
 
-lint: install ## Run ruff, mypy and import-linter
+lint: $(LINT_TOOLS) ## Run ruff, mypy and import-linter
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-format: install ## Format the code
+format: $(LINT_TOOLS) ## Format the code
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
