@@ -74,10 +74,11 @@ $(OLD_TRANSFORMERS): | install
 $(VENV)/onnxruntime-%: | install
 	$(BIN)/pip install --quiet --no-deps --target $@ onnxruntime==$*
 
-docs: $(TEST_TOOLS) ## Write the generated files: the JSON schemas and the tables of architectures
+docs: $(TEST_TOOLS) ## Write the generated files: the JSON schemas and the tables in docs/
 	$(BIN)/python -m onnxkiln_workers.contract.schemas schemas
 	$(BIN)/python -m tests.workers.passes.matrix docs/fusion.md
 	$(BIN)/python -m tests.workers.exporters.checkpoint.optimum_table
+	$(BIN)/python -m tests.transformers_js.table
 
 coverage: $(TEST_TOOLS) ## Try every model type of transformers 5; rewrites docs/architectures.md
 	$(BIN)/python -m benchmarks.coverage docs/architectures.md $(ARGS)
