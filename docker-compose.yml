@@ -40,6 +40,7 @@ x-worker: &worker
     ONNXKILN_WEBHOOK_SECRET_CI: ""
     ONNXKILN_CALLBACK_SECRET: ""
     ONNXKILN_GITHUB_TOKEN: ""
+    ONNXKILN_PUBLISH_TOKEN: ""
   volumes:
     - models:/models
     - benchmark-lock:/lock

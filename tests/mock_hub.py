@@ -9,6 +9,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from tests.mock_commits import CommitApi
+
 
 @dataclass
 class Repo:
@@ -29,6 +31,7 @@ class Repo:
 @dataclass
 class MockHub:
     url: str
+    git: CommitApi  # The repositories that can be written to.
     repos: dict = field(default_factory=dict)
     requests: list = field(default_factory=list)  # (method, path, Authorization header)
     ranges: list = field(default_factory=list)  # The first byte of each download that resumed.
@@ -41,7 +44,8 @@ class MockHub:
 @contextmanager
 def serve_hub():
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
-        server.hub = MockHub(f"http://127.0.0.1:{server.server_port}")
+        url = f"http://127.0.0.1:{server.server_port}"
+        server.hub = MockHub(url, CommitApi(url))
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server.hub
@@ -54,6 +58,9 @@ class _Handler(BaseHTTPRequestHandler):
         hub, path = self.server.hub, unquote(urlsplit(self.path).path)
         given = self.headers.get("Authorization")
         hub.requests.append((self.command, path, given))
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if answer := hub.git.answer(self.command, path, (given or "")[len("Bearer ") :], body):
+            return None if answer == "lose" else self._answer(*answer)
         describing = path.startswith("/api/models/")
         owner, name, *rest = path.removeprefix("/api/models").strip("/").split("/", 4)
         repo = hub.repos.get(f"{owner}/{name}")
@@ -86,7 +93,7 @@ class _Handler(BaseHTTPRequestHandler):
         info = {"id": f"{owner}/{name}", "sha": repo.commit, "siblings": siblings} | repo.info
         self._answer(200, body=json.dumps(info).encode())
 
-    do_HEAD = do_GET
+    do_HEAD = do_POST = do_PUT = do_GET
 
     def _send_file(self, repo, file, drop):
         body = (repo.folder / file).read_bytes()
@@ -112,7 +119,7 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in ({"Content-Length": len(body)} | (headers or {})).items():
             self.send_header(name, str(value))
         self.end_headers()
-        if self.command == "GET":
+        if self.command != "HEAD":
             self.wfile.write(body)
 
     def log_message(self, *_):

@@ -20,6 +20,7 @@ from onnxkiln.hooks import routes as hooks
 from onnxkiln_workers.contract.errors import ErrorCode
 from onnxkiln_workers.contract.settings import Settings
 from onnxkiln_workers.jobs.deployment import Deployment, open_deployment
+from onnxkiln_workers.jobs.publish.publisher import publishing
 from onnxkiln_workers.jobs.worker.pool import worker_pool
 
 # A download that is cut can resume; a stop that hangs on a slow client is worse.
@@ -71,7 +72,7 @@ def serve(settings: Settings, listener: socket.socket, workers: int) -> None:
         # uvicorn raises the signal again when it has stopped; the workers are still to be ended.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))
-        with worker_pool(workers):
+        with worker_pool(workers), publishing(deployment):
             url = url_of(listener)
             log.info(
                 "Listening on %s (the dashboard; API docs: %s/docs), with data in %s",

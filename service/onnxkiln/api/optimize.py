@@ -44,6 +44,7 @@ router = APIRouter(tags=["jobs"])
         **documented(
             ErrorCode.MALFORMED_REQUEST,
             ErrorCode.PATH_NOT_ALLOWED,
+            ErrorCode.PUBLISH_NOT_ALLOWED,
             ErrorCode.REQUEST_TOO_LARGE,
             ErrorCode.UNSUPPORTED_MEDIA_TYPE,
             ErrorCode.INVALID_MODEL_ID,

@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
@@ -16,12 +17,13 @@ from onnxkiln.api.optimize import submit_once
 from onnxkiln.api.problems import documented
 from onnxkiln.api.state import Deployed
 from onnxkiln.hooks import senders
-from onnxkiln.hooks.senders import Ignored
+from onnxkiln.hooks.senders import Ignored, Push
 from onnxkiln.hooks.trigger_file import PushSender, load_rules, submissions_for
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.job import Job, Sender, Trigger
 from onnxkiln_workers.jobs.deployment import Deployment
 from onnxkiln_workers.jobs.notify.sender import delivering
+from onnxkiln_workers.jobs.publish.own_commits import BRANCH, why_ignored
 from onnxkiln_workers.jobs.submit.submission import Receipt
 
 log = logging.getLogger(__name__)
@@ -50,6 +52,7 @@ router = APIRouter(
             ErrorCode.MALFORMED_REQUEST,
             ErrorCode.UNAUTHORIZED,
             ErrorCode.PATH_NOT_ALLOWED,
+            ErrorCode.PUBLISH_NOT_ALLOWED,
             ErrorCode.WEBHOOK_OFF,
             ErrorCode.REQUEST_TOO_LARGE,
             ErrorCode.INVALID_VALUE,
@@ -118,6 +121,8 @@ async def _on_push(
         raise _off(sender)
     try:
         push = await _RECEIVERS[sender](request, secret, deployment.settings)
+        if sender == "huggingface":
+            push = await run_in_threadpool(_without_our_own, push, deployment)
         submissions = submissions_for(
             sender, push, request.app.state.trigger_rules, deployment.settings
         )
@@ -127,6 +132,16 @@ async def _on_push(
         return WebhookAnswer(jobs=[], reason=str(reason))
     key = json.dumps([sender, push.identity])
     return _answer(await run_in_threadpool(deployment.jobs.submit_all, submissions, key), response)
+
+
+def _without_our_own(push: Push, deployment: Deployment) -> Push:
+    others = [update for update in push.updates if update.ref != BRANCH]
+    for update in (update for update in push.updates if update.ref == BRANCH):
+        if reason := why_ignored(deployment, push.repository, update.before, update.commit):
+            if not others:
+                raise Ignored(reason)
+            return replace(push, updates=others)
+    return push
 
 
 def _answer(receipt: Receipt, response: Response) -> WebhookAnswer:

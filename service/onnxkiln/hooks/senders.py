@@ -3,7 +3,7 @@
 import hashlib
 import hmac
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, TypeVar
 from urllib.parse import unquote_to_bytes
 
@@ -41,6 +41,7 @@ class Update:
 
     ref: str
     commit: str
+    before: str | None = None  # From the Hub alone, which leaves it out for a new ref.
 
     @property
     def is_tag(self) -> bool:
@@ -218,6 +219,8 @@ async def from_huggingface(request: Request, secret: SecretStr, settings: Settin
     if change.repo.type != "model":
         raise Ignored(f"The repository is a {change.repo.type[:80]}, not a model.")
     updates = _updates_of([(ref.ref, ref.new) for ref in change.refs])
+    earlier = {ref.ref: ref.old.lower() for ref in change.refs if ref.old and ref.old.strip("0")}
+    updates = [replace(update, before=earlier.get(update.ref)) for update in updates]
     # The Hub documents no id for a delivery.
     return Push(change.repo.name, updates, _fingerprint(change))
 

@@ -23,7 +23,7 @@ from onnxkiln_workers.jobs.submit.submission import Submission, admit_request
 
 PushSender = Literal["huggingface", "github", "gitlab"]
 Patterns = Annotated[list[Annotated[str, Field(min_length=1)]] | None, Field(min_length=1)]
-PLACEHOLDERS = ("commit", "ref_name")
+PLACEHOLDERS = {"revision": ("commit", "ref_name"), "publish": ("owner", "name")}
 _MAX_CONTEXT = 200  # GitHub refuses one of more than 255 characters.
 Location = tuple[str | int, ...]
 Mistake = tuple[Location, str]
@@ -72,12 +72,20 @@ class Rule(BaseModel):
 
     def fields(self, repository: str, update: Update) -> dict[str, Any]:
         """The body of the request that this push stands for."""
+        parts = repository.split("/")
+        values = {"commit": update.commit, "ref_name": update.name}
+        values |= {"owner": parts[0], "name": parts[-1]}
+        filled = {
+            field: template.safe_substitute({name: values[name] for name in PLACEHOLDERS[field]})
+            for field, template in self.templates().items()
+        }
         if self.sender == "huggingface":
-            return self.request | {"model_id": repository, "revision": update.commit}
-        if not isinstance(revision := self.request.get("revision"), str):
-            return self.request
-        filled = Template(revision).safe_substitute(commit=update.commit, ref_name=update.name)
-        return self.request | {"revision": filled}
+            filled |= {"model_id": repository, "revision": update.commit}
+        return self.request | filled
+
+    def templates(self) -> dict[str, Template]:
+        texts = {field: self.request.get(field) for field in PLACEHOLDERS}
+        return {field: Template(text) for field, text in texts.items() if isinstance(text, str)}
 
 
 def submissions_for(
@@ -197,17 +205,22 @@ def _request_mistakes(rule: Rule, place: Location, settings: Settings) -> Iterat
     if rule.sender == "huggingface":
         for name in rule.request.keys() & {"model_id", "revision"}:
             yield (*place, name), f"A push to the Hub names its own {name}. Leave it out."
-    elif isinstance(revision := rule.request.get("revision"), str):
-        for name in set(Template(revision).get_identifiers()) - set(PLACEHOLDERS):
-            yield (*place, "revision"), f"There is no ${name}. Use $commit or $ref_name."
+    for field, template in rule.templates().items():
+        known = PLACEHOLDERS[field]
+        for name in set(template.get_identifiers()) - set(known):
+            yield (*place, field), f"There is no ${name}. Use ${known[0]} or ${known[1]}."
     fields = rule.fields(*_SOME_PUSH)
     if wrong := _mistakes(OptimizeRequest, fields, place):
         yield from wrong
         return
+    if fields.get("publish") != rule.request.get("publish") and settings.publish_repositories:
+        # Only a push tells which repository it is.
+        settings = settings.model_copy(update={"publish_repositories": ("*",)})
     try:
         admit_request(OptimizeRequest.model_validate(fields), settings)
     except KilnError as error:
-        field = error.mistakes[0].field if isinstance(error, InvalidInput) else "model_id"
+        field = "publish" if error.code == ErrorCode.PUBLISH_NOT_ALLOWED else "model_id"
+        field = error.mistakes[0].field if isinstance(error, InvalidInput) else field
         yield (*place, field), error.message
 
 

@@ -52,6 +52,8 @@ def test_every_field_but_those_that_only_judge_or_tell_changes_the_recipe():
         "task": "text-generation",
         "precision": "int8",
         "provider": "cuda",
+        "target": "onnx",
+        "min_onnxruntime": "1.20",
         "logits": "last",
         "outputs": ["attentions"],
         "exporter": "traced",
@@ -65,6 +67,7 @@ def test_every_field_but_those_that_only_judge_or_tell_changes_the_recipe():
         "revision": "main",
         "gates": {"min_speedup": 2.0},
         "callback_url": "https://example.com/",
+        "publish": "a/b-onnx",
         "force": True,
     }
     assert shaping.keys() | idle.keys() == OptimizeRequest.model_fields.keys()

@@ -14,6 +14,7 @@ class ErrorCode(StrEnum):
     UNSUPPORTED_TASK = "unsupported_task"
     PATH_NOT_ALLOWED = "path_not_allowed"
     CALLBACK_NOT_ALLOWED = "callback_not_allowed"
+    PUBLISH_NOT_ALLOWED = "publish_not_allowed"
     INVALID_SAMPLES = "invalid_samples"
     SAMPLES_NOT_FOUND = "samples_not_found"
     INVALID_UPLOAD = "invalid_upload"
@@ -79,6 +80,8 @@ class ErrorCode(StrEnum):
     JOB_CANCELLED = "job_cancelled"
     SERVICE_UNREACHABLE = "service_unreachable"
     CORRUPT_ARTIFACT = "corrupt_artifact"
+    PUBLISH_FAILED = "publish_failed"
+    UNSUPPORTED_PLATFORM = "unsupported_platform"
 
     # Starting the service.
     INVALID_TRIGGERS = "invalid_triggers"

@@ -24,6 +24,7 @@ UNFINISHED: tuple[Status, ...] = ("queued", "running")
 Sender = Literal["huggingface", "github", "gitlab", "ci"]
 DeliveryKind = Literal["callback", "github_status"]
 CommitState = Literal["pending", "success", "failure", "error"]
+PushStatus = Literal["waiting", "pending", "published", "failed", "superseded", "skipped"]
 
 
 class Links(BaseModel):
@@ -56,6 +57,23 @@ class Delivery(BaseModel):
     last_attempt_at: datetime | None = None
     next_attempt_at: datetime | None = None
     response_status: int | None = Field(None, description="The HTTP status of the last attempt.")
+    error: str | None = Field(None, description="Why the last attempt failed.")
+
+
+class Publication(BaseModel):
+    """The push of an artifact to the Hub."""
+
+    repository: str
+    status: PushStatus = Field(
+        description="`waiting` for the job to end; `pending` until it is pushed or given up; "
+        "`superseded` by a newer artifact; `skipped` unless the job passed."
+    )
+    commit: str | None = Field(None, description="The repository's commit that holds the artifact.")
+    url: str | None = Field(None, description="The artifact's page on the Hub, at that commit.")
+    notes: list[str] = Field([], description="What the push left as it was, and why.")
+    attempts: int = 0
+    last_attempt_at: datetime | None = None
+    next_attempt_at: datetime | None = None
     error: str | None = Field(None, description="Why the last attempt failed.")
 
 
@@ -97,6 +115,9 @@ class Job(BaseModel):
     )
     trigger: Trigger | None = Field(None, description="Null unless a webhook started it.")
     deliveries: list[Delivery] = Field([], description="They go on after the job's last event.")
+    publication: Publication | None = Field(
+        None, description="Null unless the request has `publish`. It too goes on after that event."
+    )
     attempts: int = Field(description="How often a worker has started it and not handed it back.")
     created_at: datetime
     started_at: datetime | None = Field(description="When the latest attempt began.")

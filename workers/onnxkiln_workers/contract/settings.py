@@ -69,6 +69,8 @@ class Settings(PipelineSettings):
     github_token: SecretStr | None = None
     github_api_url: str = "https://api.github.com"
     public_url: str | None = None
+    publish_token: SecretStr | None = None
+    publish_repositories: Annotated[tuple[str, ...], NoDecode] = ()
 
     max_request_bytes: Size = ByteSize(8 << 20)
     max_webhook_bytes: Size = ByteSize(25 << 20)  # GitHub sends no more.
@@ -167,6 +169,15 @@ class Settings(PipelineSettings):
             raise ValueError("list whole commit hashes, of 40 digits, with commas")
         return commits
 
+    @field_validator("publish_repositories", mode="before")
+    @classmethod
+    def _split_repositories(cls, value: Any) -> Any:
+        patterns = _split(value, ",") if isinstance(value, str) else value
+        # With a wildcard for the owner, a token that may write anywhere would do so.
+        if not all(re.fullmatch(r"\w[\w.-]*/[\w.*-]+", one, re.ASCII) for one in patterns):
+            raise ValueError("list OWNER/NAME with commas; only NAME may hold *, as in acme/*-onnx")
+        return [pattern.lower() for pattern in patterns]
+
     @field_validator("model_roots", mode="before")
     @classmethod
     def _split_roots(cls, value: Any) -> Any:
@@ -183,7 +194,7 @@ class Settings(PipelineSettings):
 
     @field_validator(
         *("webhook_secret_huggingface", "webhook_secret_github", "webhook_secret_gitlab"),
-        *("webhook_secret_ci", "callback_secret", "github_token"),
+        *("webhook_secret_ci", "callback_secret", "github_token", "publish_token"),
     )
     @classmethod
     def _clean_secret(cls, secret: SecretStr | None, info: ValidationInfo) -> SecretStr | None:
@@ -192,7 +203,9 @@ class Settings(PipelineSettings):
         text = secret.get_secret_value().strip()  # One read from a file ends in a line break.
         if not text or not text.isprintable():
             raise ValueError("it should be visible characters on one line")
-        if info.field_name == "github_token" and not re.fullmatch(r"[!-~]+", text):
+        if info.field_name in ("github_token", "publish_token") and not re.fullmatch(
+            r"[!-~]+", text
+        ):
             raise ValueError("a token is ASCII without spaces")
         if info.field_name in ("webhook_secret_ci", "callback_secret") and not _signing_key(text):
             raise ValueError(

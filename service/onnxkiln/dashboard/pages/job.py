@@ -23,6 +23,7 @@ from onnxkiln_workers.jobs.queue.heartbeats import living_workers
 from onnxkiln_workers.reporting import findings
 from onnxkiln_workers.reporting.captions import fused_count, reference, shares
 from onnxkiln_workers.reporting.charts import plot_candidates
+from onnxkiln_workers.reporting.publication import describe
 
 router = page_router()
 
@@ -42,6 +43,7 @@ def show_job(request: Request, deployment: Deployed, id: str) -> Response:
         command=submit_command(request, body),
         download=job.links.artifact and download_commands(request, job),
         gate_fields={gate.name: gate for gate in form.GATE_FIELDS},
+        describe_push=describe,
         report=report,
         **(_findings(report) if report else {}),
     )
@@ -51,6 +53,12 @@ def show_job(request: Request, deployment: Deployed, id: str) -> Response:
 def run_again(jobs: Jobs, id: str) -> Response:
     forced = jobs.get(id).request.model_copy(update={"force": True})
     return go_to(f"/ui/jobs/{jobs.submit(forced).id}")
+
+
+@router.post("/ui/jobs/{id}/publish")
+def publish_again(jobs: Jobs, id: str) -> Response:
+    reusing = jobs.get(id).request.model_copy(update={"force": False})
+    return go_to(f"/ui/jobs/{jobs.submit(reusing).id}")
 
 
 @router.post("/ui/jobs/{id}/cancel")

@@ -51,7 +51,7 @@ class HubCalls:
             nonlocal most
             if arrived() > most:
                 most, state.attempt_number = arrived(), 1
-            return max(_asked_wait(_cause(state)), (*PAUSES_SECONDS, 0)[state.attempt_number - 1])
+            return max(asked_wait(_cause(state)), (*PAUSES_SECONDS, 0)[state.attempt_number - 1])
 
         def stop(state: RetryCallState) -> bool:
             spent = state.attempt_number > _retries(_cause(state), client_repeats)
@@ -91,8 +91,8 @@ def _cause(state: RetryCallState) -> BaseException:
 
 
 def _retries(error: BaseException, client_repeats: bool) -> int:
-    status = _status(error)
-    if status == 429 or _asked_wait(error) or _was_cut(error):
+    status = status_of(error)
+    if status == 429 or asked_wait(error) or _was_cut(error):
         return len(PAUSES_SECONDS)
     if client_repeats:  # It has already, for each of the faults below.
         return 0
@@ -102,7 +102,7 @@ def _retries(error: BaseException, client_repeats: bool) -> int:
     return int(isinstance(error, requests.ConnectionError | requests.Timeout))
 
 
-def _asked_wait(error: BaseException) -> float:
+def asked_wait(error: BaseException) -> float:
     """In seconds; 0 if the Hub named none."""
     response = getattr(error, "response", None)
     if response is None or response.status_code not in (429, *_SERVER_FAULTS):
@@ -118,7 +118,7 @@ def _asked_wait(error: BaseException) -> float:
     return int(found[1]) if found else 0
 
 
-def _status(error: BaseException) -> int | None:
+def status_of(error: BaseException) -> int | None:
     return getattr(getattr(error, "response", None), "status_code", None)
 
 
@@ -130,13 +130,13 @@ def _was_cut(error: BaseException) -> bool:
 
 def _briefly(error: BaseException) -> str:
     """The exception's own text is left out: it can hold a signed URL or a proxy's password."""
-    if status := _status(error):
+    if status := status_of(error):
         return f"it answered {status}"
     return "a download was cut short" if _was_cut(error) else type(error).__name__
 
 
 def _explain(error: BaseException, model: str, revision: str | None, token: bool) -> KilnError:
-    status = _status(error)
+    status = status_of(error)
     account = (
         "the account behind HF_TOKEN" if token else "an account, and set HF_TOKEN to its token"
     )
@@ -170,7 +170,7 @@ def _explain(error: BaseException, model: str, revision: str | None, token: bool
             "is private, set HF_TOKEN to a token that may read it.",
         )
     if status == 429:
-        wait = _asked_wait(error)
+        wait = asked_wait(error)
         return KilnError(
             ErrorCode.HUB_UNREACHABLE,
             f"The Hub refused {model} for too many requests (it answered 429). Try again "

@@ -17,6 +17,7 @@ from onnxkiln_workers.jobs.db.database import clock, insert_new, take_turns
 from onnxkiln_workers.jobs.db.tables import discarded_artifacts, events, jobs, now
 from onnxkiln_workers.jobs.metrics import count_outcome
 from onnxkiln_workers.jobs.notify import outbox
+from onnxkiln_workers.jobs.publish import pushes
 from onnxkiln_workers.jobs.storage.artifacts import artifact_key
 
 Row = sa.RowMapping
@@ -110,6 +111,8 @@ def announce(connection: sa.Connection, job_id: str, outward: bool) -> Job:
     """Tell the job's followers of its status; `outward`, also the systems that wait for it."""
     row = require_row(connection, job_id)
     job = as_job(row)
+    if job.finished:
+        job = pushes.plan(connection, job, row["number"])
     if outward:
         job = outbox.post(connection, job, row["commit_status"])
     add_event(connection, job.id, StatusChanged(job=job))

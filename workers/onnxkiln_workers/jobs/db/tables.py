@@ -62,6 +62,7 @@ jobs = sa.Table(
     sa.Column("upload_id", sa.String),
     sa.Column("artifact_bytes", sa.BigInteger),
     sa.Column("artifact_expired_at", UtcTime),
+    sa.Column("publication", sa.JSON(none_as_null=True)),
     sa.Index("jobs_by_status", "status", "number"),
     sa.Index("jobs_by_verdict", "verdict", "number"),
     sa.Index("jobs_by_model", "model_id", "number"),
@@ -136,6 +137,23 @@ outbox = sa.Table(
     sa.Column("claimed_until", UtcTime),
     sa.Index("outbox_by_job", "job_id"),
     sqlite_autoincrement=True,
+)
+
+# Pushes to the Hub. They outlive their jobs, to keep an older artifact from following a newer.
+pushes = sa.Table(
+    "pushes",
+    metadata,
+    sa.Column("number", sa.Integer, primary_key=True, autoincrement=False),  # The job's.
+    sa.Column("repository", sa.String, nullable=False),  # In lower case.
+    sa.Column("status", sa.String, nullable=False),
+    sa.Column("due_at", UtcTime),
+    # The latest attempt's id; null until there has been one.
+    sa.Column("claim", sa.String),
+    sa.Column("claimed_until", UtcTime),
+    # Set if the push is known to have made it.
+    sa.Column("commit", sa.String),
+    sa.Index("pushes_by_status", "status"),
+    sa.Index("pushes_by_repository", "repository", "number"),
 )
 
 # The submissions that must not be carried out twice. They too outlive their jobs.

@@ -12,6 +12,7 @@ from onnxkiln_workers.contract.settings import Settings
 from onnxkiln_workers.jobs.db.database import clock, writing
 from onnxkiln_workers.jobs.db.job_rows import discard_artifact, lock_recipe
 from onnxkiln_workers.jobs.db.tables import jobs, uploads
+from onnxkiln_workers.jobs.publish.pushes import NEEDS_ITS_ARTIFACT
 
 # Time for the request that will name an upload to arrive, however full the storage is.
 _UPLOAD_GRACE = timedelta(hours=1)
@@ -56,12 +57,13 @@ def _due(connection: sa.Connection, settings: Settings) -> list[_Stored]:
     days, room = settings.artifact_retention_days, settings.artifact_retention_bytes
     artifacts = [] if days is None and room is None else _artifacts(connection)
     unused = _unused_uploads(connection)
+    unpushed = set(connection.scalars(sa.select(jobs.c.artifact_key).where(NEEDS_ITS_ARTIFACT)))
 
     def too_old(one: _Stored) -> bool:
         limit = settings.upload_retention_days if one.is_upload else days
         return limit is not None and (time - one.used_at) / _DAY > limit
 
-    due = [one for one in (*artifacts, *unused) if too_old(one)]
+    due = [one for one in (*artifacts, *unused) if too_old(one) and one.key not in unpushed]
     if room is None:
         return due
     total = int(connection.scalar(sa.select(sa.func.sum(uploads.c.size_bytes))) or 0)
@@ -69,7 +71,7 @@ def _due(connection: sa.Connection, settings: Settings) -> list[_Stored]:
     # The latest artifact stays even if it alone is too large: its caller has yet to download it.
     spare = [*artifacts[:-1], *(one for one in unused if time - one.used_at > _UPLOAD_GRACE)]
     for one in sorted(spare, key=lambda one: one.used_at):
-        if total > room and not too_old(one):
+        if total > room and not too_old(one) and one.key not in unpushed:
             due.append(one)
             total -= one.size_bytes
     return due

@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, replace
 import sqlalchemy as sa
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
-from onnxkiln_workers.contract.job import Job, Trigger
+from onnxkiln_workers.contract.job import Job, Publication, Trigger
 from onnxkiln_workers.contract.model_id import upload_hash
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.contract.settings import Settings
@@ -20,6 +20,7 @@ from onnxkiln_workers.jobs.db.listing import placed
 from onnxkiln_workers.jobs.db.tables import jobs, now, receipts
 from onnxkiln_workers.jobs.notify.addresses import admit_callback
 from onnxkiln_workers.jobs.notify.outbox import CommitStatus
+from onnxkiln_workers.jobs.publish.admission import expected_folder, token_for
 from onnxkiln_workers.jobs.queue.dbos_queue import Queue
 from onnxkiln_workers.jobs.queue.heartbeats import list_workers, require_worker_for
 from onnxkiln_workers.jobs.storage.backends import StorageError
@@ -161,6 +162,9 @@ def admit_request(request: OptimizeRequest, settings: Settings) -> OptimizeReque
     check_limits(request, settings)
     if request.callback_url is not None:
         admit_callback(request.callback_url, settings)
+    if request.publish is not None:
+        token_for(request.publish, settings)
+        expected_folder(request, request.publish)
     return admit(request, settings.model_roots)
 
 
@@ -170,6 +174,7 @@ def _insert(
     """A queued job, in its twin's run or in one of its own."""
     job_id = uuid.uuid4().hex
     request, trigger, status = submission.request, submission.trigger, submission.commit_status
+    push = Publication(repository=request.publish, status="waiting") if request.publish else None
     connection.execute(
         sa.insert(jobs).values(
             id=job_id,
@@ -178,6 +183,7 @@ def _insert(
             upload_id=request.samples,
             trigger=trigger and trigger.model_dump(mode="json"),
             commit_status=status and asdict(status),
+            publication=push and push.model_dump(mode="json"),
             recipe=identity.recipe,
             source=identity.source,
             run_id=twin["run_id"] if twin else job_id,

@@ -1,6 +1,7 @@
 """The worker processes of `onnxkiln serve`: started with it, replaced when they die."""
 
 import logging
+import os
 import select
 import subprocess
 import sys
@@ -8,6 +9,8 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from onnxkiln_workers.jobs.publish.admission import TOKEN
 
 _COMMAND = (sys.executable, "-P", "-m", "onnxkiln_workers.jobs.worker")
 _POLL_SECONDS = 0.25
@@ -38,10 +41,16 @@ def worker_pool(size: int) -> Iterator[None]:
 
 
 def _keep_one(stopping: threading.Event, started: threading.Event) -> None:
+    # A model's own code could read its worker's environment.
+    environment = {name: value for name, value in os.environ.items() if name.upper() != TOKEN}
     while not stopping.is_set():
         # In its own session, so that Ctrl-C reaches the server alone, which then stops it.
         with subprocess.Popen(
-            _COMMAND, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+            _COMMAND,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=environment,
+            start_new_session=True,
         ) as worker:
             assert worker.stdout is not None
             while worker.poll() is None and not stopping.wait(_POLL_SECONDS):

@@ -1,0 +1,1 @@
+"""Push artifacts to the Hub: from the command line, and for a service with retries."""
