@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
-from onnxkiln_workers.samples import SampleLimits, Samples, read_samples, read_uploads
+from onnxkiln_workers.samples import SampleLimits, read_samples, read_uploads
 from onnxkiln_workers.samples.media import decode_clip, decode_image
 from tests.workers.samples.files import audio_file, grain, image_file, refusal, tone, zipped
 
@@ -23,8 +23,9 @@ def test_a_folder_its_zip_and_its_upload_are_the_same_samples(tmp_path):
         (tmp_path / name).write_bytes(data)
     (tmp_path / "cat/loop").symlink_to(tmp_path)
     from_windows = zipped({f"pets/{name}".replace("/", "\\"): data for name, data in files.items()})
-    expected = Samples("images", files=(("cat/a.PNG", PNG), ("dog/b.jpeg", JPEG)))
-    assert read_samples(tmp_path) == expected
+    expected = read_samples(tmp_path)
+    assert expected.files == (("cat/a.PNG", PNG), ("dog/b.jpeg", JPEG))
+    assert expected.labels[0].values == ("cat", "dog")
     assert read_uploads([("pets.ZIP", from_windows)]) == expected
     assert read_uploads(list(files.items())) == expected
 

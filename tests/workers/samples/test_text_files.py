@@ -68,7 +68,7 @@ SPELLINGS = {
     "a sep= line with a rare separator": ("a.csv", "sep=~\n" + table(separator="~")),
     "capitals and spaces": ("A.CSV", table(("ID", " Text "))),
     "another name": ("a.csv", table(("stars", "Review Text"))),
-    "text beside label_text": ("a.csv", table(("label_text", "prompt", "text"))),
+    "text beside other texts": ("a.csv", table(("context_text", "prompt", "text"))),
     "an unnamed index": ("a.csv", table(("", "text"))),
     "a title": ("a.csv", "Reviews of May\n\n" + table()),
     "a padded title": ("a.csv", "Reviews of May;\n;\n" + table(separator=";")),
@@ -104,7 +104,7 @@ def test_each_spelling_gives_the_clean_samples(name, content):
     ("name", "content"),
     [
         ("a.csv", "text,text_pair\nQ,A"),
-        ("a.csv", "Hypothesis;label;Premise\nA;0;Q"),
+        ("a.csv", "Hypothesis;idx;Premise\nA;0;Q"),
         ("a.tsv", "idx\tSentence 1\tSentence 2\n0\tQ\tA"),
         ("a.jsonl", '{"context": "A", "question": "Q", "answer": "x"}'),
         ("a.jsonl", '["Q", "A"]'),

@@ -4,12 +4,14 @@ Importing this loads no numpy and no model library, so the API may use it.
 """
 
 from onnxkiln_workers.contract.samples import SampleLimits
+from onnxkiln_workers.samples.labels import require_labels
 from onnxkiln_workers.samples.reading import built_in, read_samples, read_uploads
 from onnxkiln_workers.samples.tensors import arrays_of
 from onnxkiln_workers.samples.texts import from_request
-from onnxkiln_workers.samples.value import Samples, id_of, load, save
+from onnxkiln_workers.samples.value import Labels, Samples, id_of, load, save
 
 __all__ = [
+    "Labels",
     "SampleLimits",
     "Samples",
     "arrays_of",
@@ -19,5 +21,6 @@ __all__ = [
     "load",
     "read_samples",
     "read_uploads",
+    "require_labels",
     "save",
 ]

@@ -1,11 +1,13 @@
 """Which columns of a table, or fields of a record, hold the text."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
+from onnxkiln_workers.samples.labels import cell_of, is_label_column
 from onnxkiln_workers.samples.refusals import invalid, listed, shown
-from onnxkiln_workers.samples.texts import Row, trimmed
+from onnxkiln_workers.samples.texts import key_of, trimmed
 
 # In the order in which a model takes them. The first pair that is present wins.
 _PAIRS = (
@@ -45,29 +47,33 @@ class Record:
     # The column, if its name only suggests that it is the text.
     guessed: str | None = None
     has_prose: bool = False
+    # The cells that may be its label, by `key_of` their column.
+    labels: Mapping[str, str] = field(default_factory=dict)
 
 
 def record(
-    place: str, names: Sequence[str], columns: Sequence[int], cells: Sequence[str]
+    place: str, names: Sequence[str], columns: Sequence[int], values: Sequence[Any]
 ) -> Record:
+    cells = [value if isinstance(value, str) else "" for value in values]
+    keyed = zip(map(key_of, names), values, strict=False)
+    labels = {key: cell_of(value) for key, value in keyed if is_label_column(key)}
     texts, first = [cells[column] for column in columns], names[columns[0]]
     if key_of(first) == "instruction":
         texts = ["\n\n".join(filter(None, map(trimmed, texts)))]
     if len(texts) > 1 or key_of(first) == "text":
-        return Record(place, texts)
-    return Record(
-        place, texts, first, any(" " in cell and any(map(str.isalpha, cell)) for cell in cells)
-    )
+        return Record(place, texts, labels=labels)
+    has_prose = any(" " in cell and any(map(str.isalpha, cell)) for cell in cells)
+    return Record(place, texts, first, has_prose, labels)
 
 
-def rows_of(records: Iterable[Record], source: str) -> Iterator[Row]:
+def with_text(records: Iterable[Record], source: str) -> Iterator[Record]:
     filled, empty, example = 0, 0, None
     for one in records:
         if any(map(trimmed, one.texts)):
             filled += 1
+            yield one
         elif one.guessed and one.has_prose:
             empty, example = empty + 1, example or one
-        yield one.place, one.texts
     if example and empty > _MAX_EMPTY_SHARE * (filled + empty):
         raise invalid(
             f"In {source}, {shown(example.guessed or '')} is empty in {empty:,} of "
@@ -103,10 +109,6 @@ def names_text(cells: Sequence[str]) -> bool:
 
 def is_number(cell: str) -> bool:
     return bool(_NUMBER.fullmatch(cell))
-
-
-def key_of(name: str) -> str:
-    return re.sub(r"[\W_]+", "", name).casefold()
 
 
 def _is_spelt_as_a_name(cell: str) -> bool:

@@ -86,6 +86,12 @@ def decode_clip(file: NamedFile, rate: int, seconds: float) -> np.ndarray:
         return mono if clip.samplerate == rate else soxr.resample(mono, clip.samplerate, rate)
 
 
+def is_longer(file: NamedFile, seconds: float) -> bool:
+    with _clip(file) as clip:
+        frames = int(seconds * clip.samplerate)
+        return len(clip.read(frames + 1, dtype="float32")) > frames
+
+
 def _check_image(file: NamedFile, limits: SampleLimits) -> None:
     with _image(file) as image:
         if image.width * image.height > limits.pixels:

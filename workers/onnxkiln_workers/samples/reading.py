@@ -1,7 +1,6 @@
 """From a path, an upload or the built-in set to samples: unpack, and choose the reader."""
 
 import os
-import unicodedata
 from collections.abc import Sequence
 from functools import cache
 from importlib import resources
@@ -17,9 +16,11 @@ from onnxkiln_workers.samples.folders import (
     unzipped,
 )
 from onnxkiln_workers.samples.media import checked_media, media_kind
+from onnxkiln_workers.samples.media_labels import with_labels
 from onnxkiln_workers.samples.refusals import check_bytes, check_count, invalid, listed, shown
 from onnxkiln_workers.samples.tensors import checked_tensors, is_tensors
 from onnxkiln_workers.samples.text_files import read_text_file
+from onnxkiln_workers.samples.texts import tidy_name
 from onnxkiln_workers.samples.value import NamedFile, Samples
 
 _DEFAULT_LIMITS = SampleLimits()
@@ -65,9 +66,10 @@ def built_in(kind: SampleKind) -> Samples:
 
 def _read(files: Sequence[NamedFile], limits: SampleLimits) -> Samples:
     files = _tidily_named(files)
-    media = [file for file in files if media_kind(*file)]
-    if media:
-        return checked_media(media, limits)
+    if media := [file for file in files if media_kind(*file)]:
+        taken = {name for name, _ in media}
+        others = [file for file in files if file[0] not in taken]
+        return with_labels(checked_media(media, limits), others)
     if tensors := [file for file in files if is_tensors(*file)]:
         return checked_tensors(tensors, limits)
     if len(files) == 1:
@@ -82,7 +84,7 @@ def _read(files: Sequence[NamedFile], limits: SampleLimits) -> Samples:
 
 def _tidily_named(files: Sequence[NamedFile]) -> list[NamedFile]:
     """So that a folder, its zip and an upload of its files are the same samples."""
-    names = [unicodedata.normalize("NFC", name.replace("\\", "/")) for name, _ in files]
+    names = [tidy_name(name) for name, _ in files]
     shared = os.path.commonprefix(names).rfind("/") + 1  # noqa: RUF071  (cut at a slash)
     return sorted(
         (name[shared:].encode(errors="replace").decode(), data)

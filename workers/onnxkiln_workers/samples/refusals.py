@@ -17,9 +17,9 @@ def shown(name: str) -> str:
     return repr(name if len(name) <= _SHOWN_CHARACTERS else "..." + name[-_SHOWN_CHARACTERS:])
 
 
-def listed(names: Sequence[str]) -> str:
-    more = len(names) - _SHOWN_NAMES
-    return ", ".join(map(shown, names[:_SHOWN_NAMES])) + (f" and {more:,} more" if more > 0 else "")
+def listed(names: Sequence[str], most: int = _SHOWN_NAMES) -> str:
+    more = len(names) - most
+    return ", ".join(map(shown, names[:most])) + (f" and {more:,} more" if more > 0 else "")
 
 
 def check_count(count: int, limits: SampleLimits) -> None:

@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice, zip_longest
@@ -12,13 +12,12 @@ from onnxkiln_workers.samples.columns import (
     ADVICE,
     Record,
     is_number,
-    key_of,
     names_text,
     record,
     text_columns,
 )
 from onnxkiln_workers.samples.refusals import invalid, shown
-from onnxkiln_workers.samples.texts import lines_of, trimmed
+from onnxkiln_workers.samples.texts import key_of, lines_of, trimmed
 
 csv.field_size_limit(2**31 - 1)  # Ours is the limit that a refusal should name.
 
@@ -33,6 +32,8 @@ FENCE = re.compile(r"(`{3,}|~{3,})[\w-]*")  # Markdown's, around what a chat mod
 _RULE = re.compile(r"(:?-{3,}:?)?")  # The cells below the header of a Markdown table.
 # A column's name is a few words and no sentence.
 _NAME = re.compile(r"(\S+(\s+\S+){0,3}(?<![.!?]))?")
+
+_IsHeader = Callable[[list[str]], bool]
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ def read_table(text: str, source: str, is_tsv: bool = False) -> Iterator[Record]
             f"{shown(first[:60])}. {ADVICE} A .txt file needs no header."
         )
     names, columns = header.names, text_columns(header.names, source)
-    for line, cells in _body(text, header, source):
+    for line, cells in body_of(text, header, source):
         is_rule = header.separator == "|" and all(map(_RULE.fullmatch, cells))
         if cells == names or is_rule:  # Joined files repeat the header.
             continue
@@ -101,7 +102,7 @@ def is_table(text: str, may_be_one_column: bool) -> bool:
     if names_the_text and header.line == 1 and " " not in first.strip():
         return True  # It is no sentence, and so a row that does not fit is a fault.
     with suppress(KilnError):
-        rows = [cells for _, cells in islice(_body(text, header, ""), 100)]
+        rows = [cells for _, cells in islice(body_of(text, header, ""), 100)]
         if {len(cells) for cells in rows} != {len(header.names)}:
             return False
         # In prose a space follows the comma.
@@ -111,18 +112,18 @@ def is_table(text: str, may_be_one_column: bool) -> bool:
     return False
 
 
-def find_header(text: str) -> Header | None:
+def find_header(text: str, is_header: _IsHeader = names_text) -> Header | None:
     declared = _DECLARED.match(text)
     separators = [declared[1]] if declared and declared[1] not in '"\n' else _SEPARATORS
     found = [
         header
         for separator in (*separators, _ONE_COLUMN)
-        if (header := _header(text, separator, skip=bool(declared)))
+        if (header := _header(text, separator, is_header, skip=bool(declared)))
     ]
     return max(found, key=lambda header: len(header.names), default=None)
 
 
-def _header(text: str, separator: str, skip: bool) -> Header | None:
+def _header(text: str, separator: str, is_header: _IsHeader, skip: bool) -> Header | None:
     """The first row of names, below rows that are narrower: a title, a date, a note."""
     rows = list(islice(_rows(text, separator, strict=False), skip, _MAX_TITLE_ROWS))
     found, widest = None, 0
@@ -132,7 +133,11 @@ def _header(text: str, separator: str, skip: bool) -> Header | None:
         width = sum(map(bool, cells))
         if separator == _ONE_COLUMN and re.search("[,;\t|]", cells[0]):
             continue
-        if (width > widest or widest == 1) and _are_names(cells):
+        if (
+            (width > widest or widest == 1)
+            and all(map(_NAME.fullmatch, cells))
+            and is_header(cells)
+        ):
             # A lone "Text" was the title if a wider header follows, with rows that fit it.
             if found is None or (width > 1 and len(below) == len(cells)):
                 found = Header(separator, line, cells)
@@ -142,11 +147,7 @@ def _header(text: str, separator: str, skip: bool) -> Header | None:
     return found if found and (len(found.names) > 1 or separator == _ONE_COLUMN) else None
 
 
-def _are_names(cells: list[str]) -> bool:
-    return all(map(_NAME.fullmatch, cells)) and names_text(cells)
-
-
-def _body(text: str, header: Header, source: str) -> Iterator[tuple[int, list[str]]]:
+def body_of(text: str, header: Header, source: str) -> Iterator[tuple[int, list[str]]]:
     quoted = header.separator != "\t" or _quotes_its_cells(text, header)
     try:
         rows = _rows(text, header.separator, quoted=quoted)

@@ -3,12 +3,14 @@
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain, islice
 from pathlib import PurePosixPath
 from typing import Any
 
 from onnxkiln_workers.contract.samples import SampleLimits
-from onnxkiln_workers.samples.columns import Record, record, rows_of, text_columns
+from onnxkiln_workers.samples.columns import Record, record, text_columns, with_text
+from onnxkiln_workers.samples.labels import in_columns
 from onnxkiln_workers.samples.refusals import check_count, invalid, shown
 from onnxkiln_workers.samples.tables import FENCE, is_table, read_table
 from onnxkiln_workers.samples.texts import Row, collect, lines_of, trimmed
@@ -29,6 +31,21 @@ _BETWEEN = re.compile(r"[\s,\ufeff\x1a]*")
 
 
 def read_text_file(name: str, data: bytes, limits: SampleLimits) -> Samples:
+    source, text = shown(name or "upload"), decoded(name, data)
+    check_count(text.count("\n") // _MAX_LINES_PER_SAMPLE, limits)
+    cells = []
+
+    def rows() -> Iterator[Row]:
+        for one in with_text(_records_in(text, PurePosixPath(name).suffix.lower(), source), source):
+            cells.append(one.labels)
+            yield one.place, one.texts
+
+    samples = collect(rows(), source, limits)
+    return replace(samples, labels=tuple(in_columns(cells)))
+
+
+def decoded(name: str, data: bytes) -> str:
+    """With plain line ends."""
     import filetype  # `submit` uses this package, and runs without it or chardet.
 
     source, extension = shown(name or "upload"), filetype.guess_extension(data)
@@ -37,9 +54,7 @@ def read_text_file(name: str, data: bytes, limits: SampleLimits) -> Samples:
             raise invalid(f"{source} is {verdict}.")
     if data.startswith(b"version https://git-lfs"):
         raise invalid(f"{source} is a Git LFS pointer. Fetch the file with `git lfs pull`.")
-    text = re.sub(r"\r\r?\n|\r", "\n", _decode(data, source).removeprefix("\ufeff"))
-    check_count(text.count("\n") // _MAX_LINES_PER_SAMPLE, limits)
-    return collect(_rows(text, PurePosixPath(name).suffix.lower(), source), source, limits)
+    return re.sub(r"\r\r?\n|\r", "\n", _decode(data, source).removeprefix("\ufeff"))
 
 
 def _decode(data: bytes, source: str) -> str:
@@ -56,15 +71,15 @@ def _decode(data: bytes, source: str) -> str:
         ) from None
 
 
-def _rows(text: str, suffix: str, source: str) -> Iterator[Row]:
+def _records_in(text: str, suffix: str, source: str) -> Iterator[Record]:
     text = _unfenced(text)
     if suffix in (".jsonl", ".ndjson", ".json") or _JSON_START.match(text):
-        return rows_of(_records(text, source, suffix in (".jsonl", ".ndjson")), source)
+        return _json_records(text, source, suffix in (".jsonl", ".ndjson"))
     # Excel gives its tab-separated files the suffix .txt.
     if suffix in (".csv", ".tsv", ".tab") or is_table(text, may_be_one_column=suffix != ".txt"):
-        return rows_of(read_table(text, source, is_tsv=suffix in (".tsv", ".tab")), source)
+        return read_table(text, source, is_tsv=suffix in (".tsv", ".tab"))
     lines = ((n, trimmed(line)) for n, line in enumerate(lines_of(text), 1))
-    return ((f"Line {n} of {source}", [line]) for n, line in lines if not FENCE.fullmatch(line))
+    return (Record(f"Line {n} of {source}", [t]) for n, t in lines if not FENCE.fullmatch(t))
 
 
 def _unfenced(text: str) -> str:
@@ -76,9 +91,9 @@ def _unfenced(text: str) -> str:
     return rest if FENCE.fullmatch(last.strip()) else text
 
 
-def _records(text: str, source: str, one_per_line: bool) -> Iterator[Record]:
+def _json_records(text: str, source: str, one_per_line: bool) -> Iterator[Record]:
     """JSON Lines, or the JSON list that people give in its place."""
-    values = _json_values(text, source)
+    values = json_values(text, source)
     first = list(islice(values, 2))
     if len(first) == 1 and isinstance(whole := first[0][1], list):
         is_pair = one_per_line and [type(item) for item in whole] == [str, str]
@@ -88,7 +103,7 @@ def _records(text: str, source: str, one_per_line: bool) -> Iterator[Record]:
         yield _record(value, place)
 
 
-def _json_values(text: str, source: str) -> Iterator[tuple[str, Any]]:
+def json_values(text: str, source: str) -> Iterator[tuple[str, Any]]:
     decoder = json.JSONDecoder(strict=False)  # A tab or line break inside a text is clear enough.
     end, line, counted = 0, 1, 0
     while (start := _BETWEEN.match(text, end).end()) < len(text):  # type: ignore[union-attr]
@@ -110,8 +125,7 @@ def _record(value: Any, place: str) -> Record:
         names = list(value)
         columns = text_columns(names, place)
         _texts([(f"its {shown(names[n])}", value[names[n]]) for n in columns], place)
-        cells = [cell if isinstance(cell, str) else "" for cell in value.values()]
-        return record(place, names, columns, cells)
+        return record(place, names, columns, list(value.values()))
     if isinstance(value, list | dict):
         return Record(place, _texts([("an item", item) for item in value], place))
     return Record(place, _texts([("it", value)], place))

@@ -1,6 +1,7 @@
 """What holds for texts wherever they come from: trimmed, of one kind, and within the limits."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 
 from onnxkiln_workers.contract.samples import SampleLimits
@@ -55,6 +56,16 @@ def lines_of(text: str) -> Iterator[str]:
 
 def trimmed(text: str) -> str:
     return text.strip(_INVISIBLE).strip()
+
+
+def key_of(name: str) -> str:
+    """A column's name without its letter case, spaces and punctuation."""
+    return re.sub(r"[\W_]+", "", name).casefold()
+
+
+def tidy_name(name: str) -> str:
+    """A file's path, the same on every system."""
+    return unicodedata.normalize("NFC", name.replace("\\", "/"))
 
 
 def _check(place: str, text: str, limits: SampleLimits) -> None:

@@ -4,9 +4,9 @@ import hashlib
 import io
 import json
 import zipfile
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO, Literal
 
 from pydantic import BaseModel, ValidationError
 
@@ -17,6 +17,16 @@ from onnxkiln_workers.samples.refusals import invalid
 _MANIFEST = "onnxkiln-samples.json"
 
 NamedFile = tuple[str, bytes]
+LabelKind = Literal["labels", "transcripts"]
+
+
+@dataclass(frozen=True)
+class Labels:
+    """The right answers, as the user wrote them."""
+
+    kind: LabelKind
+    origin: str  # such as "the column 'label'"
+    values: tuple[str, ...]  # for each sample; empty where it has none
 
 
 @dataclass(frozen=True)
@@ -26,6 +36,10 @@ class Samples:
     texts: tuple[tuple[str, ...], ...] = ()
     # For images, audio and tensors, in the order of their names.
     files: tuple[NamedFile, ...] = field(default=(), repr=False)
+    # All that may be their labels, the likeliest first. Only the model can tell.
+    labels: tuple[Labels, ...] = ()
+    # A sentence on each file that seemed to hold labels, and gave none.
+    unread: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.texts) + len(self.files)
@@ -33,7 +47,9 @@ class Samples:
     def packed(self) -> bytes:
         """Equal samples give equal bytes on any machine: no dates, and no compressor's version."""
         names = [name for name, _ in self.files]
-        manifest = {"kind": self.kind, "texts": self.texts, "files": names}
+        manifest: dict[str, Any] = {"kind": self.kind, "texts": self.texts, "files": names}
+        if self.labels or self.unread:  # Other samples keep the id that they always had.
+            manifest |= {"labels": list(map(asdict, self.labels)), "unread": self.unread}
         entries = [(_MANIFEST, json.dumps(manifest, ensure_ascii=False).encode())]
         entries += [(_entry(index), data) for index, (_, data) in enumerate(self.files)]
         buffer = io.BytesIO()
@@ -49,6 +65,8 @@ class _Manifest(BaseModel):
     kind: SampleKind
     texts: tuple[tuple[str, ...], ...]
     files: tuple[str, ...]
+    labels: tuple[Labels, ...] = ()
+    unread: tuple[str, ...] = ()
 
 
 def id_of(packed: bytes) -> str:
@@ -69,7 +87,7 @@ def load(file: Path | BinaryIO) -> Samples:
             manifest = _Manifest.model_validate_json(archive.read(_MANIFEST))
             names = enumerate(manifest.files)
             files = tuple((name, archive.read(_entry(index))) for index, name in names)
-            return Samples(manifest.kind, manifest.texts, files)
+            return Samples(manifest.kind, manifest.texts, files, manifest.labels, manifest.unread)
     except (zipfile.BadZipFile, KeyError, ValidationError):
         raise invalid("The stored samples are damaged. Upload them again.") from None
 
