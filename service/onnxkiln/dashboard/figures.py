@@ -80,7 +80,7 @@ def short_name(model_id: str) -> str:
 _OWN = (number, scientific, change, signed, share, duration, run_time, ago, shape, short_name)
 _CAPTIONS = (
     "allowed artifact_bytes basis device measured metric_in_sentence outcome parity_stage plural "
-    "ratio reference size span trend"
+    "ratio reference score_basis score_cells score_label size span trend"
 )
 FILTERS: dict[str, Callable[..., Any]] = {
     **{function.__name__: function for function in _OWN},

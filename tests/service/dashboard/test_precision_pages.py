@@ -9,6 +9,8 @@ import pytest
 from onnxkiln.dashboard.form import BLANK
 from tests.lowered import check, lowered, missed, result
 from tests.service.dashboard.staged import a_report
+from tests.workers.reporting.lower_precision import scored
+from tests.workers.samples.files import grain, image_file, zipped
 
 TYPED = {**BLANK, "model_id": "test/model", "precision": "int8", "accuracy.mean_cosine": "0.9"}
 NOTHING_CHOSEN = [("files", ("", b"", "application/octet-stream"))]
@@ -24,10 +26,41 @@ def request_of(stage, response):
 
 def test_pasted_texts_and_a_file_of_them_make_the_same_request(stage):
     pasted = request_of(stage, post(stage, samples="Één.\r\nTwo."))
-    table = "Text;label\r\nÉén.;1\r\nTwo.;0\r\n".encode("utf-16")
+    table = "Text;row\r\nÉén.;1\r\nTwo.;0\r\n".encode("utf-16")
     assert request_of(stage, post(stage, [("files", ("saved.csv", table))])) == pasted
     assert pasted["samples"] and pasted["accuracy"] == {"mean_cosine": 0.9}
     assert request_of(stage, post(stage))["samples"] is None
+
+
+def test_an_uploads_id_follows_its_class_folders_however_it_is_sent(stage):
+    first, second = image_file(grain(2, 2)), image_file(grain(3, 3))
+    pets = {"cat/a.png": first, "dog/b.png": second}
+    bound = {"accuracy.max_score_drop": "0.01"}
+    request = request_of(stage, post(stage, [("files", ("pets.zip", zipped(pets)))], **bound))
+    assert request["accuracy"]["max_score_drop"] == 0.01
+
+    def upload(files):
+        sent = [("files", file) for file in files.items()]
+        return stage.service.http.post("/samples", files=sent).json()["id"]
+
+    assert upload(pets) == request["samples"] != upload({"cat/a.png": first, "owl/b.png": second})
+
+
+def test_a_job_and_a_comparison_show_the_scores(stage):
+    report = lowered(a_report())
+    plain = stage.succeeded(report=report, precision="auto")
+    scored(report.accuracy, "the column '<b>'")
+    scored(report.candidates[0].accuracy)
+    job = stage.succeeded(report=report, precision="auto", force=True)
+
+    page = stage.words(f"/ui/jobs/{job}")
+    assert "Scored on 150 samples by the column '<b>'; before is the fp32 export." in page
+    assert "Accuracy 0.9200 0.9133 0.006667 at most 0.01 Passed" in page
+    assert "Macro F1 0.9000 0.8800 0.02 at most 0.01 Failed" in page
+    assert "Accuracy 0.9133 · Macro F1 0.8800" in page
+    assert "Macro F1 \N{EN DASH} 0.8800 (from 0.9000)" in stage.words(
+        "/ui/compare", job=[plain, job]
+    )
 
 
 def test_a_refused_file_starts_nothing_and_keeps_what_was_typed(stage):

@@ -1,6 +1,6 @@
 """A report in which everything about lower precisions and CUDA is filled in."""
 
-from onnxkiln_workers.contract.accuracy import Accuracy, Layer, MetricResult
+from onnxkiln_workers.contract.accuracy import Accuracy, Layer, MetricResult, ScoreResult
 from onnxkiln_workers.contract.measurements import Interval
 from onnxkiln_workers.contract.report import Candidate, Fallback
 from tests.service.scripted.scripted_figures import report
@@ -13,6 +13,17 @@ def accuracy(cosine):
     )
     counts = {"samples": 200, "calibration_samples": 100}
     return Accuracy(passed=passed, metrics=[result], source="built-in", **counts)
+
+
+def scored(check, labels="the column 'label'", bound=0.01):
+    check.labels = labels
+    check.scores = [
+        ScoreResult(
+            **{"score": name, "before": before, "after": after, "drop": before - after},
+            **{"bound": bound, "passed": bound is None or before - after <= bound, "count": 150},
+        )
+        for name, before, after in [("accuracy", 138 / 150, 137 / 150), ("f1", 0.9, 0.88)]
+    ]
 
 
 def lowered_report(cosine=0.9971, foreign=None, **fields):

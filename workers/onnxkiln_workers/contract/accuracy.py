@@ -21,11 +21,16 @@ METRICS: tuple[Metric, ...] = get_args(Metric)
 # The bound on one of these is the most that it may reach; on any other metric, the least.
 DISTANCES: frozenset[Metric] = frozenset({"probability_shift", "kl_divergence"})
 
-Bounds = dict[Metric, Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False)]]
+# What a request may bound: a metric, or how much worse any score against labels may get.
+BoundName = Literal[Metric, "max_score_drop"]
+BOUND_NAMES: tuple[BoundName, ...] = get_args(BoundName)
+Score = Literal["accuracy", "f1", "spearman", "word_error_rate"]
+
+Bounds = dict[BoundName, Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False)]]
 
 
 def highest_bound(metric: str) -> float:
-    """Every other metric is a share, a probability or a cosine."""
+    """Every other is a share, a probability or a cosine."""
     return math.inf if metric == "kl_divergence" else 1
 
 
@@ -38,6 +43,18 @@ class MetricResult(BaseModel):
     count: int = Field(description="The samples, or the tokens, behind the value.")
 
 
+class ScoreResult(BaseModel):
+    """How right the answers are, by the samples' labels or transcripts."""
+
+    score: Score
+    before: float = Field(description="Of the fp32 export, or the input graph.")
+    after: float
+    drop: float = Field(description="How much worse it got; for an error rate, its rise.")
+    bound: float | None = Field(description="The request's `max_score_drop`.")
+    passed: bool
+    count: int = Field(description="The judged samples that have a label.")
+
+
 class Accuracy(BaseModel):
     """A comparison with the fp32 export."""
 
@@ -46,6 +63,8 @@ class Accuracy(BaseModel):
     samples: int = Field(description="The samples judged. Calibration saw none of them.")
     calibration_samples: int
     source: Literal["built-in", "request"] = Field(description="Where the samples came from.")
+    scores: list[ScoreResult] = Field([], description="Where the request's samples have labels.")
+    labels: str | None = Field(None, description="Where the labels behind `scores` came from.")
 
 
 class Layer(BaseModel):

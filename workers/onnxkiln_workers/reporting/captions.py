@@ -5,12 +5,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import get_args
 
-from onnxkiln_workers.contract.accuracy import Accuracy, Layer, Metric, MetricResult, Precision
+from onnxkiln_workers.contract.accuracy import (
+    Accuracy,
+    BoundName,
+    Layer,
+    MetricResult,
+    Precision,
+    Score,
+    ScoreResult,
+)
 from onnxkiln_workers.contract.graphs import GraphReport
 from onnxkiln_workers.contract.measurements import Benchmark, Interval
 from onnxkiln_workers.contract.report import Candidate, Report, RewriteReport, Source
 
-METRIC_LABELS: dict[Metric, str] = {
+METRIC_LABELS: dict[BoundName, str] = {
     "mean_cosine": "Mean cosine",
     "min_cosine": "Lowest cosine",
     "label_agreement": "Label agreement",
@@ -18,6 +26,13 @@ METRIC_LABELS: dict[Metric, str] = {
     "top_token_agreement": "Top-token agreement",
     "kl_divergence": "KL divergence",
     "text_agreement": "Text agreement",
+    "max_score_drop": "Score drop",
+}
+_SCORE_LABELS: dict[Score, str] = {
+    "accuracy": "Accuracy",
+    "f1": "Macro F1",
+    "spearman": "Spearman correlation",
+    "word_error_rate": "Word error rate",
 }
 TIMES = "\N{MULTIPLICATION SIGN}"
 
@@ -80,16 +95,17 @@ def scientific(value: float) -> str:
     return f"{value:.1e}".replace("e-0", "e-") if value else "0"
 
 
-def metric_in_sentence(metric: Metric) -> str:
+def metric_in_sentence(metric: BoundName) -> str:
     label = METRIC_LABELS[metric]
     return label if label[1].isupper() else label.lower()
 
 
 def measured(result: MetricResult) -> str:
     """Four digits, or as many more as it takes to show on which side of its bound it lies."""
-    value, bound = result.value, result.bound
-    if value is None:
-        return "not finite"
+    return "not finite" if result.value is None else _beside(result.value, result.bound)
+
+
+def _beside(value: float, bound: float) -> str:
     for digits in range(4, 17):
         shown = float(text := f"{value:.{digits}g}")
         if (shown < bound, shown > bound) == (value < bound, value > bound):
@@ -103,6 +119,43 @@ def allowed(result: MetricResult) -> str:
 
 def against_bound(result: MetricResult) -> str:
     return f"{result.metric} {measured(result)} ({allowed(result)})"
+
+
+def score_label(score: Score) -> str:
+    return _SCORE_LABELS.get(score, score)  # A newer service may know more of them.
+
+
+def score_cells(result: ScoreResult) -> tuple[str, ...]:
+    """Its label, the score before and after, the drop, and the bound on that."""
+    drop = f"{result.drop:.4g}" if result.bound is None else _beside(result.drop, result.bound)
+    bound = "none" if result.bound is None else f"at most {result.bound:.12g}"
+    return score_label(result.score), f"{result.before:.4f}", f"{result.after:.4f}", drop, bound
+
+
+def score_change(result: ScoreResult) -> str:
+    _, before, after, drop, bound = score_cells(result)
+    bounded = "" if result.bound is None else f" (worse by {drop}, {bound})"
+    return f"{result.score} {before} -> {after}{bounded}"
+
+
+def against_bounds(accuracy: Accuracy, missed_only: bool = False) -> list[str]:
+    """The metrics, then the scores."""
+    told = [(each.passed, against_bound(each)) for each in accuracy.metrics]
+    told += [(each.passed, score_change(each)) for each in accuracy.scores]
+    return [text for passed, text in told if not (passed and missed_only)]
+
+
+def score_basis(accuracy: Accuracy, source: Source) -> str:
+    samples = plural(accuracy.scores[0].count, "sample")
+    return f"Scored on {samples} by {accuracy.labels}; before is {reference(source).accuracy}."
+
+
+def score_lines(accuracy: Accuracy, source: Source) -> list[tuple[str, str]]:
+    """For the terminal."""
+    lines = [
+        ("", score_change(each) + ("" if each.passed else " FAILED")) for each in accuracy.scores
+    ]
+    return [("Scores", score_basis(accuracy, source)), *lines] if lines else []
 
 
 def basis(accuracy: Accuracy, source: Source) -> str:
@@ -151,13 +204,15 @@ def fused_count(graphs: Sequence[GraphReport]) -> tuple[int, int]:
 
 def candidate_cells(candidate: Candidate) -> tuple[str, ...]:
     """Its precision, outcome, speed-up, accuracy, size, and why it was not delivered."""
-    metrics = candidate.accuracy.metrics if candidate.accuracy else []
-    telling = [result for result in metrics if not result.passed] or metrics[:1]
+    telling = []
+    if accuracy := candidate.accuracy:
+        main = [*map(against_bound, accuracy.metrics[:1]), *map(score_change, accuracy.scores[:1])]
+        telling = against_bounds(accuracy, missed_only=True) or main
     return (
         candidate.precision,
         outcome(candidate),
         gain(candidate.speedup) if candidate.speedup else "",
-        ", ".join(map(against_bound, telling)),
+        ", ".join(telling),
         size(candidate.size_bytes) if candidate.size_bytes else "",
         candidate.reason or "",
     )

@@ -8,7 +8,7 @@ from fastapi import Query, Request, Response
 
 from onnxkiln.api.state import Jobs
 from onnxkiln.dashboard.rendering import page_router, render
-from onnxkiln_workers.contract.accuracy import Metric, MetricResult
+from onnxkiln_workers.contract.accuracy import Metric, MetricResult, Score, ScoreResult
 from onnxkiln_workers.contract.job import Job
 from onnxkiln_workers.contract.measurements import Interval, WorkloadResult
 from onnxkiln_workers.contract.report import Report
@@ -75,6 +75,11 @@ def _metrics(reports: Sequence[Report]) -> dict[Metric, list[MetricResult | None
     return {metric: [one.get(metric) for one in found] for either in found for metric in either}
 
 
+def _scores(reports: Sequence[Report]) -> dict[Score, list[ScoreResult | None]]:
+    found = [{r.score: r for r in one.accuracy.scores} if one.accuracy else {} for one in reports]
+    return {score: [one.get(score) for one in found] for either in found for score in either}
+
+
 def _differences(jobs: list[Job], first: Report, second: Report) -> dict[str, Any]:
     both = (first, second)
     counts = [findings.total(graph.operators_after for graph in one.graphs) for one in both]
@@ -83,6 +88,7 @@ def _differences(jobs: list[Job], first: Report, second: Report) -> dict[str, An
     return {
         "pairs": shared_workloads(first, second),
         "metrics": _metrics(both),
+        "scores": _scores(both),
         "fused": [fused_count(one.graphs) for one in both],
         "worst": [findings.worst_case(one.parity) for one in both],
         "operators": [row for row in findings.count_changes(*counts) if row[1] != row[2]],

@@ -1,9 +1,12 @@
 """The search over layers, on a bare graph whose sensitive layers are known."""
 
+import re
+from dataclasses import replace
+
 import onnx
 import pytest
 
-from onnxkiln_workers.exporters.bundle.accuracy import AccuracySet, Reading, Trial
+from onnxkiln_workers.exporters.bundle.accuracy import AccuracySet, Reading, Scoring, Trial
 from onnxkiln_workers.exporters.bundle.cases import Case
 from onnxkiln_workers.exporters.bundle.manifest import Graph
 from onnxkiln_workers.pipeline.quantize.accuracy import AccuracyCheck
@@ -15,7 +18,7 @@ from tests.workers.passes.graphs import normal, parse
 LAYERS, LOUD, BATCHES, ROWS = 60, {7, 41}, 10, 64
 
 
-def lower(folder, bound):
+def lower(folder, bound, max_drop=None):
     """A sum of products. The loud ones are nearly all of it, and so of its error."""
     products = " ".join(f"[layer{n}] p{n} = MatMul(x, W{n})" for n in range(LAYERS))
     terms = ", ".join(f"p{n}" for n in range(LAYERS))
@@ -29,6 +32,17 @@ def lower(folder, bound):
     judged, probe = ([Trial(case) for case in part] for part in (cases[3:], cases[:3]))
     reading, bounds = Reading("vectors", "rows"), {"mean_cosine": bound, "min_cosine": 0}
     samples = AccuracySet(reading, bounds, [judged], cases[:3], probe, BATCHES * ROWS, 0, "request")
+    if max_drop is not None:
+        whole = sum(onnx.numpy_helper.to_array(each) for each in model.graph.initializer)
+        right = [(trial.case.inputs["x"] @ whole).argmax(1) for trial in judged]
+        pairs = zip(judged, right, strict=True)
+        samples = replace(
+            samples,
+            reading=Reading("labels", "pooled", ("y",)),
+            bounds={"label_agreement": bound, "probability_shift": 1},
+            ways=[[replace(trial, truths=tuple(zip(row))) for trial, row in pairs]],
+            scoring=Scoring("one class", "the column 'label'", max_drop),
+        )
     graphs, events = (Graph("model.onnx", "model", ()),), []
     (scratch := folder / "scratch").mkdir()
     check = AccuracyCheck(samples, folder, graphs, CPU, scratch)
@@ -49,6 +63,16 @@ def test_the_sensitive_layers_are_found_without_measuring_every_layer_on_every_b
     assert measured == [60, 30, 24]
     assert {"calibration batch", "rounding layer", "sample batch"} <= {step.name for step in steps}
     assert sum("given up" in event.message for event in events) == 1
+
+
+def test_layers_are_raised_for_a_score_as_for_any_bound(tmp_path):
+    layers, accuracy, events = lower(tmp_path, 0, max_drop=0.04)
+
+    assert {each.name for each in layers if each.precision == "int8"} == {f"layer{n}" for n in LOUD}
+    assert accuracy.passed
+    assert [(each.before, each.drop <= 0.04) for each in accuracy.scores] == [(1, True)] * 2
+    first = next(event.message for event in events if "0 of 60 layers" in event.message)
+    assert float(re.search("accuracy 1.0000 -> ([0-9.]+)", first)[1]) < 0.96
 
 
 def test_a_miss_is_reported_on_every_sample_though_its_try_was_given_up(tmp_path):

@@ -35,6 +35,31 @@ class Reading:
     labels: Literal["one", "any", "scores"] = "one"
 
 
+# A sample's right answer: the numbers of its classes, the one number that it should get, or words.
+Truth = tuple[float, ...] | str
+# How a model gives its answer.
+Head = Literal[
+    "one class",  # the highest logit
+    "any classes",  # those whose logits are above 0
+    "yes or no",  # a lone logit's sign
+    "number",
+    "frames",  # CTC: the top token of each
+    "generated",
+]
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How answers are held to the samples' labels."""
+
+    head: Head
+    origin: str  # of the labels, in words
+    max_drop: float | None = None
+    # For speech: what turns token ids into text, as `tokenizers` saves it.
+    tokenizer: str = ""
+    max_tokens: int = 0  # of a generated transcript, with its prompt
+
+
 @dataclass(frozen=True)
 class Trial:
     """A batch of samples."""
@@ -44,6 +69,8 @@ class Trial:
     scored: Array | None = None
     # Whether the scored tokens are the fp32 model's own continuation.
     is_generated: bool = False
+    # For each row, or None where it has no label. Only one way of running a sample is scored.
+    truths: tuple[Truth | None, ...] = ()
 
     def in_calls(self, ends: Sequence[int]) -> "Trial":
         """The same tokens, given to the decoder in calls that end here; negative from the end."""
@@ -71,3 +98,4 @@ class AccuracySet:
     # `causal`: one graph that continues its input; `cross`: a decoder that reads an encoder.
     decoder: Literal["causal", "cross"] | None = None
     notes: tuple[str, ...] = ()
+    scoring: Scoring | None = None

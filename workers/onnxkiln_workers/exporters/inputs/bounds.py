@@ -54,6 +54,8 @@ def reading_of(source: SourceModel) -> Reading:
 def bounds_for(
     source: SourceModel, precision: RequestedPrecision, requested: Bounds | None
 ) -> Bounds:
+    """Of the metrics alone."""
+    requested = {name: most for name, most in (requested or {}).items() if name != "max_score_drop"}
     return bounds_of(reading_of(source).kind, f"a {source.task} model", precision, requested)
 
 
@@ -68,4 +70,5 @@ def bounds_of(
                 ErrorCode.INVALID_VALUE,
                 f"{metric} does not judge {model}. Set a bound on one of: {', '.join(metrics)}.",
             )
-    return {metric: DEFAULTS[metric][_COLUMN[precision]] for metric in metrics} | (requested or {})
+    defaults: Bounds = {metric: DEFAULTS[metric][_COLUMN[precision]] for metric in metrics}
+    return defaults | (requested or {})

@@ -1,15 +1,16 @@
 """Samples as the model reads them, split into those that calibrate and those that judge."""
 
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from itertools import cycle
+from itertools import chain, cycle, repeat
 
 import numpy as np
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.samples import SampleKind
+from onnxkiln_workers.exporters.bundle.accuracy import Truth
 from onnxkiln_workers.exporters.bundle.masks import mask_of
 from onnxkiln_workers.exporters.inputs.bounds import reading_of
 from onnxkiln_workers.exporters.inputs.signature import Signature, part_config, signature_of
@@ -45,6 +46,7 @@ class Example:
     types: tuple[int, ...] = ()
     data: bytes = field(default=b"", repr=False)
     name: str = field(default="", compare=False)
+    truth: Truth | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,10 @@ class Examples:
     notes: list[str]
 
 
-def split_samples(source: SourceModel, samples: Samples | None) -> Examples:
+def split_samples(
+    source: SourceModel, samples: Samples | None, truths: Sequence[Truth | None] = ()
+) -> Examples:
+    """Samples that have one of `truths` are judged before others, and calibrate after them."""
     signature, (text, medium) = signature_of(source), _kinds_read(source)
     if samples is not None and ("text" if samples.texts else samples.kind) not in (
         text and "text",
@@ -81,21 +86,24 @@ def split_samples(source: SourceModel, samples: Samples | None) -> Examples:
         # An embedder reads each text of a pair by itself.
         samples = Samples("text", tuple((each,) for sample in samples.texts for each in sample))
 
-    def distinct(given: Samples) -> list[Example]:
+    def distinct(given: Samples, truths: Sequence[Truth | None] = ()) -> list[Example]:
+        read: Sequence[Example | None]
         if given.files:
-            examples = [Example(data=data, name=name) for name, data in given.files]
+            read = [Example(data=data, name=name) for name, data in given.files]
         else:
-            examples = (_tokenized if has_tokenizer else _generated)(
-                source, signature, reader, given
-            )
-        examples = list(dict.fromkeys(examples))
+            read = (_tokenized if has_tokenizer else _generated)(source, signature, reader, given)
+        known: dict[Example, Truth | None] = {}
+        for example, truth in zip(read, chain(truths, repeat(None)), strict=False):
+            if example and known.get(example) is None:
+                known[example] = truth
+        examples = [replace(example, truth=truth) for example, truth in known.items()]
         random.Random(0).shuffle(examples)
         return examples
 
     # The kind that is counted. A model that reads two gets the other from the built-in set.
     kind = (text if samples is not None and samples.texts else medium) or text or "text"
     shipped = distinct(built_in(kind))
-    own = shipped if samples is None else distinct(samples)
+    own = shipped if samples is None else distinct(samples, truths)
     if not own:
         raise KilnError(
             ErrorCode.INVALID_SAMPLES,
@@ -107,6 +115,7 @@ def split_samples(source: SourceModel, samples: Samples | None) -> Examples:
         _split(own, signature) if len(own) >= MIN_TO_SPLIT or not spare else ([], own)
     )
     calibration += spare
+    rest.sort(key=lambda example: example.truth is None)
     if text and medium:
         others = _split(distinct(built_in(text if kind == medium else medium)), signature)
         calibration, rest = map(_joined, (calibration, rest), others)
@@ -128,6 +137,7 @@ def split_samples(source: SourceModel, samples: Samples | None) -> Examples:
 
 
 def _split(examples: list[Example], signature: Signature) -> tuple[list[Example], list[Example]]:
+    examples = sorted(examples, key=lambda example: example.truth is not None)
     calibration = _for_calibration(examples[: int(len(examples) * CALIBRATION_SHARE)], signature)
     return calibration, examples[len(calibration) :]
 
@@ -174,7 +184,7 @@ def _longest(signature: Signature, source: SourceModel) -> int:
 
 def _tokenized(
     source: SourceModel, signature: Signature, reader: Part, samples: Samples
-) -> list[Example]:
+) -> list[Example | None]:
     assert source.tokenizer is not None
     # A call changes a fast tokenizer's truncation, which the usage check compares.
     tokenizer = deepcopy(source.tokenizer)
@@ -186,7 +196,10 @@ def _tokenized(
     size = part_config(source.config, reader).vocab_size
     rows = zip(encoded["input_ids"], types, strict=True)
     # A tokenizer may hold added tokens for which the model has no embedding.
-    return [Example(tuple(ids), tuple(kinds)) for ids, kinds in rows if ids and max(ids) < size]
+    return [
+        Example(tuple(ids), tuple(kinds)) if ids and max(ids) < size else None
+        for ids, kinds in rows
+    ]
 
 
 def _generated(

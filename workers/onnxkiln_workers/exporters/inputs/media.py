@@ -168,6 +168,12 @@ def prepared_audio(
     return _batch_of(source, clips, extractor, names)
 
 
+def heard_seconds(source: SourceModel) -> float:
+    """How much of a sample clip reaches the model."""
+    extractor = _unwrapped(source.processor, "feature_extractor") or _usual_extractor(source)
+    return min(MAX_CLIP_SECONDS, getattr(extractor, "n_samples", math.inf) / _rate_of(extractor))
+
+
 def _usual_extractor(source: SourceModel) -> Any:
     """For a model that was saved without one: its inputs must still depend on the clips."""
     from transformers import (

@@ -15,7 +15,7 @@ from onnxkiln_workers.contract.accuracy import Bounds
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError, one_line
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.contract.samples import SampleKind
-from onnxkiln_workers.exporters.bundle.accuracy import AccuracySet, Trial
+from onnxkiln_workers.exporters.bundle.accuracy import AccuracySet, Scoring, Trial
 from onnxkiln_workers.exporters.bundle.agreement import Tensors
 from onnxkiln_workers.exporters.bundle.cases import Case, Decoding
 from onnxkiln_workers.exporters.bundle.masks import Padding, mask_of
@@ -29,6 +29,7 @@ from onnxkiln_workers.exporters.inputs.examples import (
     Examples,
     split_samples,
 )
+from onnxkiln_workers.exporters.inputs.labels import concluded, read_labels
 from onnxkiln_workers.exporters.inputs.media import prepared_audio, prepared_images
 from onnxkiln_workers.exporters.inputs.signature import signature_of
 from onnxkiln_workers.exporters.inputs.source_model import SourceModel
@@ -64,6 +65,7 @@ class AccuracyPlan:
     examples: Examples
     bounds: Bounds
     calibrates: bool
+    scoring: Scoring | None = None
 
 
 def samples_of(request: OptimizeRequest, upload: Path | None) -> sample_files.Samples | None:
@@ -83,11 +85,16 @@ def plan_accuracy(
     if request.precision == "fp32" and not (upload or request.samples or request.accuracy):
         return None
     samples = samples_of(request, upload)
+    sample_files.require_labels(request.accuracy, samples)
     bounds = bounds_for(source, request.precision, request.accuracy)
     with _reading_samples():
-        examples = split_samples(source, samples)
+        labelled = read_labels(source, samples)
+        examples = split_samples(source, samples, labelled.truths)
         _require_inputs(source, examples)
-    return AccuracyPlan(examples, bounds, request.precision != "fp32")
+    truths = [example.truth for example in examples.judged]
+    scoring, notes = concluded(labelled, truths, (request.accuracy or {}).get("max_score_drop"))
+    examples = replace(examples, notes=[*notes, *examples.notes])
+    return AccuracyPlan(examples, bounds, request.precision != "fp32", scoring)
 
 
 def prepare_accuracy(plan: AccuracyPlan, sampler: Sampler) -> AccuracySet:
@@ -104,6 +111,7 @@ def prepare_accuracy(plan: AccuracyPlan, sampler: Sampler) -> AccuracySet:
             "request" if examples.from_request else "built-in",
             sampler.signature.decoder,
             tuple(examples.notes),
+            plan.scoring,
         )
 
 
@@ -128,14 +136,22 @@ def _require_inputs(source: SourceModel, examples: Examples) -> None:
 def _ways_to_run(batcher: "Batcher", judged: list[Example]) -> list[list[Trial]]:
     decoder = batcher.sampler.signature.decoder
     if decoder == "cross":
-        return [[batcher.generating(batch) for batch in _batches(judged, GENERATION_BATCH)]]
+        batches = _batches(judged, GENERATION_BATCH)
+        return [[_with_truths(batcher.generating(batch), batch) for batch in batches]]
     if decoder is None:
-        return [[batcher.reading(batch) for batch in _batches(judged, size)] for size in (BATCH, 1)]
+        # Scored alone, as some models are trained without a mask, and padding harms them.
+        alone = [_with_truths(batcher.reading(batch), batch) for batch in _batches(judged, 1)]
+        return [[batcher.reading(batch) for batch in _batches(judged, BATCH)], alone]
     by_length = sorted(judged, key=lambda example: len(example.ids))
     trials = [batcher.reading(batch) for batch in _batches(by_length, BATCH)]
     if batcher.sampler.source.last_logits:
         trials = [trial.in_calls(range(1, MAX_TOKENS)) for trial in trials]
     return [[*trials, batcher.generating(judged[:GENERATION_BATCH])]]
+
+
+def _with_truths(trial: Trial, examples: Sequence[Example]) -> Trial:
+    truths = tuple(example.truth for example in examples)
+    return replace(trial, truths=truths) if any(t is not None for t in truths) else trial
 
 
 def _calibration(batcher: "Batcher", examples: list[Example]) -> list[Case]:

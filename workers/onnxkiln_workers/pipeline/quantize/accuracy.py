@@ -2,7 +2,7 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +14,8 @@ from onnxkiln_workers.exporters.bundle.accuracy import AccuracySet, Trial
 from onnxkiln_workers.exporters.bundle.agreement import HUGE
 from onnxkiln_workers.exporters.bundle.manifest import Graph
 from onnxkiln_workers.pipeline.quantize.metrics import Answer, Judge, answers
+from onnxkiln_workers.pipeline.quantize.scores import Prediction, predictions_of, score
+from onnxkiln_workers.pipeline.quantize.transcripts import transcribe
 from onnxkiln_workers.pipeline.runtime.machine import release_free_memory
 from onnxkiln_workers.pipeline.runtime.progress import counted
 from onnxkiln_workers.pipeline.runtime.runner import GraphRunner
@@ -33,6 +35,7 @@ class AccuracyCheck:
     graphs: tuple[Graph, ...]
     target: Target
     scratch: Path  # a folder for it alone, which the caller removes
+    files: Path | None = None  # the bundle's, whose configs say how the model generates
 
     def open(self, folder: Path) -> GraphRunner:
         release_free_memory()  # A graph is all cycles, and the last one still maps its weights.
@@ -46,10 +49,11 @@ class AccuracyCheck:
         judge, bounds = self._judge, self.samples.bounds
         model = self.open(folder)
         scores: dict[tuple[Metric, int], np.ndarray] = defaultdict(lambda: np.empty(0))
+        predicted: list[Prediction] = []
         for number, (way, trial) in enumerate(counted(self._judged, "sample batch")):
-            found = judge.scores(
-                self._answers(model, trial), self._expected(number), trial.is_generated
-            )
+            answered = self._answers(model, trial)
+            predicted += self._predictions(trial, answered)
+            found = judge.scores(answered, self._expected(number), trial.is_generated)
             if self.samples.decoder == "causal" and trial.is_generated:
                 # A model is surer of its own words than of ours.
                 found = {"text_agreement": found["text_agreement"]}
@@ -62,7 +66,9 @@ class AccuracyCheck:
             ):
                 break
         results = [_result(m, values, bounds[m]) for (m, _), values in scores.items()]
-        worst = {result.metric: result for result in sorted(results, key=_margin, reverse=True)}
+        worst: dict[str, MetricResult] = {
+            result.metric: result for result in sorted(results, key=_margin, reverse=True)
+        }
         accuracy = Accuracy(
             passed=all(result.passed for result in results),
             metrics=[worst[metric] for metric in bounds if metric in worst],
@@ -70,7 +76,19 @@ class AccuracyCheck:
             calibration_samples=self.samples.calibration_samples,
             source=self.samples.source,
         )
-        return accuracy, number + 1 == len(self._judged)
+        is_whole, scoring = number + 1 == len(self._judged), self.samples.scoring
+        if not (scoring and is_whole and all(result.value is not None for result in results)):
+            return accuracy, is_whole
+        if scoring.head == "generated":
+            if give_up and not accuracy.passed:
+                return accuracy, False
+            model.close()
+            predicted = self._transcripts(folder)
+        truths = [truth for _, trial in self._judged for truth in trial.truths]
+        accuracy.scores = score(scoring, truths, self._predicted_before, predicted)
+        accuracy.labels = scoring.origin
+        accuracy.passed &= all(each.passed for each in accuracy.scores)
+        return accuracy, True
 
     def damage(self, model: GraphRunner, trial: Trial, expected: list[Answer]) -> float:
         pairs = zip(self._answers(model, trial), expected, strict=True)
@@ -97,6 +115,23 @@ class AccuracyCheck:
                     np.save(file, answer)
         numbers = [number for number, (way, _) in enumerate(self._judged) if way == 0]
         return Judge.of(self.samples.reading, (a for n in numbers for a in self._expected(n)))
+
+    @cached_property
+    def _predicted_before(self) -> list[Prediction]:
+        if self.samples.scoring and self.samples.scoring.head == "generated":
+            return self._transcripts(self.reference)
+        trials = ((trial, self._expected(n)) for n, (_, trial) in enumerate(self._judged))
+        return [each for pair in trials for each in self._predictions(*pair)]
+
+    def _predictions(self, trial: Trial, answered: Iterable[Answer]) -> list[Prediction]:
+        scoring = self.samples.scoring
+        return predictions_of(scoring.head, answered) if scoring and trial.truths else []
+
+    def _transcripts(self, folder: Path) -> list[Prediction]:
+        assert self.samples.scoring is not None and self.files is not None
+        batches = [trial.case.inputs for _, trial in self._judged if trial.truths]
+        longest = self.samples.scoring.max_tokens
+        return list(transcribe(folder, self.files, self.target.provider, batches, longest))
 
     def _expected(self, number: int) -> Iterator[Answer]:
         with (path := self.scratch / f"answers {number}").open("rb") as file:

@@ -15,8 +15,9 @@ from onnxkiln_workers.exporters.bundle.folder import Bundle
 from onnxkiln_workers.pipeline.build import Build
 from onnxkiln_workers.pipeline.quantize.accuracy import AccuracyCheck
 from onnxkiln_workers.pipeline.quantize.mixed_precision import Quantizer
+from onnxkiln_workers.pipeline.quantize.transcripts import without_scores_out_of_reach
 from onnxkiln_workers.pipeline.runtime.machine import release_free_memory
-from onnxkiln_workers.reporting.captions import against_bound
+from onnxkiln_workers.reporting.captions import against_bounds
 from onnxkiln_workers.targets import Target
 
 _BUILT_IN_DOUBT = (
@@ -35,13 +36,14 @@ def quantize(
 ) -> list[Build]:
     if not bundle.has("accuracy"):
         return [base]
-    samples = bundle.read("accuracy", AccuracySet)
+    samples = without_scores_out_of_reach(bundle.read("accuracy", AccuracySet), bundle.files)
     precisions = target.auto_precisions(bool(samples.decoder)) if wanted == "auto" else [wanted]
     base = replace(base, notes=(*samples.notes, *base.notes))
     # The verified build is quicker than the plain graphs; but it cannot be its own reference.
     reference = bundle.plain if "fp32" in precisions else base.folder
     with TemporaryDirectory(dir=base.folder.parent) as scratch:
-        check = AccuracyCheck(samples, reference, bundle.manifest.graphs, target, Path(scratch))
+        graphs = bundle.manifest.graphs
+        check = AccuracyCheck(samples, reference, graphs, target, Path(scratch), bundle.files)
         quantizer = Quantizer(base.folder, check, emit)
         builds = [_lowered(bundle, base, each, quantizer, wanted == "auto") for each in precisions]
     del quantizer, check
@@ -80,7 +82,7 @@ def _judged(build: Build) -> Build:
     assert accuracy is not None
     if accuracy.passed:
         return build
-    missed = ", ".join(against_bound(each) for each in accuracy.metrics if not each.passed)
+    missed = ", ".join(against_bounds(accuracy, missed_only=True))
     raised = sum(layer.precision != build.precision for layer in build.layers)
     even = f", even with {raised} of its {len(build.layers)} layers at a higher precision"
     way_out = "fewer passes" if build.precision == "fp32" else "a higher precision"

@@ -13,7 +13,7 @@ from onnxkiln_workers.passes.quantize.rewrite import SWITCH
 from onnxkiln_workers.pipeline.quantize.accuracy import AccuracyCheck
 from onnxkiln_workers.pipeline.quantize.converter import Converter, Key, Plan
 from onnxkiln_workers.pipeline.runtime.progress import counted
-from onnxkiln_workers.reporting.captions import against_bound
+from onnxkiln_workers.reporting.captions import against_bounds
 
 _HIGHER: dict[Precision, Precision] = {"int4": "int8", "int8": "fp32", "fp16": "fp32"}
 # The probe's harms only roughly add up to the check's figures. So a step aims a fifth past the
@@ -75,7 +75,7 @@ class Quantizer:
         layers = self.converter.build(precision, plan, folder)
         accuracy, is_whole = self.check.judge(folder, give_up=True)
         raised = sum(own != precision for own in plan.values())
-        figures = ", ".join(map(against_bound, accuracy.metrics))
+        figures = ", ".join(against_bounds(accuracy))
         figures += "" if is_whole else "; given up before the last sample"
         self.emit(Log(message=f"{precision}, {raised} of {len(plan)} layers higher: {figures}"))
         return layers, accuracy, is_whole
@@ -126,4 +126,5 @@ def _share_to_leave(accuracy: Accuracy) -> float:
         perfect = 0 if result.limit == "max" else 1
         share = 0 if result.value is None else (result.bound - perfect) / (result.value - perfect)
         shares.append(share**2 if result.metric in _LINEAR else share)
+    shares += [((each.bound or 0) / each.drop) ** 2 for each in accuracy.scores if not each.passed]
     return max(_LEAST_LEFT, _AIM * min(shares))

@@ -37,6 +37,11 @@ def doing(name: str, number: int | None = None, total: int | None = None) -> Non
     _listener.get()(Log(message=str(step), step=step))
 
 
+def warn(message: str) -> None:
+    """For what the report will note, and the user should not have to wait for."""
+    _listener.get()(Log(level="warning", message=message))
+
+
 def counted(items: Collection[T], name: str) -> Iterator[T]:
     for number, item in enumerate(items, 1):
         doing(name, number, len(items))
