@@ -29,7 +29,7 @@ def test_a_raised_model_computes_the_same(version, body):
     model = ir.from_proto(old)
     facts = Facts(model)
     assert opset.obstacle(facts, CPU) is None
-    opset.raise_to_modern(facts)
+    opset.raise_to(facts)
     new, feed = ir.to_proto(model), {"x": normal(2, 4)}
     onnx.checker.check_model(new, full_check=True)
     assert new.opset_import[0].version == 23

@@ -11,21 +11,17 @@ from functools import cache
 import onnx
 import onnx_ir as ir
 
+from onnxkiln_workers.contract.targets import OLDEST_RELEASE
 from onnxkiln_workers.passes.analysis import nodes
 from onnxkiln_workers.passes.analysis.facts import Facts
 from onnxkiln_workers.passes.editing.prune import discard
+from onnxkiln_workers.targets import since
 
 DOMAIN = "onnxkiln"
-# Releases are named by their minor number. Older ones than this are not tested.
-OLDEST = 20
-# From which release each is known; any newer one needs at least the last.
-_OPSETS = {22: 21, 23: 23, 24: 24, 26: 25, 27: 32}
-_IR_VERSIONS = {11: 23, 12: 24, 14: 32}
-_CAPS_BEFORE_MASKING = 27
 # No opset is new in that release, so this tries the kernel. If the second key leaks through the
 # mask, the index is out of range, and the session meets that as it folds constants.
 _TRY_THE_CAP = f"""
-<domain: "{DOMAIN}", opset_import: ["": 23]> NeedsOnnxruntime_1_{_CAPS_BEFORE_MASKING} () => (y) {{
+<domain: "{DOMAIN}", opset_import: ["": 23]> NeedsOnnxruntime_1_{since.CAP_BEFORE_MASK} () => (y) {{
     q = Constant <value = float[1, 1, 1, 1] {{0}}> ()
     v = Constant <value = float[1, 1, 2, 1] {{0, 100}}> ()
     mask = Constant <value = float[1, 2] {{0, -1e9}}> ()
@@ -39,38 +35,38 @@ _TRY_THE_CAP = f"""
 def oldest_release(model: ir.Model) -> int:
     opset = model.opset_imports.get("", 1)
     found = [
-        *(release for version, release in _OPSETS.items() if opset >= version),
-        *(release for version, release in _IR_VERSIONS.items() if model.ir_version >= version),
+        *(release for version, release in since.OPSETS.items() if opset >= version),
+        *(release for version, release in since.IR_VERSIONS.items() if model.ir_version >= version),
         *(int(name.rpartition("_")[2]) for own, name, _ in model.functions if own == DOMAIN),
     ]
     for node in model.graph.all_nodes():
         kind = nodes.kind(node)
         if kind == "QuantizeLinear" and opset >= 23:
-            found.append(24)
+            found.append(since.MODERN_OPSET)
         elif kind == "com.microsoft.GatherBlockQuantized" and "bits" in node.attributes:
-            found.append(23)
+            found.append(since.BLOCK_LOOKUP)
         elif kind == "com.microsoft.MatMulNBits" and nodes.attribute(node, "bits") == 8:
-            found.append(22)
+            found.append(since.BLOCKS_OF_8_BITS)
         elif kind == "com.microsoft.LinearAttention":
-            found.append(26)
+            found.append(since.LINEAR_ATTENTION)
         elif kind == "com.microsoft.QMoE" and "accuracy_level" in node.attributes:
-            found.append(31)
-    return max(found, default=OLDEST)
+            found.append(since.INT8_EXPERTS)
+    return max(found, default=OLDEST_RELEASE)
 
 
 def bar_wrong_releases(model: ir.Model) -> None:
     remove_bar(model)
-    needed = max(_right_from(model), default=OLDEST)
+    needed = max(_right_from(model), default=OLDEST_RELEASE)
     if needed <= oldest_release(model):
         return
     name = f"NeedsOnnxruntime_1_{needed}"
-    if needed == _CAPS_BEFORE_MASKING:
+    if needed == since.CAP_BEFORE_MASK:
         function = onnx.parser.parse_function(_TRY_THE_CAP)
         function.opset_import[0].version = model.opset_imports[""]
         model.graph.append(ir.node(name, [], domain=DOMAIN, outputs=[ir.val(name)], name=name))
         model.opset_imports[DOMAIN] = 1
     else:
-        opset = min(version for version, release in _OPSETS.items() if release >= needed)
+        opset = min(version for version, release in since.OPSETS.items() if release >= needed)
         imports = [onnx.helper.make_opsetid("", opset)]
         function = onnx.helper.make_function(DOMAIN, name, [], [], [], imports)
     model.functions[DOMAIN, name, ""] = ir.serde.deserialize_function(function)
@@ -96,18 +92,18 @@ def _right_from(model: ir.Model) -> Iterator[int]:
         if nodes.kind(node) in (nodes.MOE, "com.microsoft.QMoE"):
             # The CPU's kernels came between 1.23.0 and 1.23.2. Before 1.25, QMoE misreads 4-bit
             # weights where an expert is half as wide as the model.
-            yield 25 if nodes.attribute(node, "expert_weight_bits") == 4 else 24
+            yield since.EXPERTS if nodes.attribute(node, "expert_weight_bits") == 4 else 24
     for node in blocks:
         at = nodes.ATTENTION[nodes.kind(node)].bias
         has_bias = nodes.operand(node, at) is not None
         if node.domain:
             # 1.20 reads past the end of a bias that all heads share, from the second row on.
             if has_bias and heads(node, at) != nodes.attribute(node, "num_heads"):
-                yield 21
+                yield since.SHARED_BIAS
             continue
         counts = [nodes.attribute(node, f"{name}_num_heads") for name in ("q", "kv")]
         queries, keys = counts if all(counts) else (heads(node, 0), heads(node, 1))
         if keys not in (1, queries):  # 1.23.0 pairs the heads wrongly.
-            yield 24
+            yield since.MODERN_OPSET
         if has_bias and nodes.attribute(node, "softcap"):
-            yield _CAPS_BEFORE_MASKING
+            yield since.CAP_BEFORE_MASK

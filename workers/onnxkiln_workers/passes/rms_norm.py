@@ -4,6 +4,7 @@
     weight * (x * (1 / Sqrt(ReduceMean(x ** 2) + eps)))  RMSNormalization(x, weight)
 
 The search starts at the mean and accepts any spelling of the square and of the inverse root.
+For an onnxruntime without opset 23 it becomes that runtime's SimplifiedLayerNormalization.
 """
 
 from dataclasses import dataclass
@@ -32,17 +33,18 @@ def fuse_rms_norms(model: ir.Model, options: PassOptions) -> Outcome:
     if not nodes.holds(model, "ReduceMean"):
         return outcome
     facts = facts_of(model)
-    if opset.obstacle(facts, options.target):
+    is_modern = not opset.obstacle(facts, options.target)
+    if not is_modern and not options.target.takes_older_forms:
         return outcome
+    kind = "RMSNormalization" if is_modern else "SimplifiedLayerNormalization"
     with editing(facts) as builders:
         for builder in builders:
             for mean in builder.find("ReduceMean"):
                 if (norm := _recognise(facts, mean)) is not None:
-                    opset.raise_to_modern(facts)
+                    if is_modern:
+                        opset.raise_to(facts)
                     weight = norm.weight or builder.constant(np.ones(norm.width, np.float32))
-                    fused = builder.op(
-                        "RMSNormalization", norm.source, weight, epsilon=norm.epsilon
-                    )
+                    fused = builder.op(kind, norm.source, weight, epsilon=norm.epsilon)
                     builder.replace(norm.result, fused)
                     outcome.changes["norms fused"] += 1
     return outcome

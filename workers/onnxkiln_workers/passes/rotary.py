@@ -20,7 +20,7 @@ from onnxkiln_workers.passes.analysis.elements import Apply, Elements, Leaf, Num
 from onnxkiln_workers.passes.analysis.facts import Facts, facts_of
 from onnxkiln_workers.passes.analysis.layout import View
 from onnxkiln_workers.passes.editing import opset
-from onnxkiln_workers.passes.editing.builder import Builder, UnreadableSize, editing
+from onnxkiln_workers.passes.editing.builder import Builder, Size, UnreadableSize, editing
 from onnxkiln_workers.passes.options import Outcome, PassOptions
 
 # The operators that may stand between x and a product, or between a sum and the result.
@@ -45,7 +45,8 @@ def fuse_rotary_embeddings(model: ir.Model, options: PassOptions) -> Outcome:
     if not any(_products(node) for node in model.graph.all_nodes()):
         return outcome
     facts = facts_of(model).assuming_equal_dims()
-    if opset.obstacle(facts, options.target):
+    is_modern = not opset.obstacle(facts, options.target)
+    if not is_modern and not options.target.takes_older_forms:
         return outcome
     recogniser = _Recogniser(facts)
     with editing(facts) as builders:
@@ -54,7 +55,7 @@ def fuse_rotary_embeddings(model: ir.Model, options: PassOptions) -> Outcome:
                 if (rotation := recogniser.recognise(add)) is None:
                     continue
                 try:
-                    _lower(builder, rotation)
+                    _lower(builder, rotation, is_modern)
                 except UnreadableSize:
                     continue
                 outcome.changes["rotary embeddings fused"] += 1
@@ -176,7 +177,7 @@ def _joined_into(value: ir.Value) -> Iterator[ir.Value]:
         yield (value := node.outputs[0])
 
 
-def _lower(builder: Builder, rotation: Rotation) -> None:
+def _lower(builder: Builder, rotation: Rotation, is_modern: bool) -> None:
     """Rotate on (batch, tokens, hidden), the layout that projections give and attention takes."""
     facts = builder.facts
     shape = facts.shape(rotation.source) or ()
@@ -189,15 +190,29 @@ def _lower(builder: Builder, rotation: Rotation) -> None:
     ]
     # The operator does not broadcast.
     sizes = [builder.broadcast_size(*(builder.size(v, axis) for v in inputs)) for axis in (0, 1)]
+    x, *tables = (builder.expand(each, [*sizes, None]) for each in inputs)
+    if is_modern:
+        opset.raise_to(facts)
     rotated = builder.op(
-        "RotaryEmbedding",
-        *(builder.expand(each, [*sizes, None]) for each in inputs),
+        "RotaryEmbedding" if is_modern else "com.microsoft.RotaryEmbedding",
+        x,
+        *(tables if is_modern else _by_position(builder, rotation, tables, sizes)),
         num_heads=layout.size(heads),
         interleaved=int(rotation.interleaved),
         rotary_embedding_dim=rotation.width,
     )
     builder.replace(rotation.result, builder.arrange(View(rotated, flat), axes))
-    opset.raise_to_modern(facts)
+
+
+def _by_position(
+    builder: Builder, rotation: Rotation, tables: list[ir.Value], sizes: list[Size]
+) -> list[ir.Value]:
+    """onnxruntime's own operator looks its angles up. Each token gets a row of its own."""
+    grid = builder.op("Concat", *(size.value for size in sizes), axis=0)
+    zero, one = (builder.constant(number, ir.DataType.INT64) for number in (0, 1))
+    places = builder.op("Range", zero, builder.op("ReduceProd", grid, keepdims=0), one)
+    rows = (builder.op("Reshape", each, builder.ints(-1, rotation.width // 2)) for each in tables)
+    return [builder.op("Reshape", places, grid), *rows]
 
 
 def _half_table(builder: Builder, rotation: Rotation, table: ir.Value) -> ir.Value:

@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import onnx_ir as ir
@@ -24,11 +25,15 @@ from onnxkiln_workers.passes.attention.fusion import fuse_attention, list_blocks
 from onnxkiln_workers.passes.clean_up import clean_up
 from onnxkiln_workers.passes.editing.shared_names import hide_shared_names
 from onnxkiln_workers.passes.expand_removal import remove_expands
+from onnxkiln_workers.passes.fit.attention import MULTI_HEAD, write_out_attention
+from onnxkiln_workers.passes.fit.limits import fit_opset
+from onnxkiln_workers.passes.fit.recurrence import write_out_recurrences
 from onnxkiln_workers.passes.options import Outcome, PassOptions
 from onnxkiln_workers.passes.rms_norm import fuse_rms_norms
 from onnxkiln_workers.passes.rotary import fuse_rotary_embeddings
 from onnxkiln_workers.passes.tokens.padding import skip_padding
 from onnxkiln_workers.passes.tokens.unread import skip_unread_tokens
+from onnxkiln_workers.targets import Target, since
 
 PASSES: dict[PassName, Callable[[ir.Model, PassOptions], Outcome]] = {
     "clean-up": clean_up,
@@ -41,9 +46,18 @@ PASSES: dict[PassName, Callable[[ir.Model, PassOptions], Outcome]] = {
 }
 # One pass makes work for another, so they repeat until none has any; real graphs need three rounds.
 MAX_ROUNDS = 6
+# These run again once attention is written out, which broadcasts what the operator did not.
+_TIDYING = ("clean-up", "expand-removal")
 
 Place = tuple[str | None, str]  # a node's branch and name
 OnPass = Callable[[PassName], object]
+
+
+@dataclass
+class _Account:
+    reports: dict[PassName, PassReport]
+    attention: dict[Place, AttentionBlock] = field(default_factory=dict)
+    expands: dict[Place, ExpandDecision] = field(default_factory=dict)
 
 
 def count_operators(model: ir.Model) -> dict[str, int]:
@@ -70,15 +84,28 @@ def run_passes(
 ) -> GraphReport:
     """Rewrite `model` in place. `on_pass` is called before each pass, in every round."""
     before = count_operators(model)
-    if names:
+    target = options.target
+    if names or target.max_ir_version:
         _prepare(model)
+    if target.max_ir_version:
+        fit_opset(model, target)
     expands, fused = _expands(model), already_fused(model)
     with sharing_facts(model, options.caches):
-        reports, attention, decisions = _to_fixed_point(model, names, options, on_pass)
+        account = _Account({n: PassReport(name=n, changes={}, seconds=0) for n in PASS_NAMES})
+        _to_fixed_point(model, names, options, on_pass, account)
+        attention = list(account.attention.values())
+        if "attention-fusion" not in names:
+            attention = list_blocks(model, "The attention-fusion pass did not run.")
+        attention = [*fused, *attention]
+        if not target.has_own_operators:
+            write_out_attention(model)
+            _to_fixed_point(model, [n for n in names if n in _TIDYING], options, on_pass, account)
+            attention = _written_out(attention, account.reports["attention-fusion"], target)
+        reports = [report for name, report in account.reports.items() if name in names]
         if has_changed := any(report.changes for report in reports):
             hide_shared_names(model, options.caches)
-    if "attention-fusion" not in names:
-        attention = list_blocks(model, "The attention-fusion pass did not run.")
+    if not target.has_own(since.LINEAR_ATTENTION):
+        write_out_recurrences(model)
     if has_changed:
         _drop_annotations(model)
     return GraphReport(
@@ -87,33 +114,44 @@ def run_passes(
         operators_before=before,
         **describe_result(model),
         passes=reports,
-        attention=[*fused, *attention],
-        expands=_account_for_expands(expands, _expands(model), decisions),
+        attention=attention,
+        expands=_account_for_expands(expands, _expands(model), account.expands),
     )
 
 
 def _to_fixed_point(
-    model: ir.Model, names: Sequence[PassName], options: PassOptions, on_pass: OnPass | None
-) -> tuple[list[PassReport], list[AttentionBlock], dict[Place, ExpandDecision]]:
-    reports = {
-        name: PassReport(name=name, changes={}, seconds=0) for name in PASS_NAMES if name in names
-    }
-    attention: dict[Place, AttentionBlock] = {}
-    decisions: dict[Place, ExpandDecision] = {}
-    idle = 0
-    for report in [*reports.values()] * MAX_ROUNDS:
+    model: ir.Model,
+    names: Sequence[PassName],
+    options: PassOptions,
+    on_pass: OnPass | None,
+    account: _Account,
+) -> None:
+    reports, idle = [report for name, report in account.reports.items() if name in names], 0
+    for report in reports * MAX_ROUNDS:
         if on_pass:
             on_pass(report.name)
         start = time.perf_counter()
         outcome = PASSES[report.name](model, options)
         report.seconds += time.perf_counter() - start
         report.changes = dict(Counter(report.changes) + outcome.changes)
-        attention |= {(each.branch, each.name): each for each in outcome.attention}
-        decisions |= {(each.branch, each.name): each for each in outcome.expands}
+        account.attention |= {(each.branch, each.name): each for each in outcome.attention}
+        account.expands |= {(each.branch, each.name): each for each in outcome.expands}
         idle = 0 if +outcome.changes else idle + 1
         if idle == len(reports):
             break
-    return list(reports.values()), list(attention.values()), decisions
+
+
+def _written_out(
+    blocks: list[AttentionBlock], fusion: PassReport, target: Target
+) -> list[AttentionBlock]:
+    reason = (
+        f"There is no attention operator in opset {target.max_opset}. It is written in the plain "
+        "form, for the runtime to fuse."
+    )
+    if fusion.changes:
+        fusion.changes = {"blocks written in the plain form": sum(fusion.changes.values())}
+    plain = {"fused": False, "operator": None, "mask": None, "cache": None, "reason": reason}
+    return [b.model_copy(update=plain) if b.operator == MULTI_HEAD else b for b in blocks]
 
 
 def _prepare(model: ir.Model) -> None:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from onnxkiln_workers.contract.request import OptimizeRequest
+from onnxkiln_workers.targets.cuda import CUDA
 from onnxkiln_workers.targets.target import Target, cannot_work
 
 OPSET, IR_VERSION = 17, 8
@@ -21,9 +22,9 @@ def portable(base: Target, request: OptimizeRequest) -> Target:
         max_opset=OPSET,
         max_ir_version=IR_VERSION,
         has_own_operators=False,
-        has_slow_skip_norm=False,
+        lowest_bias=CUDA.lowest_bias,  # OpenVINO too gives NaN for a row of the lowest float.
         quantizes_in_blocks=False,
-        quantizes_experts=False,
+        quantizes_experts=True,  # as tables, read by standard operators
         weight_alignment=1,
         decoder_precisions=("int8",),
     )

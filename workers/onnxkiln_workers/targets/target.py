@@ -8,10 +8,7 @@ from onnxkiln_workers.contract.accuracy import Precision
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.graphs import Provider
 from onnxkiln_workers.contract.targets import TargetName, minor_of
-
-# From which release of onnxruntime each is known; any newer one needs at least the last.
-OPSETS = {22: 21, 23: 23, 24: 24, 26: 25, 27: 32}
-IR_VERSIONS = {11: 23, 12: 24, 14: 32}
+from onnxkiln_workers.targets import since
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +40,11 @@ class Target:
     precisions: tuple[Precision, ...]  # that may speed up any model, the highest first
     decoder_precisions: tuple[Precision, ...] = ("int8", "int4")  # that speed up a decoder too
 
+    @property
+    def takes_older_forms(self) -> bool:
+        """onnxruntime's own norm and rotary embedding, in place of those of opset 23."""
+        return self.has_own_operators and not self.has(since.MODERN_OPSET)
+
     def auto_precisions(self, decodes: bool) -> list[Precision]:
         """What `auto` tries, the highest first."""
         return list(dict.fromkeys(self.precisions + (self.decoder_precisions if decodes else ())))
@@ -51,6 +53,10 @@ class Target:
         """Whether what came with this release of onnxruntime may be used."""
         return self.release is None or minor_of(self.release) >= release
 
+    def has_own(self, release: int) -> bool:
+        """Of an operator of onnxruntime's own."""
+        return self.has_own_operators and self.has(release)
+
     def down_to(self, release: str) -> Self:
         minor = minor_of(release)
         if minor < self.oldest_release:
@@ -58,14 +64,15 @@ class Target:
                 f"{self.name}'s kernels are known from onnxruntime 1.{self.oldest_release} on. "
                 "Ask for that release or a later one, or for the provider cpu."
             )
-        opsets = [version - 1 for version, known in OPSETS.items() if known > minor]
-        formats = [version - 1 for version, known in IR_VERSIONS.items() if known > minor]
+        opsets = [version - 1 for version, known in since.OPSETS.items() if known > minor]
+        opsets += [22] if minor < since.MODERN_OPSET else []
+        formats = [version - 1 for version, known in since.IR_VERSIONS.items() if known > minor]
         return replace(
             self,
             name=f"onnxruntime {release}",
             release=release,
             max_opset=min([self.max_opset, *opsets]),
-            max_ir_version=min(formats, default=max(IR_VERSIONS)),
+            max_ir_version=min(formats, default=max(since.IR_VERSIONS)),
         )
 
 

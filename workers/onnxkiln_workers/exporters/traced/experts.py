@@ -1,7 +1,7 @@
 """Experts in a form that can be traced, in which each reads only the tokens that chose it.
 
-Those with a SwiGLU gate become onnxruntime's MoE. Any others become two loops over the experts in
-use, with the module's own gate between them.
+Those with a SwiGLU gate become onnxruntime's MoE, where the target has it. Any others become two
+loops over the experts in use, with the module's own gate between them.
 """
 
 import inspect
@@ -19,19 +19,19 @@ from onnxkiln_workers.exporters.traced.swiglu import SwiGLU, as_swiglu
 
 
 @contextmanager
-def experts_in_the_graph(model: torch.nn.Module) -> Iterator[None]:
+def experts_in_the_graph(model: torch.nn.Module, may_fuse: bool = True) -> Iterator[None]:
     with ExitStack() as patches:
         for module in model.modules():
-            if (forward := _traceable_forward(module)) is not None:
+            if (forward := _traceable_forward(module, may_fuse)) is not None:
                 patches.enter_context(mock.patch.object(module, "forward", forward))
         yield
 
 
-def _traceable_forward(module: Any) -> Callable[..., Tensor] | None:
+def _traceable_forward(module: Any, may_fuse: bool) -> Callable[..., Tensor] | None:
     if hasattr(module, "has_gate") and hasattr(module, "is_transposed"):
         gate = module._apply_gate if module.has_gate else module.act_fn
         up = "gate_up_proj" if module.has_gate else "up_proj"
-        return _Experts.of(module, up, gate, module.is_transposed).routed
+        return _Experts.of(module, up, gate, module.is_transposed, may_fuse).routed
     stacks = (getattr(module, name, None) for name in ("gate_up_proj", "down_proj"))
     is_stacked = all(isinstance(stack, Tensor) and stack.ndim == 3 for stack in stacks)
     if not is_stacked or not hasattr(module, "act_fn"):
@@ -43,7 +43,7 @@ def _traceable_forward(module: Any) -> Callable[..., Tensor] | None:
         gate, linear = x.chunk(2, -1)
         return module.act_fn(gate) * linear
 
-    return _Experts.of(module, "gate_up_proj", halves, is_transposed=True).masked
+    return _Experts.of(module, "gate_up_proj", halves, is_transposed=True, may_fuse=may_fuse).masked
 
 
 @dataclass(frozen=True)
@@ -57,12 +57,17 @@ class _Experts:
 
     @classmethod
     def of(
-        cls, module: Any, up: str, gate: Callable[[Tensor], Tensor], is_transposed: bool
+        cls,
+        module: Any,
+        up: str,
+        gate: Callable[[Tensor], Tensor],
+        is_transposed: bool,
+        may_fuse: bool,
     ) -> "_Experts":
         shape = getattr(module, up).shape
         # A gate with weights of its own has to read them in the graph.
         learns = any(name.startswith("act_fn.") for name, _ in module.named_parameters())
-        is_plain = up == "gate_up_proj" and not learns
+        is_plain = may_fuse and up == "gate_up_proj" and not learns
         swiglu = as_swiglu(gate, shape[2 if is_transposed else 1]) if is_plain else None
         return cls(module, up, gate, is_transposed, shape[0], swiglu)
 

@@ -74,13 +74,13 @@ def _export(source: TracedModel, part: Part, path: Path, findings: Findings) -> 
     with torch.no_grad():
         results = []
         for call in part.calls:
-            with traceable(source.model):
+            with traceable(source.model, source.fuses_experts):
                 results.append(part.run(call))
         names = dict(part.axis_names)
         axes = free_axes(part.calls[0], part.calls[1], names)
         axes |= free_axes(results[0], results[1], names)
         with (
-            traceable(source.model),
+            traceable(source.model, source.fuses_experts),
             weights_apart(path) as reached,
             recording_decisions() as decisions,
         ):

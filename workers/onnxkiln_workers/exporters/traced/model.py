@@ -26,6 +26,7 @@ _INNER = ("hidden_states", "attentions")
 class TracedModel(LoadedModel):
     # Those of `hidden_states` and `attentions` that the request asks for.
     further: tuple[str, ...] = ()
+    fuses_experts: bool = True  # whether the target has onnxruntime's MoE
 
     def __post_init__(self) -> None:
         super().__post_init__()

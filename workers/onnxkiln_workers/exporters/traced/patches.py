@@ -19,7 +19,7 @@ from onnxkiln_workers.exporters.traced.scans import SCANS
 
 
 @contextmanager
-def traceable(model: torch.nn.Module) -> Iterator[None]:
+def traceable(model: torch.nn.Module, fuses_experts: bool = True) -> Iterator[None]:
     """Afterwards the model is as it came, since it is the reference for parity."""
     replaced: list[tuple[Any, str, Any]] = [
         # Without a mask, causal attention would be right for the traced lengths only.
@@ -36,7 +36,7 @@ def traceable(model: torch.nn.Module) -> Iterator[None]:
     with unchanged(model), ExitStack() as patches:
         for owner, name, replacement in replaced:
             patches.enter_context(mock.patch.object(owner, name, replacement))
-        with rotary_in_the_graph(model), experts_in_the_graph(model), Respelled():
+        with rotary_in_the_graph(model), experts_in_the_graph(model, fuses_experts), Respelled():
             yield
 
 

@@ -34,6 +34,7 @@ from onnxkiln_workers.pipeline.runtime.machine import (
     library_versions,
     release_free_memory,
 )
+from onnxkiln_workers.targets import since, target_for
 
 torch.set_num_threads(cpu_limit())
 
@@ -110,6 +111,7 @@ def _load(staged: Staged, order: ProducerOrder) -> TracedModel:
         *(staged.source.task, staged.tokenizer, staged.processor, staged.sentence_head),
         last_logits=order.request.logits == "last",
         further=further,
+        fuses_experts=target_for(order.request).has_own(since.EXPERTS),
     )
 
 

@@ -84,25 +84,25 @@ def unfolded(builder: Builder, extent: Extent, result: ir.Value) -> ir.Value:
         return result
     width = builder.size(result, -1)
     if builder.facts.rank(result) == 3:
-        return _reshape(builder, result, extent.rows, extent.tokens, width)
+        return reshaped(builder, result, extent.rows, extent.tokens, width)
     heads = builder.size(result, 1)
-    apart = _reshape(builder, result, extent.key_rows, heads, -1, extent.tokens, width)
+    apart = reshaped(builder, result, extent.key_rows, heads, -1, extent.tokens, width)
     by_row = builder.op("Transpose", apart, perm=[0, 2, 1, 3, 4])
-    return _reshape(builder, by_row, extent.rows, heads, extent.tokens, width)
+    return reshaped(builder, by_row, extent.rows, heads, extent.tokens, width)
 
 
 def _folded(builder: Builder, extent: Extent, value: ir.Value, length: Size | int) -> ir.Value:
     """Of (rows, tokens, last) or (rows, heads, tokens, last)."""
     last = builder.size(value, -1)
     if builder.facts.rank(value) == 3:
-        return _reshape(builder, value, extent.key_rows, length, last)
+        return reshaped(builder, value, extent.key_rows, length, last)
     heads = builder.size(value, 1)
     if heads.dim != 1:
-        apart = _reshape(builder, value, extent.key_rows, -1, heads, extent.tokens, last)
+        apart = reshaped(builder, value, extent.key_rows, -1, heads, extent.tokens, last)
         value = builder.op("Transpose", apart, perm=[0, 2, 1, 3, 4])
-    return _reshape(builder, value, extent.key_rows, heads, length, last)
+    return reshaped(builder, value, extent.key_rows, heads, length, last)
 
 
-def _reshape(builder: Builder, value: ir.Value, *sizes: Size | int) -> ir.Value:
+def reshaped(builder: Builder, value: ir.Value, *sizes: Size | int) -> ir.Value:
     parts = (builder.ints(size) if isinstance(size, int) else size.value for size in sizes)
     return builder.op("Reshape", value, builder.op("Concat", *parts, axis=0))

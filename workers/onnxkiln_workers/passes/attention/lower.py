@@ -1,9 +1,9 @@
 """Replace a recognised block by the operator that suits it.
 
 MultiHeadAttention takes what it can. The standard Attention takes the rest: grouped keys, soft
-caps, and what the target asks for. GroupQueryAttention is not
-used: it fails on several new tokens over a cache in a batch, and with a growing cache it is the
-slowest of the three on a CPU.
+caps, and what the target asks for. Where it is out of reach, MultiHeadAttention takes all but soft
+caps. GroupQueryAttention is not used: it fails on several new tokens over a cache in a batch, and
+with a growing cache it is the slowest of the three on a CPU.
 """
 
 import math
@@ -15,7 +15,7 @@ import onnx_ir as ir
 from onnxkiln_workers.contract.graphs import AttentionBlock
 from onnxkiln_workers.passes.analysis import nodes
 from onnxkiln_workers.passes.analysis.layout import Layout, View
-from onnxkiln_workers.passes.attention import masking
+from onnxkiln_workers.passes.attention import groups, masking
 from onnxkiln_workers.passes.attention.block import Block, Refusal, count
 from onnxkiln_workers.passes.attention.extent import Extent, aligned, extent_of, unfolded
 from onnxkiln_workers.passes.attention.mask import Mask
@@ -25,6 +25,7 @@ from onnxkiln_workers.passes.attention.undefined import with_finite_scores
 from onnxkiln_workers.passes.editing import opset
 from onnxkiln_workers.passes.editing.builder import Builder
 from onnxkiln_workers.passes.options import PassOptions
+from onnxkiln_workers.targets import since
 
 
 class Lowering:
@@ -41,6 +42,17 @@ class Lowering:
         builder = self._builder
         if builder.facts.opset < opset.OLDEST:
             raise Refusal(f"The model's opset is older than {opset.OLDEST}; export it anew.")
+        obstacle = opset.obstacle(builder.facts, self._target)
+        if (
+            block.softcap is not None
+            and block.edits
+            and not self._target.has(since.CAP_BEFORE_MASK)
+        ):
+            raise Refusal(
+                f"Its scores are capped, which {self._target.name} cannot do before the mask."
+            )
+        if obstacle and _has_two_sizes(block):  # MultiHeadAttention takes those only as rows.
+            block = replace(block, cache=None, heads_first=False)
         builder.anchor = block.product
         presents = [block.key.value, block.value.value] if block.cache else []
         builder.detach_shape_readers((*block.replaced, *presents))
@@ -57,15 +69,15 @@ class Lowering:
         ):
             block = replace(block, cache=None)
             extent = extent_of(builder, block, _inputs(builder, block, False)[0], bias)
-        standard, masks = self._choose(block, extent, bias)
-        if standard and (obstacle := opset.obstacle(builder.facts, self._target)):
+        standard, masks = self._choose(block, extent, bias, not obstacle)
+        if standard and obstacle:
             raise Refusal(f"It needs the Attention operator of opset 23, but {obstacle}.")
 
         operands, produced = _inputs(builder, block, standard)
         inputs, bias = aligned(builder, extent, operands, masks.bias)
         if sink is not None and bias is not None:
             inputs, bias = masking.with_sink(builder, block, inputs, bias, sink)
-        emit = _standard_attention if standard else _multi_head_attention
+        emit = _standard_attention if standard else self._multi_head_attention
         result, *cache = emit(builder, block, inputs, replace(masks, bias=bias))
         result = unfolded(builder, extent, result)
         for kept in filter(None, (masks.sees_a_key, has_a_query)):
@@ -92,23 +104,32 @@ class Lowering:
             }
         )
 
-    def _choose(self, block: Block, extent: Extent, bias: ir.Value | None) -> tuple[bool, Masking]:
+    def _choose(
+        self, block: Block, extent: Extent, bias: ir.Value | None, has_standard: bool
+    ) -> tuple[bool, Masking]:
         """Whether the standard operator is needed, and how it is to mask."""
         builder, target = self._builder, self._target
-        two_sizes = count(block.channels) != count(block.value_channels)
         cached = block.cache is not None or block.heads_first
-        standard = bool(block.group) or block.softcap is not None or (two_sizes and cached)
+        standard = block.softcap is not None or (_has_two_sizes(block) and cached)
+        standard |= bool(block.group) and has_standard
         if bias is None:
             return standard, Masking()
         scores = extent.rows.dim, count(block.heads), extent.tokens.dim, extent.keys.dim
         mask = None if block.sink else self._classify_mask(bias, scores)
         if self._prefers_standard and mask and mask.padding and not mask.causal:
-            standard |= not opset.obstacle(builder.facts, target)
-        takes_padding = not standard and target.prefers_key_mask
-        if mask and (flags := masking.without_bias(builder, block, extent, mask, takes_padding)):
+            standard |= has_standard
+        takes_padding = not standard and target.prefers_key_mask and target.has_own_operators
+        takes_causal = target.has_own_operators and (standard or not block.group)
+        may_be_flags = mask is not None and (takes_causal or not mask.causal)
+        if (
+            mask
+            and may_be_flags
+            and (flags := masking.without_bias(builder, block, extent, mask, takes_padding))
+        ):
             return standard, flags
         guard = masking.may_give_nan(block, mask)
-        if target.may_misalign_bias and self._has_whole_vectors(block):
+        if target.may_misalign_bias and target.has_own_operators and self._has_whole_vectors(block):
+            standard |= bool(block.group)
             standard |= extent.tokens.dim != extent.keys.dim or extent.shares_keys
             standard |= block.sink is not None
         if (floor := target.lowest_bias) is not None:
@@ -119,9 +140,35 @@ class Lowering:
         stand_in = (floor or ABSORBING) if is_plain else None
         return standard, masking.as_bias(builder, block, bias, guard, stand_in)
 
+    def _multi_head_attention(
+        self, builder: Builder, block: Block, inputs: list[ir.Value], masks: Masking
+    ) -> Sequence[ir.Value]:
+        query, bias, heads = inputs[0], masks.bias, count(block.kv_heads)
+        if block.group:
+            query, bias = groups.as_queries(builder, block, query, bias)
+        if bias is not None and not self._target.has(since.SHARED_BIAS):
+            bias = groups.for_heads(builder, bias, heads)
+        result, *cache = builder.node(
+            "com.microsoft.MultiHeadAttention",
+            _trimmed([query, *inputs[1:3], None, masks.key_mask, bias, *inputs[3:]]),
+            outputs=3 if block.cache else 1,
+            num_heads=heads,
+            scale=block.scale,
+            unidirectional=int(masks.causal),
+            # The default, -10,000, lets padding through when scores are large.
+            mask_filter_value=lowest(block.dtype),
+        )
+        if block.group:
+            result = groups.as_heads(builder, block, result, builder.size(inputs[0], 1))
+        return result, *cache
+
     def _has_whole_vectors(self, block: Block) -> bool:
         sizes = count(block.channels), count(block.value_channels)
         return all((size or 1) % self._target.head_alignment == 0 for size in sizes)
+
+
+def _has_two_sizes(block: Block) -> bool:
+    return count(block.channels) != count(block.value_channels)
 
 
 def _sources(block: Block) -> list[ir.Value]:
@@ -179,25 +226,10 @@ def _inputs(builder: Builder, block: Block, standard: bool) -> tuple[list[ir.Val
     return [scaled, *(builder.spread(view, axes) for view, axes in rest)], result
 
 
-def _multi_head_attention(
-    builder: Builder, block: Block, inputs: list[ir.Value], masks: Masking
-) -> Sequence[ir.Value]:
-    return builder.node(
-        "com.microsoft.MultiHeadAttention",
-        _trimmed([*inputs[:3], None, masks.key_mask, masks.bias, *inputs[3:]]),
-        outputs=3 if block.cache else 1,
-        num_heads=count(block.heads),
-        scale=block.scale,
-        unidirectional=int(masks.causal),
-        # The default, -10,000, lets padding through when scores are large.
-        mask_filter_value=lowest(block.dtype),
-    )
-
-
 def _standard_attention(
     builder: Builder, block: Block, inputs: list[ir.Value], masks: Masking
 ) -> Sequence[ir.Value]:
-    opset.raise_to_modern(builder.facts)
+    opset.raise_to(builder.facts)
     is_flat = block.cache is not None or not block.heads_first
     return builder.node(
         "Attention",

@@ -1,6 +1,7 @@
 """The forms in which a weight can be stored, and a weight's numbers in one of them."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -18,6 +19,9 @@ class Format:
     # Blocks suit one token at a time, where reading the weights is the cost. Otherwise there is a
     # scale for each output and each token, and the whole product is in integers.
     in_blocks: bool
+    # Between QuantizeLinear and DequantizeLinear, with a scale for each output: the weights alone,
+    # or the activations too, with one fixed scale for all tokens.
+    qdq: Literal["weights", "both"] | None = None
 
     def uses_gptq(self, weight: Weight | Experts) -> bool:
         """Below 8 bits. An embedding is read as it stands: it wants the nearest codes."""
@@ -32,6 +36,8 @@ class Encoded:
     centred: bool
     # What the activations are to be divided by; the weights have been multiplied by it.
     divisors_I: np.ndarray | None
+    # The largest activation that calibration saw, after that division.
+    peak: float = 0.0
 
     @property
     def block(self) -> int:
@@ -43,9 +49,12 @@ def encode(
     format: Format,
     divisors_I: np.ndarray | None,
     gram_II: np.ndarray | None,
+    largest_I: np.ndarray | None = None,
 ) -> Encoded | EncodedExperts:
     if isinstance(weight, Experts):
         return encode_experts(weight, format.bits)
+    if format.qdq == "weights":  # Its activations stay floats.
+        divisors_I = None
     matrix, gram = weight.matrix_IO, gram_II if format.uses_gptq(weight) else None
     if divisors_I is not None:
         matrix = matrix * divisors_I[:, None]
@@ -53,9 +62,14 @@ def encode(
     if format.in_blocks:
         bits, block = format.bits, _block_size(weight, format.bits)
     else:
-        bits, block = PORTABLE_BITS if weight.products else 8, len(matrix)
+        bits, block = (
+            PORTABLE_BITS if weight.products and format.qdq != "weights" else 8,
+            len(matrix),
+        )
     centred = bits > 4 or bool(weight.lookups)
-    return Encoded(format, round_matrix(matrix, bits, block, centred, gram), centred, divisors_I)
+    peak = 0.0 if largest_I is None or divisors_I is None else float(max(largest_I / divisors_I))
+    rounded = round_matrix(matrix, bits, block, centred, gram)
+    return Encoded(format, rounded, centred, divisors_I, peak)
 
 
 def _block_size(weight: Weight, bits: int) -> int:

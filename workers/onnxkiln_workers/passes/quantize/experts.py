@@ -18,13 +18,12 @@ import onnxruntime
 
 from onnxkiln_workers.passes.analysis import nodes
 from onnxkiln_workers.passes.editing.node_builder import NodeBuilder
+from onnxkiln_workers.passes.quantize.lookup import gather_blocks
 from onnxkiln_workers.passes.quantize.rounding import BLOCKS, packed, round_matrix
-from onnxkiln_workers.targets import Target
+from onnxkiln_workers.targets import Target, since
 
 _LEAST_BLOCK = 16
 _BLOCKS_AT_ONCE = 2048  # which stay in the processor's cache
-# From this release QMoE has `accuracy_level`, without which 4 bits are no faster than 8.
-INT8_ARITHMETIC_FROM = 31
 _UP, _UP_BIAS, _DOWN, _DOWN_BIAS = range(2, 6)  # among MoE's inputs
 
 
@@ -148,21 +147,19 @@ class QuantizedExperts:
 
     main: NodeBuilder
     encoded: EncodedExperts
+    target: Target
 
     def read(self, node: ir.Node, builder: NodeBuilder) -> ir.Value:
         bits, block = self.encoded.bits, self.encoded.block
         if nodes.kind(node) == "Gather":
             ((codes, scales),) = self._stored
-            return builder.op(
-                "com.microsoft.GatherBlockQuantized",
-                *(codes, node.inputs[1], scales),
-                bits=bits,
-                block_size=block,
-                gather_axis=0,
-                quantize_axis=2,
+            return gather_blocks(
+                builder, self.target, codes, nodes.operands(node)[1], scales, None, bits, block
             )
         up, down = self._stored
-        has_level = int(onnxruntime.__version__.split(".")[1]) >= INT8_ARITHMETIC_FROM
+        # Without `accuracy_level`, 4 bits are no faster than 8.
+        has_level = int(onnxruntime.__version__.split(".")[1]) >= since.INT8_EXPERTS
+        has_level &= self.target.has(since.INT8_EXPERTS)
         return builder.op(
             "com.microsoft.QMoE",
             *node.inputs[:_UP],

@@ -5,6 +5,8 @@
                                               MatMulIntegerToFloat(round(127 x / s / r), W') * r
     Gather(W, i)    GatherBlockQuantized      Gather(W', i) * Gather(scales, i)
 
+    as QDQ          DequantizeLinear(QuantizeLinear(x / s)) . DequantizeLinear(W')
+
 W' is s * W, rounded. DynamicQuantizeMatMul would scale the whole batch at once, which costs
 accuracy and makes a row's result depend on its neighbours. A table that is also the output head is
 stored once, and both nodes read it.
@@ -21,8 +23,10 @@ from onnxkiln_workers.passes.analysis import nodes
 from onnxkiln_workers.passes.editing.node_builder import NodeBuilder, building
 from onnxkiln_workers.passes.quantize.encoding import Encoded
 from onnxkiln_workers.passes.quantize.experts import EncodedExperts, Experts, QuantizedExperts
+from onnxkiln_workers.passes.quantize.lookup import gather_blocks
 from onnxkiln_workers.passes.quantize.rounding import packed
 from onnxkiln_workers.passes.quantize.weights import Weight
+from onnxkiln_workers.targets import CPU, Target
 
 # The graph input that says which of the switched replacements is on.
 SWITCH = "kiln_switch"
@@ -39,20 +43,21 @@ def quantize(
     model: ir.Model,
     encoded: Mapping[Weight | Experts, Encoded | EncodedExperts],
     switches: Mapping[Weight | Experts, int] | None = None,
+    target: Target = CPU,
 ) -> None:
     """With `switches`, each weight is quantized only in the runs that give its number."""
     with building(model, NodeBuilder) as builders:
-        rebuilds = {w: _reading(builders[0], w, codes) for w, codes in encoded.items()}
+        rebuilds = {w: _reading(builders[0], w, codes, target) for w, codes in encoded.items()}
         _replace_readers(builders, rebuilds, switches)
 
 
 def _reading(
-    main: NodeBuilder, weight: Weight | Experts, encoded: Encoded | EncodedExperts
+    main: NodeBuilder, weight: Weight | Experts, encoded: Encoded | EncodedExperts, target: Target
 ) -> _Rebuild:
     if isinstance(encoded, EncodedExperts):
-        return QuantizedExperts(main, encoded).read
+        return QuantizedExperts(main, encoded, target).read
     assert isinstance(weight, Weight)
-    return _Quantized(main, weight, encoded).read
+    return _Quantized(main, weight, encoded, target).read
 
 
 def imitate_half(model: ir.Model, switches: Mapping[Weight | Experts, int]) -> None:
@@ -111,6 +116,7 @@ class _Quantized:
     main: NodeBuilder
     weight: Weight
     encoded: Encoded
+    target: Target
 
     def read(self, node: ir.Node, builder: NodeBuilder) -> ir.Value:
         first, second, *bias = nodes.operands(node)
@@ -119,6 +125,7 @@ class _Quantized:
             look_up = self._rows_of_blocks if in_blocks else self._rows_of_integers
             return self._divided(builder, look_up(builder, second))
         multiply = self._times_blocks if in_blocks else self._times_integers
+        multiply = self._times_dequantized if self.encoded.format.qdq else multiply
         result = multiply(builder, self._divided(builder, first))
         return builder.op("Add", result, *bias) if bias else result
 
@@ -156,6 +163,20 @@ class _Quantized:
         product = builder.op("com.microsoft.MatMulIntegerToFloat", *operands)
         return builder.op("Mul", product, ranges)
 
+    def _times_dequantized(self, builder: NodeBuilder, x: ir.Value) -> ir.Value:
+        """Symmetric and signed, the one form that TensorRT takes."""
+        if self.encoded.peak and self.encoded.format.qdq == "both":
+            step = builder.constant(self.encoded.peak / 127, _FLOAT)
+            zero = builder.constant(0, ir.DataType.INT8)
+            x = builder.op("QuantizeLinear", x, step, zero)
+            x = builder.op("DequantizeLinear", x, step, zero)
+        codes, (_, outputs) = self._codes, self.weight.matrix_IO.shape
+        if self.weight.lookups:
+            codes = builder.op("Transpose", codes, perm=[1, 0])
+        zeros = self.main.constant(np.zeros(outputs, np.int8))
+        matrix = builder.op("DequantizeLinear", codes, self._scales, zeros, axis=1)
+        return builder.op("MatMul", x, matrix)
+
     def _rows_of_integers(self, builder: NodeBuilder, ids: ir.Value) -> ir.Value:
         rows = builder.op("Cast", builder.op("Gather", self._codes, ids), to=int(_FLOAT))
         scales = builder.op("Reshape", self._scales, builder.ints(-1, 1))
@@ -163,17 +184,10 @@ class _Quantized:
 
     def _rows_of_blocks(self, builder: NodeBuilder, ids: ir.Value) -> ir.Value:
         bits, block = self.encoded.format.bits, self.encoded.block
-        operands = [self._codes, ids, self._scales]
-        if len(self.encoded.rounded.zeros_BO) * bits % 8 == 0:
-            # Without them, CUDA's kernel has taken zero and not the middle code in some releases.
-            operands.append(self._zeros)
-        rows = builder.op(
-            "com.microsoft.GatherBlockQuantized",
-            *operands,
-            bits=bits,
-            block_size=block,
-            gather_axis=0,
-            quantize_axis=1,
+        # Without them, CUDA's kernel has taken zero and not the middle code in some releases.
+        zeros = self._zeros if len(self.encoded.rounded.zeros_BO) * bits % 8 == 0 else None
+        rows = gather_blocks(
+            builder, self.target, self._codes, ids, self._scales, zeros, bits, block
         )
         if (width := len(self.weight.matrix_IO)) % block == 0:
             return rows

@@ -33,6 +33,7 @@ class Activations:
     # For each input, the sum of its squares and its peak; None if no token came this way.
     energy_I: np.ndarray | None = None
     peak_I: np.ndarray | None = None
+    largest_I: np.ndarray | None = None  # as it came, and not in proportion to its token
     _gram_II: np.ndarray | None = None
     _pending: list[np.ndarray] = field(default_factory=list)
 
@@ -42,6 +43,8 @@ class Activations:
             sizes = squares.mean(1, keepdims=True) + _TINY**2
         if not len(sizes) or not np.isfinite(sizes).all():
             return
+        largest = np.sqrt(squares.max(0))
+        self.largest_I = largest if self.largest_I is None else np.maximum(largest, self.largest_I)
         # Each token is scaled by itself at run time, so only its channels' proportions set a range.
         # The sums keep their sizes: many models give their first token huge values, and the
         # weights that meet those must be the most exact.

@@ -7,7 +7,7 @@ from onnxkiln_workers.passes.analysis.facts import Facts
 
 TOKENS = 1  # the axis
 _ALONG_AN_AXIS = {"Concat": 0, "Gather": 0, "LogSoftmax": -1, "Softmax": -1, "Split": 0}
-_NORMS = ("LayerNormalization", "RMSNormalization")
+_NORMS = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
 _REDUCTIONS = ("ReduceL2", "ReduceMax", "ReduceMean", "ReduceSum", "Squeeze", "Unsqueeze")
 
 

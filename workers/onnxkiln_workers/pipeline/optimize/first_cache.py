@@ -16,8 +16,8 @@ import onnx_ir as ir
 from onnxkiln_workers.exporters.bundle.manifest import Graph
 
 
-def accept_the_loaders_cache(model: ir.Model, graph: Graph) -> bool:
-    """Rewrite `model` where the guess is wrong, and say whether it was."""
+def accept_the_loaders_cache(model: ir.Model, graph: Graph) -> None:
+    """Rewrite `model` where the guess is wrong."""
     wrong = {
         each.name: each.dims[1::2]
         for each in graph.inputs
@@ -33,7 +33,6 @@ def accept_the_loaders_cache(model: ir.Model, graph: Graph) -> bool:
         # Keys and values get names of their own: a name promises that two sizes are equal.
         kind = str(value.name).rpartition(".")[2]
         value.shape = ir.Shape([value.shape[0], "cache_heads", value.shape[2], f"{kind}_size"])
-    return bool(wrong)
 
 
 def _reshape_on_entry(graph: ir.Graph, cache: ir.Value, *sizes: object) -> None:

@@ -7,8 +7,9 @@ from onnxkiln_workers.contract.errors import ErrorCode, KilnError, one_line
 from onnxkiln_workers.contract.graphs import GraphReport
 from onnxkiln_workers.exporters.bundle.folder import Bundle
 from onnxkiln_workers.exporters.bundle.manifest import Graph
+from onnxkiln_workers.passes.fit.limits import Unfit, seal
 from onnxkiln_workers.passes.options import PassOptions
-from onnxkiln_workers.passes.releases import bar_wrong_releases, remove_bar
+from onnxkiln_workers.passes.releases import remove_bar
 from onnxkiln_workers.passes.run import describe_result, run_passes
 from onnxkiln_workers.passes.tokens.unread import keep_last_token
 from onnxkiln_workers.pipeline.build import Build, Passes
@@ -27,6 +28,9 @@ def optimize(bundle: Bundle, passes: Passes, target: Target, folder: Path) -> Bu
     except (KilnError, OSError, MemoryError):
         raise  # the machine's fault, or the request's
     except Exception as error:
+        if not passes and isinstance(error, Unfit):
+            message = f"{bundle.manifest.source.model_id} cannot be made for {target.name}. {error}"
+            raise KilnError(ErrorCode.INVALID_VALUE, message) from None
         if not passes:
             raise
         cause = f"It raised {type(error).__name__}: {one_line(error)}"
@@ -53,9 +57,9 @@ def _optimize(
         on_pass=lambda name: doing("pass", passes.index(name) + 1, len(passes)),
     )
     # After the passes, which learn the head count from the cache's declared shape.
-    if accept_the_loaders_cache(model, graph):
-        report = report.model_copy(update=describe_result(model))
-    bar_wrong_releases(model)
+    accept_the_loaders_cache(model, graph)
+    seal(model, target)
+    report = report.model_copy(update=describe_result(model))
     doing(f"saving {graph.file}")
     save_graph(model, folder / graph.file)
     return report

@@ -13,6 +13,7 @@ import onnx_ir as ir
 from onnxkiln_workers.contract.accuracy import Layer, Precision
 from onnxkiln_workers.exporters.bundle.cases import Case
 from onnxkiln_workers.passes.editing.prune import prune
+from onnxkiln_workers.passes.fit.limits import seal
 from onnxkiln_workers.passes.half.convert import to_half
 from onnxkiln_workers.passes.half.ranges import watched_values
 from onnxkiln_workers.passes.quantize.encoding import Encoded, Format, encode
@@ -21,11 +22,12 @@ from onnxkiln_workers.passes.quantize.rewrite import imitate_half, quantize
 from onnxkiln_workers.passes.quantize.rounding import Activations, smoothquant
 from onnxkiln_workers.passes.quantize.watching import watch
 from onnxkiln_workers.passes.quantize.weights import Weight, find_weights
-from onnxkiln_workers.passes.releases import bar_wrong_releases, remove_bar
+from onnxkiln_workers.passes.releases import remove_bar
 from onnxkiln_workers.pipeline.quantize.accuracy import AccuracyCheck
 from onnxkiln_workers.pipeline.runtime.graph_files import MIN_EXTERNAL_BYTES, load_graph, save_graph
 from onnxkiln_workers.pipeline.runtime.machine import release_free_memory
 from onnxkiln_workers.pipeline.runtime.progress import counted, doing
+from onnxkiln_workers.targets import since
 
 Key = tuple[str, str]  # a file, and the name of a value in it
 Weights = dict[Key, Weight | Experts]
@@ -68,8 +70,8 @@ class Converter:
                 keep = [name for key in raised for name in weights[key].readers]
                 to_half(model, keep, peaks[file], self._check.target)
             else:
-                quantize(model, self._codes(plan, weights))
-            bar_wrong_releases(model)
+                quantize(model, self._codes(plan, weights), target=self._check.target)
+            seal(model, self._check.target)
             doing(f"writing {file}")
             save_graph(model, folder / file)
             for key, weight in weights.items():
@@ -96,7 +98,7 @@ class Converter:
             if "fp16" in plan.values():
                 imitate_half(model, switches)
             else:
-                quantize(model, self._codes(plan, weights), switches)
+                quantize(model, self._codes(plan, weights), switches, self._check.target)
             _save_mapped(model, folder / file)
         return numbers
 
@@ -140,9 +142,11 @@ class Converter:
         for key in counted(formats, "rounding layer"):
             group = siblings.get(key, {})
             first, matrices = next(iter(group), key), [each.matrix_IO for each in group.values()]
-            divisors = smoothquant(self._activations.get(first, Activations()), matrices)
+            divisors = smoothquant(seen := self._activations.get(first, Activations()), matrices)
             gram = np.load(self._grams[first]) if first in self._grams else None
-            self._encoded[key, plan[key]] = encode(weights[key], formats[key], divisors, gram)
+            self._encoded[key, plan[key]] = encode(
+                weights[key], formats[key], divisors, gram, seen.largest_I
+            )
 
     def _format(self, file: str, weight: Weight | Experts, precision: Precision) -> Format:
         # A merged decoder multiplies the encoder's states in its first call alone, all at once.
@@ -151,8 +155,13 @@ class Converter:
         in_steps = self._check.samples.decoder == "causal" or (
             "decoder" in roles[file] and len(graphs) != 1
         )
-        in_blocks = in_steps or precision == "int4" or self._check.target.quantizes_in_blocks
-        return Format(4 if precision == "int4" else 8, in_blocks)
+        target = self._check.target
+        if precision == "int4":
+            return Format(4, in_blocks=True)
+        if not target.has_own_operators:  # A step is bound by reading the weights.
+            return Format(8, in_blocks=False, qdq="weights" if in_steps else "both")
+        in_blocks = in_steps or target.quantizes_in_blocks
+        return Format(8, in_blocks and target.has(since.BLOCKS_OF_8_BITS))
 
     def _calibrate(self, with_gram: bool) -> None:
         seen: dict[Key, Activations] = defaultdict(lambda: Activations(with_gram))

@@ -1,0 +1,1 @@
+"""Bring a graph within what its target runs: an older opset, and operators written out."""
