@@ -118,6 +118,10 @@ def rewrite(
     passes: flags.Passes = None,
     skip_passes: flags.SkipPasses = None,
     provider: flags.Provider = "cpu",
+    target: Annotated[
+        str, Option(metavar="onnxruntime|onnx", help="With onnx, standard operators alone.")
+    ] = "onnxruntime",
+    min_onnxruntime: flags.MinOnnxruntime = None,
     samples: Annotated[
         str | None, Option(metavar="FILE.npz", help="Real inputs for the check, by name.")
     ] = None,
@@ -139,10 +143,23 @@ def rewrite(
     fields = {
         "passes": flags.pass_selection(passes, skip_passes),
         "provider": provider,
+        "consumer": target,
+        "min_onnxruntime": min_onnxruntime,
         "num_heads": num_heads,
         "hidden_size": hidden_size,
     }
     run_rewrite(source, output, fields, samples, as_json=json, verbose=verbose)
+
+
+@app.command()
+def publish(
+    folder: Annotated[Path, Argument(metavar="DIR", help="An artifact, as `optimize` wrote it.")],
+    repository: Annotated[str, Argument(metavar="OWNER/NAME", help="Where it goes on the Hub.")],
+) -> None:
+    """Push an artifact to the Hub, as --publish does. The token is HF_TOKEN, or the saved one."""
+    from onnxkiln.cli.publishing import run_publish
+
+    run_publish(folder, repository)
 
 
 @app.command()

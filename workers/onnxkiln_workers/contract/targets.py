@@ -31,11 +31,12 @@ def minor_of(release: str) -> int:
 
 
 class RuntimeCheck(BaseModel):
-    """A check in the runtime that the artifact is made for. Its lines are in `parity`."""
+    """A check in the runtime that the artifact is made for. Passed lines are in `parity`."""
 
     runtime: str = Field(examples=["onnxruntime 1.20.0"])
     done: bool
-    reason: str | None = Field(None, description="Why it was not done.")
+    passed: bool | None = Field(None, description="Null if it was not done.")
+    reason: str | None = Field(None, description="Why it was not done, or what failed.")
 
 
 class TargetReport(BaseModel):

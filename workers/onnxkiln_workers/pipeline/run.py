@@ -20,8 +20,8 @@ from onnxkiln_workers.exporters.checkpoint.repository import Repository
 from onnxkiln_workers.exporters.resolve import choose_producer, is_optimums_fault, without_trust
 from onnxkiln_workers.pipeline.benchmark.measure import benchmark, may_be_slower
 from onnxkiln_workers.pipeline.build import Build
-from onnxkiln_workers.pipeline.consumers import genai, transformers_js
 from onnxkiln_workers.pipeline.consumers.delivery import Delivery
+from onnxkiln_workers.pipeline.consumers.finish import admit, finish
 from onnxkiln_workers.pipeline.optimize.graphs import optimize
 from onnxkiln_workers.pipeline.package.fallbacks import cpu_fallbacks
 from onnxkiln_workers.pipeline.package.report import deliver, list_files, report_on, requirements
@@ -35,8 +35,6 @@ from onnxkiln_workers.pipeline.search import Search, choose
 from onnxkiln_workers.pipeline.verify.parity import Verifier
 from onnxkiln_workers.reporting.model_card import write_card
 from onnxkiln_workers.targets import target_for
-
-_CONSUMERS = {"transformers.js": transformers_js, "genai": genai}
 
 
 def run_pipeline(
@@ -154,9 +152,7 @@ def _run(order: ProducerOrder, stages: Stages) -> tuple[Build, Report]:
     request, emit, target = order.request, stages.emit, target_for(order.request)
     producer = ProducerProcess(order, stages.relay)
     bundle = producer.produce()  # It enters the stage `export`, once it has the model.
-    target.admit(bundle.manifest.source.task, bundle.manifest.source.model_type)
-    if consumer := _CONSUMERS.get(target.consumer):
-        consumer.admit(bundle)
+    admit(bundle, target)
     folders = (bundle.folder.with_name(f"build-{number}") for number in count(1))
     shared = heavy_work(emit)
     verifier = Verifier(bundle, target, producer)
@@ -180,9 +176,7 @@ def _run(order: ProducerOrder, stages: Stages) -> tuple[Build, Report]:
             emit(Log(level="warning", message=f"Left out {dropped.name}: {dropped.reason}"))
         report.requires = requirements(chosen.folder, report.graphs, target)
         shared(add_towers)(chosen, report, verifier)
-        report.usage = bundle.manifest.snippet
-        if consumer:
-            shared(consumer.finish)(Delivery(request, chosen, report, verifier, emit))
+        shared(finish)(Delivery(request, chosen, report, verifier, emit))
         return chosen, report
 
     stages.enter("optimize")

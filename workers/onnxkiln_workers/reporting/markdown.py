@@ -110,6 +110,7 @@ def _facts(report: Report) -> Iterator[summary.Line]:
         yield label or "Kept", text
     yield from summary.attention_lines(report.graphs, _MAX_LISTED)
     yield from summary.dropped_lines(report)
+    yield from summary.target_lines(report) if report.target and report.target.checks else ()
     yield from (("Note", note) for note in report.notes[:_MAX_LISTED])
     if report.benchmark:
         yield "Machine", captions.device(report, report.benchmark)

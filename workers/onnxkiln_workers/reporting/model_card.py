@@ -8,7 +8,7 @@ import yaml
 
 from onnxkiln_workers.contract.accuracy import Layer
 from onnxkiln_workers.contract.report import Report, Requirements
-from onnxkiln_workers.reporting import captions, markdown
+from onnxkiln_workers.reporting import captions, markdown, targets
 from onnxkiln_workers.reporting.charts import plot_candidates
 from onnxkiln_workers.reporting.markdown import plain, table
 
@@ -17,12 +17,7 @@ _PLOT_FILE = "candidates.svg"
 _LICENSE_ID = re.compile(r"[a-z0-9][a-z0-9.+-]*")
 # A card is read from top to bottom; report.json has every layer.
 _MAX_LAYERS = 20
-_PACKAGES = {
-    "optimum": "optimum-onnx",
-    "transformers": "transformers",
-    "tokenizers": "tokenizers",
-    "PIL": "pillow",
-}
+_LIBRARIES = {"transformers.js": "transformers.js", "genai": "onnxruntime-genai"}
 
 
 def write_card(report: Report, folder: Path) -> None:
@@ -40,10 +35,12 @@ def _blocks(report: Report) -> Iterator[str]:
     source, reference = report.source, captions.reference(report.source)
     assert report.requires is not None and report.usage is not None
     yield _metadata(report)
-    yield f"# {plain(source.model_id)}, optimized for ONNX Runtime"
+    yield f"# {plain(source.model_id)}, optimized for {targets.TITLES[targets.target_of(report)]}"
     yield _introduction(report)
-    yield from ("## Usage", "Run it in this folder.", f"```python\n{report.usage.strip()}\n```")
+    yield from ("## Usage", *_usage(report, report.usage))
     yield from ("## Requirements", "\n".join(_requirements(report, report.requires)))
+    if costs := targets.costs(report):
+        yield from ("## What the target costs", "\n".join(f"- {plain(cost)}" for cost in costs))
     if benchmark := report.benchmark:
         device = plain(captions.device(report, benchmark))
         yield from ("## Speed", f"Median latency beside {reference.speed}, on {device}.")
@@ -70,12 +67,13 @@ def _blocks(report: Report) -> Iterator[str]:
 
 def _metadata(report: Report) -> str:
     source = report.source
+    library = "optimum" if "optimum-onnx" in targets.packages(report) else "onnx"
     data: dict[str, object] = {
-        "library_name": "optimum" if "optimum-onnx" in _packages(report) else "onnx",
+        "library_name": _LIBRARIES.get(targets.target_of(report), library),
         "tags": ["onnx", "onnxkiln", *([] if source.task == "unknown" else [source.task])],
     }
-    if source.commit:
-        data["base_model"] = source.model_id
+    if base := next((each for each in (source, source.base) if each and each.commit), None):
+        data["base_model"] = base.model_id
         if report.precision in ("int8", "int4"):
             data["base_model_relation"] = "quantized"
     if source.license:
@@ -99,24 +97,27 @@ def _introduction(report: Report) -> str:
     )
 
 
+def _usage(report: Report, usage: str) -> Iterator[str]:
+    yield "Run it in this folder."
+    if report.target and report.target.install:
+        yield f"```sh\n{report.target.install}\n```"
+    yield f"```{report.target.language if report.target else 'python'}\n{usage.strip()}\n```"
+
+
 def _requirements(report: Report, needs: Requirements) -> Iterator[str]:
-    yield (
-        f"- onnxruntime {needs.min_onnxruntime} or later, with the {needs.provider.upper()} "
-        "provider. Other runtimes may not know its operators."
-    )
+    if targets.target_of(report) == "onnxruntime":
+        yield (
+            f"- {targets.runs_on(report)}, with the {needs.provider.upper()} provider. Other "
+            "runtimes may not know its operators."
+        )
+    else:
+        yield f"- It needs {targets.runs_on(report)}."
     if nodes := captions.fallback_counts(report):
         yield f"- The CPU provider too, which runs these nodes: {plain(nodes)}."
     opsets = ", ".join(f"{domain} {version}" for domain, version in needs.opsets.items())
     yield f"- Opsets: {plain(opsets)}."
-    if packages := _packages(report):
-        yield f"- For the snippet: {', '.join(f'`{name}`' for name in packages)}."
-
-
-def _packages(report: Report) -> list[str]:
-    """What the snippet imports beside onnxruntime."""
-    imported = re.findall(r"^(?:from|import) (\w+)", report.usage or "", re.MULTILINE)
-    later = {"transformers": "transformers>=5"} if report.source.exporter == "traced" else {}
-    return [package for module, package in (_PACKAGES | later).items() if module in imported]
+    if checked := targets.checked_in(report):
+        yield f"- It was checked in {plain(checked)}."
 
 
 def _layers(layers: Sequence[Layer]) -> Iterator[str]:

@@ -9,6 +9,7 @@ from onnxkiln_workers.contract.graphs import GraphReport
 from onnxkiln_workers.contract.job import Job
 from onnxkiln_workers.contract.measurements import Benchmark, Parity
 from onnxkiln_workers.contract.report import Report, RewriteReport
+from onnxkiln_workers.reporting import targets
 from onnxkiln_workers.reporting.captions import (
     against_bound,
     artifact_bytes,
@@ -58,9 +59,16 @@ def _report_lines(report: Report | RewriteReport, reused_from: str | None) -> It
         yield from [("GPU", report.machine.gpu)] if report.machine.gpu else []
         yield from (*fallback_lines(report), *_speed(report))
     yield from size_lines(report, "->")
-    if report.requires:
-        yield "Runs on", f"onnxruntime {report.requires.min_onnxruntime} or later"
+    yield from target_lines(report)
     yield from (("Note", note) for note in report.notes)
+
+
+def target_lines(report: Report | RewriteReport) -> Iterator[Line]:
+    if runtime := targets.runs_on(report):
+        yield "Runs on", runtime
+    if checked := targets.checked_in(report):
+        yield "Checked in", checked
+    yield from (("Cost", cost) for cost in targets.costs(report))
 
 
 def _graphs(graphs: Sequence[GraphReport]) -> Iterator[Line]:

@@ -10,7 +10,7 @@ from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.contract.targets import RuntimeCheck, TargetReport
 from onnxkiln_workers.exporters.bundle.folder import Bundle
 from onnxkiln_workers.pipeline.build import Build
-from onnxkiln_workers.pipeline.verify.parity import Verifier
+from onnxkiln_workers.pipeline.verify.parity import Verifier, found_in
 
 
 @dataclass(frozen=True)
@@ -34,10 +34,9 @@ class Delivery:
 
     def checked_in(self, runtime: str, parity: Parity) -> None:
         """Add these lines to the report, under the runtime's name. Raises if one fails."""
-        lines = (c.model_copy(update={"name": f"{c.name}, in {runtime}"}) for c in parity.cases)
-        parity = Parity.of(lines)
+        parity = found_in(runtime, parity)
         self.report.parity = Parity.join(self.report.parity, parity)
-        self.account.checks.append(RuntimeCheck(runtime=runtime, done=True))
+        self.account.checks.append(RuntimeCheck(runtime=runtime, done=True, passed=parity.passed))
         if not parity.passed:
             raise CheckFailed(
                 ErrorCode.PARITY_FAILED,
@@ -47,5 +46,6 @@ class Delivery:
             )
 
     def not_checked_in(self, runtime: str, reason: str) -> None:
+        """`reason` is a sentence."""
         self.account.checks.append(RuntimeCheck(runtime=runtime, done=False, reason=reason))
-        self.report.notes.append(f"The artifact was not checked in {runtime}: {reason}")
+        self.report.notes.append(f"The artifact was not checked in {runtime}. {reason}")

@@ -24,6 +24,7 @@ from onnxkiln_workers.pipeline.build import Build
 from onnxkiln_workers.pipeline.runtime.cuts import keep_only
 from onnxkiln_workers.pipeline.runtime.graph_files import data_file, load_graph
 from onnxkiln_workers.pipeline.runtime.machine import release_free_memory
+from onnxkiln_workers.pipeline.runtime.other_runtimes import oldest_runtime
 from onnxkiln_workers.pipeline.runtime.progress import counted, doing
 from onnxkiln_workers.pipeline.runtime.runner import GraphRunner
 from onnxkiln_workers.pipeline.verify.parity import Verifier
@@ -104,7 +105,7 @@ def _move_weights_out(path: Path) -> None:
 
 def _outputs(folder: Path, graph: Graph, cases: list[Case], target: Target) -> list[Tensors]:
     release_free_memory()
-    runner = GraphRunner(folder, [graph], target)
+    runner = GraphRunner(folder, [graph], target, runtime=oldest_runtime(target))
     return [call.outputs for case in cases for call in runner.run(case)]
 
 

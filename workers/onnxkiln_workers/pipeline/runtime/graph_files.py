@@ -1,5 +1,7 @@
 """Read and write one ONNX file, whatever its size. Imports no model library."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import onnx
@@ -43,6 +45,13 @@ def save_graph(model: ir.Model, path: Path) -> None:
         if isinstance(weight.const_value, ir.ExternalTensor) and weight.graph is not model.graph:
             weight.const_value = _in_memory(weight.const_value)
     _save_inline(model, path)
+
+
+@contextmanager
+def change_in_place(path: Path) -> Iterator[onnx.ModelProto]:
+    """For a small change to a finished graph. Its data file stays as it is."""
+    yield (proto := onnx.load(path, load_external_data=False))
+    path.write_bytes(proto.SerializeToString())
 
 
 def _save_inline(model: ir.Model, path: Path) -> None:

@@ -52,16 +52,20 @@ def install_wheels(pins: Sequence[str], folder: Path) -> None:
     run_python("-m", "pip", "install", *flags, "--target", folder, *pins)
 
 
-def variables_with(folder: Path) -> dict[str, str]:
+def variables_with(*folders: Path) -> dict[str, str]:
     """For a process that imports from there. It has no token."""
     kept = {name: value for name, value in os.environ.items() if not name.startswith(_WITHHELD)}
-    path = os.pathsep.join(filter(None, [str(folder), kept.get("PYTHONPATH")]))
+    path = os.pathsep.join(filter(None, [*map(str, folders), kept.get("PYTHONPATH")]))
     return kept | {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1", "HF_TOKEN_PATH": os.devnull}
 
 
-def run_python(*arguments: str | Path, environment: dict[str, str] | None = None) -> None:
+def run_python(
+    *arguments: str | Path, environment: dict[str, str] | None = None, cwd: Path | None = None
+) -> None:
     command = [sys.executable, "-P", *arguments]
-    subprocess.run(command, check=True, capture_output=True, text=True, env=environment, input="")
+    subprocess.run(
+        command, check=True, capture_output=True, text=True, env=environment, cwd=cwd, input=""
+    )
 
 
 def _places(name: str) -> list[Path]:

@@ -15,6 +15,7 @@ from onnxkiln_workers.exporters.bundle.cases import Case, Decoding, Feed
 from onnxkiln_workers.exporters.bundle.manifest import Graph, Input, Role
 from onnxkiln_workers.pipeline.runtime.binding import run_once
 from onnxkiln_workers.pipeline.runtime.graph_files import load_graph, save_graph
+from onnxkiln_workers.pipeline.runtime.other_runtimes import RemoteSession, Runtime
 from onnxkiln_workers.pipeline.runtime.random_operators import make_repeatable
 from onnxkiln_workers.pipeline.runtime.sessions import numpy_type, open_session
 from onnxkiln_workers.targets import Target
@@ -38,19 +39,26 @@ class GraphRunner:
         *,
         timed: bool = False,
         max_bytes: int | None = None,
+        runtime: Runtime | None = None,
     ) -> None:
+        """In `runtime`, if that has a folder; and else in this process."""
         self._graphs = graphs
-        self._sessions = {}
+        self._sessions: dict[str, ort.InferenceSession] = {}
         for graph in graphs:
             with TemporaryDirectory() as scratch:
                 path = folder / graph.file
                 if graph.draws_random and not timed:
                     make_repeatable(model := load_graph(path))
                     save_graph(model, path := Path(scratch, graph.file))
-                session = open_session(path, target.provider, timed=timed, max_bytes=max_bytes)
-            self._sessions[graph.file] = session
+                self._sessions[graph.file] = (
+                    RemoteSession(path, target.provider, runtime)
+                    if runtime and runtime.folder
+                    else open_session(path, target.provider, timed=timed, max_bytes=max_bytes)
+                )
         # Fed to every call of a graph that has an input of that name.
         self.settings: Tensors = {}
+        # For inputs that were optional when the cases were written.
+        self.defaults: Tensors = {}
 
     def run(self, case: Case) -> Iterator[Call]:
         """The encoder or whole model, then each call of the decoder.
@@ -113,11 +121,12 @@ class GraphRunner:
         return np.zeros(sizes, numpy_type(declared[cache.name]))
 
     def _call(self, file: str, inputs: Feed) -> Call:
-        session, inputs = self._sessions[file], inputs | self.settings
+        session, inputs = self._sessions[file], self.defaults | inputs | self.settings
         feed = {
             item.name: inputs[item.name] for item in session.get_inputs() if item.name in inputs
         }
-        for item in session.get_overridable_initializers():
+        once_optional = (item for item in session.get_inputs() if item.name in self.defaults)
+        for item in (*session.get_overridable_initializers(), *once_optional):
             if item.name in inputs:
                 feed[item.name] = np.asarray(inputs[item.name], numpy_type(item.type))
         start = time.perf_counter()

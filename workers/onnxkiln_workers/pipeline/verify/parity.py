@@ -15,6 +15,7 @@ from onnxkiln_workers.exporters.bundle.orders import Noise
 from onnxkiln_workers.pipeline.build import Build
 from onnxkiln_workers.pipeline.producer import ProducerProcess
 from onnxkiln_workers.pipeline.runtime.machine import release_free_memory
+from onnxkiln_workers.pipeline.runtime.other_runtimes import Runtime, oldest_runtime
 from onnxkiln_workers.pipeline.runtime.progress import counted, doing
 from onnxkiln_workers.pipeline.runtime.runner import GraphRunner
 from onnxkiln_workers.pipeline.verify.unusual_feeds import session_noise, write_unusual_feeds
@@ -29,6 +30,10 @@ PADDING_NOTE = "Outputs at padded positions differ from the input graph's; no ot
 
 # The outputs of each of a case's calls.
 Run = Callable[[Case], Iterator[Tensors]]
+
+
+def found_in(runtime: str, parity: Parity) -> Parity:
+    return Parity.of(c.model_copy(update={"name": f"{c.name}, in {runtime}"}) for c in parity.cases)
 
 
 @dataclass
@@ -50,12 +55,16 @@ class Verifier:
     bundle: Bundle
     target: Target
     producer: ProducerProcess
+    defaults: Tensors = field(default_factory=dict)  # as `GraphRunner`'s
     _noise: Noise = field(default_factory=dict)
     _unusual: list[str] | None = None  # the keys of those cases
 
     def verify(self, build: Build) -> Build:
         exact = build.precision == "fp32"
         parity, notes = self.check_graphs(build.folder, exact)
+        if parity.passed and (oldest := oldest_runtime(self.target)) and oldest.folder:
+            there, _ = self.check_graphs(build.folder, exact, oldest)
+            parity = Parity.join(parity, found_in(oldest.name, there))
         if parity.passed and self.bundle.manifest.snippet and not self.bundle.manifest.towers:
             usage, more = self.check_usage(build.folder, exact)
             parity, notes = Parity.join(parity, usage), notes + more
@@ -63,15 +72,19 @@ class Verifier:
             notes.append(TF32_NOTE)
         return replace(build, parity=parity, notes=(*build.notes, *notes))
 
-    def check_graphs(self, folder: Path, exact: bool = True) -> tuple[Parity, list[str]]:
-        manifest = self.bundle.manifest
-        if exact and self._unusual is None:  # First, so that one model is in memory at a time.
+    def check_graphs(
+        self, folder: Path, exact: bool = True, runtime: Runtime | None = None
+    ) -> tuple[Parity, list[str]]:
+        """Unusual feeds run in our own runtime alone, which alone is known to take them."""
+        manifest, takes_unusual = self.bundle.manifest, exact and runtime is None
+        if takes_unusual and self._unusual is None:  # First: one model in memory at a time.
             cases = [self.bundle.reference(key).case for key in manifest.cases]
             self._unusual = write_unusual_feeds(self.bundle, cases)
             release_free_memory()
-        doing("loading the graphs")
+        doing(f"loading the graphs in {runtime.name}" if runtime else "loading the graphs")
         try:
-            runner = GraphRunner(folder, manifest.graphs, self.target)
+            runner = GraphRunner(folder, manifest.graphs, self.target, runtime=runtime)
+            runner.defaults = self.defaults
         except (KilnError, MemoryError):
             raise
         except Exception as error:
@@ -85,7 +98,7 @@ class Verifier:
             return {key: self._examine(key, run, exact) for key in counted(keys, step)}
 
         found = examine(manifest.cases, "case")
-        unusual = examine(self._unusual or () if exact else (), "unusual feed")
+        unusual = examine(self._unusual or () if takes_unusual else (), "unusual feed")
         runner.close()  # The source may have to be loaded next.
         lines, notes = self._judge(found, manifest.bound, exact)
         if unusual and Parity.of(lines).passed:
