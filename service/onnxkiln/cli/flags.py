@@ -57,15 +57,16 @@ def request_fields(
         Option(
             metavar="FILE",
             help="For calibration and the accuracy check: text, JSON Lines, CSV or TSV; a "
-            "folder of images or audio; or an .npz of an ONNX graph's inputs. "
-            "Default: a small built-in set.",
+            "folder of images or audio; or an .npz of an ONNX graph's inputs. Labels or "
+            "transcripts add scores. Default: a small built-in set.",
         ),
     ] = None,
     accuracy: Annotated[
         list[str] | None,
         Option(
             metavar="METRIC=BOUND",
-            help="A bound of the accuracy check, such as mean_cosine=0.99. May be repeated.",
+            help="A bound of the accuracy check, such as mean_cosine=0.99 or, with labels, "
+            "max_score_drop=0.01. May be repeated.",
         ),
     ] = None,
     logits: Annotated[

@@ -11,7 +11,7 @@ from urllib.parse import parse_qsl
 from fastapi import Depends, Request
 
 from onnxkiln.api.bodies import read_body
-from onnxkiln_workers.contract.accuracy import METRICS, highest_bound
+from onnxkiln_workers.contract.accuracy import BOUND_NAMES, highest_bound
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.graphs import PASS_NAMES
 from onnxkiln_workers.contract.request import OptimizeRequest, Workload
@@ -66,7 +66,7 @@ GATE_FIELDS = (
 BLANK: Values = _CHOICES | {f"pass.{name}": "on" for name in PASS_NAMES}
 _NESTED_FIELDS = {
     *(f"gates.{gate.name}" for gate in GATE_FIELDS),
-    *(f"accuracy.{metric}" for metric in METRICS),
+    *(f"accuracy.{metric}" for metric in BOUND_NAMES),
     "gates.workload",
 }
 _FIELD_OF = {
@@ -219,7 +219,7 @@ def _read_samples(values: Values, mistakes: dict[str, str]) -> str | list[Any] |
 
 def _read_bounds(values: Values, mistakes: dict[str, str]) -> dict[str, float]:
     bounds: dict[str, float] = {}
-    for metric in METRICS:
+    for metric in BOUND_NAMES:
         most = highest_bound(metric)
         span = "from 0 up, such as 0.05" if most > 1 else "from 0 to 1; 95% is 0.95"
         if (typed := _number(values, f"accuracy.{metric}", most, span, mistakes)) is not None:

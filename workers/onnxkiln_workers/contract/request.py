@@ -164,7 +164,8 @@ class OptimizeRequest(_Strict):
     )
     accuracy: Bounds | None = Field(
         None,
-        description="Bounds by metric, in place of the defaults. A missed bound fails the job.",
+        description="Bounds by metric, in place of the defaults. A missed bound fails the job. "
+        "`max_score_drop` bounds the loss in each score against the samples' labels.",
         examples=[{"top_token_agreement": 0.9}],
     )
     gates: Gates | None = Field(None, description="Limits that decide the job's `verdict`.")

@@ -34,6 +34,7 @@ from onnxkiln_workers.pipeline.runtime.sessions import require_provider
 from onnxkiln_workers.pipeline.search import Search, choose
 from onnxkiln_workers.pipeline.verify.parity import Verifier
 from onnxkiln_workers.reporting.model_card import write_card
+from onnxkiln_workers.samples import load, require_labels
 from onnxkiln_workers.targets import target_for
 
 
@@ -48,6 +49,8 @@ def run_pipeline(
 ) -> Report:
     """`output` appears, complete, only on success. Nothing is left in `scratch` either way."""
     with _begin(request, scratch, emit) as (stages, bundle):
+        if "max_score_drop" in (request.accuracy or ()):
+            require_labels(request.accuracy, load(samples) if samples else None)
         repository = open_repository(request, emit, base_roots=base_roots)
         if trusted_code is not None and repository.commit not in trusted_code:
             request = without_trust(repository, request)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from onnxkiln_workers.contract.accuracy import Accuracy
+from onnxkiln_workers.contract.accuracy import Accuracy, ScoreResult
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.gates import GateResult
 from onnxkiln_workers.contract.measurements import Benchmark
@@ -44,7 +44,20 @@ def accuracy_table(accuracy: Accuracy, source: Source) -> str:
         for m in accuracy.metrics
     )
     head = ("Accuracy", "Verdict", "Measured", "Bound")
-    return f"{captions.basis(accuracy, source)}\n\n{table(head, rows)}"
+    blocks = [captions.basis(accuracy, source), table(head, rows)]
+    if accuracy.scores:
+        blocks += [plain(captions.score_basis(accuracy, source)), _score_table(accuracy.scores)]
+    return "\n\n".join(blocks)
+
+
+def _score_table(scores: Sequence[ScoreResult]) -> str:
+    rows = (
+        (*captions.score_cells(each), _verdict("passed" if each.passed else "failed"))
+        for each in scores
+    )
+    head = ("Score", "Before", "After", "Worse by", "Bound", "Verdict")
+    width = 4 if scores[0].bound is None else len(head)
+    return table(head[:width], (row[:width] for row in rows))
 
 
 def candidate_table(candidates: Sequence[Candidate]) -> str:

@@ -20,6 +20,7 @@ from onnxkiln_workers.reporting.captions import (
     gain,
     printable,
     reference,
+    score_lines,
     shares,
     size,
     task_and_precision,
@@ -132,6 +133,7 @@ def _accuracy(report: Report) -> Iterator[Line]:
         )
         for result in accuracy.metrics:
             yield "", against_bound(result) + ("" if result.passed else " FAILED")
+        yield from score_lines(accuracy, report.source)
 
 
 def layer_lines(report: Report) -> Iterator[Line]:

@@ -11,7 +11,7 @@ from onnxkiln.api.uploads import read_multipart
 from onnxkiln.dashboard import form
 from onnxkiln.dashboard.commands import submit_command
 from onnxkiln.dashboard.rendering import go_to, page_router, render
-from onnxkiln_workers.contract.accuracy import DISTANCES, METRICS, RequestedPrecision
+from onnxkiln_workers.contract.accuracy import BOUND_NAMES, DISTANCES, RequestedPrecision
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.graphs import PASS_NAMES
 from onnxkiln_workers.contract.job import Upload
@@ -123,8 +123,8 @@ def _page(
         command=_command(request, submission),
         tasks=TASKS,
         precisions=get_args(RequestedPrecision),
-        metrics=METRICS,
-        distances=DISTANCES,
+        metrics=BOUND_NAMES,
+        distances={*DISTANCES, "max_score_drop"},
         passes=PASS_NAMES,
         gate_fields=form.GATE_FIELDS,
         examples=EXAMPLES,
