@@ -26,6 +26,7 @@ from onnxkiln_workers.passes.clean_up import clean_up
 from onnxkiln_workers.passes.editing.shared_names import hide_shared_names
 from onnxkiln_workers.passes.expand_removal import remove_expands
 from onnxkiln_workers.passes.fit.attention import MULTI_HEAD, write_out_attention
+from onnxkiln_workers.passes.fit.empty_constants import compute_empty_results
 from onnxkiln_workers.passes.fit.limits import fit_opset
 from onnxkiln_workers.passes.fit.recurrence import write_out_recurrences
 from onnxkiln_workers.passes.options import Outcome, PassOptions
@@ -104,6 +105,8 @@ def run_passes(
         reports = [report for name, report in account.reports.items() if name in names]
         if has_changed := any(report.changes for report in reports):
             hide_shared_names(model, options.caches)
+    if not target.has_own_operators:
+        compute_empty_results(model)
     if not target.has_own(since.LINEAR_ATTENTION):
         write_out_recurrences(model)
     if has_changed:
