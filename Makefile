@@ -54,7 +54,7 @@ run: install ## Start the service with one worker (flags: ARGS="--port 9000")
 test: $(TEST_TOOLS) ## Run the quick tests
 	$(PYTEST) -m 'not wide' $(ARGS)
 
-test-wide: $(TEST_TOOLS) $(SOME_RELEASES) ## Run the slow tests, beside PostgreSQL and SeaweedFS; .ci/run lists what they need
+test-wide: $(TEST_TOOLS) $(LINT_TOOLS) $(SOME_RELEASES) ## Run the slow tests, beside PostgreSQL and SeaweedFS; .ci/run lists what they need
 	$(BIN)/python -m tests.servers $(PYTEST) -m wide $(ARGS)
 
 test-oldest: $(TEST_TOOLS) $(OLD_TRANSFORMERS) $(OLD_RUNTIME) ## Test under the oldest transformers and onnxruntime

@@ -4,7 +4,7 @@ import logging
 import threading
 
 from onnxkiln.api.listener import listen
-from onnxkiln.cli.failures import checking_usage
+from onnxkiln.library.failures import checking_usage
 from onnxkiln_workers.contract.settings import Settings, load_settings, unknown_variables
 from onnxkiln_workers.jobs.logs import start_logging
 

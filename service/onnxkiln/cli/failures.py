@@ -2,29 +2,15 @@
 
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 
 import typer
 
+from onnxkiln.library.failures import WrongUsage
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError, disk_full, is_disk_full
-from onnxkiln_workers.contract.gates import GateResult
 from onnxkiln_workers.reporting.captions import printable
 
 FAILED = 1
 WRONG_USAGE = 2
-
-
-class WrongUsage(KilnError):
-    """A mistake that was found before any work began."""
-
-
-@contextmanager
-def checking_usage() -> Iterator[None]:
-    try:
-        yield
-    except KilnError as error:
-        raise WrongUsage(error.code, error.message) from error
 
 
 def report_failure(error: Exception, verbose: bool) -> int:
@@ -55,8 +41,3 @@ def _explain(error: Exception) -> KilnError:
         f"onnxkiln met an error that it did not expect ({type(error).__name__}: {error}). "
         "Please report it.",
     )
-
-
-def missed_gates(gates: Sequence[GateResult]) -> KilnError:
-    missed = (f"{gate.gate}: {gate.message}" for gate in gates if gate.verdict == "failed")
-    return KilnError(ErrorCode.GATE_FAILED, " ".join(["The artifact missed a gate.", *missed]))

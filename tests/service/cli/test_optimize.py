@@ -57,6 +57,7 @@ def test_every_request_field_has_a_flag_and_json_is_alone_on_stdout(tmp_path, tm
         *("hf.co/test/works", "-o", ".", "--json", "--verbose", "--revision", "v2"),
         *("--task", "text-generation-with-past", "--logits", "last"),
         *("--precision", "int4", "--provider", "cuda", "--samples", samples),
+        *("--target", "onnxruntime", "--min-onnxruntime", "1.30"),
         *("--accuracy", "kl_divergence=0.1,text_agreement=0"),
         *("--skip-passes", "clean-up, expand-removal"),
         *("--workload", '{"name": "a", "lengths": [3]}'),
@@ -84,6 +85,8 @@ def test_every_request_field_has_a_flag_and_json_is_alone_on_stdout(tmp_path, tm
         samples=samples_id,
         accuracy={"kl_divergence": 0.1, "text_agreement": 0},
         provider="cuda",
+        target="onnxruntime",
+        min_onnxruntime="1.30",
         passes={"skip": ["clean-up", "expand-removal"]},
         workloads=[{"name": "a", "lengths": [3]}, {"name": "b", "batch_size": 2}],
         gates={"max_size_bytes": 99999, "min_fused_share": 1},
@@ -91,6 +94,7 @@ def test_every_request_field_has_a_flag_and_json_is_alone_on_stdout(tmp_path, tm
     assert set(OptimizeRequest.model_fields) - expected.model_fields_set == {
         "callback_url",
         "force",
+        "publish",  # It has tests of its own, with a Hub.
     }
     assert f"samples {samples_id}" in result.stderr
     assert report["notes"] == [expected.model_dump_json()]
@@ -109,6 +113,7 @@ def test_every_request_field_has_a_flag_and_json_is_alone_on_stdout(tmp_path, tm
         (None, ["a/b", "--accuracy", "min_cosine=0.9,min-cosine=1"], "invalid_value"),
         (None, ["a/b", "--samples", "missing.csv"], "invalid_samples"),
         (None, ["a/b", "--samples", ""], "invalid_samples"),
+        (None, ["a/b", "--target", "transformers.js", "--provider", "cuda"], "invalid_value"),
         (None, [], "invalid_value"),
     ],
 )

@@ -4,7 +4,7 @@ import hashlib
 import json
 import zipfile
 import zlib
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 from pydantic import BaseModel
 
@@ -43,7 +43,8 @@ def unpack(archive: Path, report: bytes, folder: Path) -> None:
 def _check_names(packed: list[str], listed: list[FileEntry]) -> None:
     expected = [_REPORT, *(file.path for file in listed)]
     for name in (*packed, *expected):
-        if {"", ".", ".."} & set(name.split("/")) or "\\" in name or not name.isprintable():
+        leaves_on_windows = "\\" in name or PureWindowsPath(name).drive
+        if {"", ".", ".."} & set(name.split("/")) or leaves_on_windows or not name.isprintable():
             raise _corrupt(f"{name!r} is not a path inside a folder")
     if missing := sorted(set(expected) - set(packed)):
         raise _corrupt(f"it lacks {missing[0]!r}")

@@ -1,40 +1,44 @@
-"""The REST API as `submit` uses it. Every call can be repeated, and is, while the service is away.
+"""The REST API as a client uses it. Every call can be repeated, and is, while the service is away.
 
 The service may be of a newer release, so fields and names that this one does not know pass.
 """
 
 import json
-import operator
+import math
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from copy import copy
-from dataclasses import dataclass
-from enum import Enum
-from functools import cache, reduce
+from dataclasses import dataclass, field
+from itertools import takewhile
 from pathlib import Path
-from types import UnionType
-from typing import Any, Literal, NoReturn, TypeVar, Union, cast, get_args, get_origin
+from typing import Any, NoReturn, TypeVar, get_args
 
 import httpx
 import tenacity
-from pydantic import BaseModel, Field, TypeAdapter, ValidationError, create_model
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
-from onnxkiln.cli.failures import WrongUsage
+from onnxkiln.library.failures import WrongUsage
+from onnxkiln.library.tolerance import Model, parse, tolerant
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.gates import GateResult
 from onnxkiln_workers.contract.progress import Download, Emit, Log, Progress
 from onnxkiln_workers.reporting.captions import plural, size
 
 # The event stream has a ping every 15 s, so a longer silence means a dead connection.
-_TIMEOUT = httpx.Timeout(60, connect=10)
+_SILENCE_SECONDS = 60
+_CONNECT_SECONDS = 10
+_TIMEOUT = httpx.Timeout(_SILENCE_SECONDS, connect=_CONNECT_SECONDS)
+# However near a deadline is, the stream gets the first to answer in, and the job the second.
+_SHORTEST_SILENCE_SECONDS = 0.1
+_LAST_LOOK_SECONDS = 2
 # The service answers an upload when it has hashed and stored it, which may be gigabytes.
-_STORING_TIMEOUT = httpx.Timeout(60, connect=10, read=1800)
+_STORING_TIMEOUT = httpx.Timeout(_SILENCE_SECONDS, connect=_CONNECT_SECONDS, read=1800)
 _PAUSE_SECONDS = 1
 # Until the service has been reached once, a wrong URL is likelier than a restart.
 _FIRST_CONTACT_SECONDS = 5
 _AWAY = (408, 502, 503, 504)
+_WAIT_LONGER = "To wait longer, raise --reconnect-seconds (reconnect_seconds in Python)."
 _RATE_LIMITED = "A proxy before the service asks for fewer requests (HTTP 429)."
 _TOO_LARGE_FOR_PROXY = (
     "A proxy before the service refuses a request of this size (HTTP 413). "
@@ -42,26 +46,6 @@ _TOO_LARGE_FOR_PROXY = (
 )
 
 T = TypeVar("T")
-
-
-@cache
-def tolerant(kind: Any) -> Any:
-    """The same type, with any text in place of each closed list of names."""
-    origin, arguments = get_origin(kind), get_args(kind)
-    if origin is Literal:  # A single value is a tag or a version, which does have to match.
-        return str if len(arguments) > 1 else kind
-    if origin in (Union, UnionType):
-        return reduce(operator.or_, map(tolerant, arguments))
-    if origin in (list, dict):
-        return origin[tuple(map(tolerant, arguments))]
-    if isinstance(kind, type) and issubclass(kind, BaseModel):
-        fields: dict[str, Any] = {
-            name: (tolerant(cast(Any, field.annotation)), copy(field))
-            for name, field in kind.model_fields.items()
-        }
-        options = {"extra": "ignore"}
-        return create_model(kind.__name__, __base__=kind, __cls_kwargs__=options, **fields)
-    return str if isinstance(kind, type) and issubclass(kind, Enum) else kind
 
 
 _PROGRESS: TypeAdapter[Progress] = TypeAdapter(tolerant(get_args(Progress)[0]))
@@ -86,6 +70,7 @@ class RemoteJob(BaseModel):
     queue_position: int | None = None
     reused_from: str | None = None
     finished_at: str | None = None
+    request: dict[str, Any] = {}
     links: dict[str, Any]
     # All of it, as the service wrote it.
     text: str = ""
@@ -109,11 +94,16 @@ class _Busy(_Away):
 
 
 @dataclass
-class Client:
+class Connection:
+    """For one thread."""
+
     http: httpx.Client
     reconnect_seconds: float
     emit: Emit
-    _reached: bool = False
+    reached: bool = False
+    # On the monotonic clock. Past it, waiting raises TimeoutError.
+    deadline: float = math.inf
+    last_event: int = 0
     _away_since: float | None = None
 
     def upload(self, name: str, content: bytes) -> str:
@@ -142,26 +132,42 @@ class Client:
         return self._persist(lambda: self._job("POST", "/optimize", json=body, headers=headers))
 
     def wait(self, job_id: str) -> RemoteJob:
-        """Show each of the job's events once, and return the job when it has ended."""
-        last_id = 0
+        """Show the job's events after `last_event`, and return the job when it has ended."""
 
         def follow() -> RemoteJob:
-            nonlocal last_id
-            headers = {"Last-Event-ID": str(last_id)}
+            headers = {"Last-Event-ID": str(self.last_event)}
+            # A read that begins before the last stretch ends before the deadline.
+            silence = min(
+                _SILENCE_SECONDS, max(self._until_deadline / 2, _SHORTEST_SILENCE_SECONDS)
+            )
+            options = {"headers": headers, "timeout": _timeout(silence)}
             # Only the job itself decides, so a proxy that breaks streams costs just the progress.
             with (
                 suppress(httpx.TransportError, _Away),
-                self._open("GET", f"/jobs/{job_id}/events", headers=headers) as response,
+                self._open("GET", f"/jobs/{job_id}/events", **options) as response,
             ):
-                for event in _events(response):
-                    last_id = event.get("id", last_id)
+                lines = takewhile(lambda _: self._until_deadline > silence, response.iter_lines())
+                for event in _events(lines):
+                    self.last_event = event.get("id", self.last_event)
                     with suppress(ValidationError):  # A status, or a kind that is new.
                         self.emit(_PROGRESS.validate_python(event))
-            return self._job("GET", f"/jobs/{job_id}")
+            return self._read_job(job_id)
 
         while (job := self._persist(follow)).finished_at is None:
-            time.sleep(_PAUSE_SECONDS)
+            self.pause(f"Job {job_id} is still {job.status}.")
         return job
+
+    def pause(self, state: str) -> None:
+        """Between two looks at a job."""
+        if self._until_deadline <= 0:
+            raise TimeoutError(f"{state} It goes on; wait again, or cancel it.")
+        time.sleep(min(_PAUSE_SECONDS, max(self._until_deadline, 0)))
+
+    def job(self, job_id: str) -> RemoteJob:
+        return self._persist(lambda: self._read_job(job_id))
+
+    def cancel(self, job_id: str) -> RemoteJob:
+        return self._persist(lambda: self._job("POST", f"/jobs/{job_id}/cancel"))
 
     def report(self, job_id: str) -> bytes:
         return self._persist(lambda: self._read("GET", f"/jobs/{job_id}/report"))
@@ -189,7 +195,7 @@ class Client:
             retry=tenacity.retry_if_exception_type((httpx.TransportError, _Away)),
             after=self._note_outage,
             stop=lambda _: self._seconds_left() <= 0,
-            wait=self._pause,
+            wait=self._retry_seconds,
             sleep=time.sleep,
             retry_error_callback=self._give_up,
         )(call)
@@ -197,7 +203,7 @@ class Client:
     def _note_outage(self, state: tenacity.RetryCallState) -> None:
         """An outage lasts until any answer is good, so a long download may be cut many times."""
         error = _failure(state)
-        self._reached |= not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
+        self.reached |= not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
         if self._away_since is None:
             self._away_since = time.monotonic()
             cause = error.error if isinstance(error, _Busy) else "The service does not answer."
@@ -206,35 +212,44 @@ class Client:
     @property
     def _limit(self) -> float:
         limit = self.reconnect_seconds
-        return limit if self._reached else min(limit, _FIRST_CONTACT_SECONDS)
+        return limit if self.reached else min(limit, _FIRST_CONTACT_SECONDS)
 
     def _seconds_left(self) -> float:
         assert self._away_since is not None
-        return self._limit - (time.monotonic() - self._away_since)
+        return min(self._limit - (time.monotonic() - self._away_since), self._until_deadline)
 
-    def _pause(self, state: tenacity.RetryCallState) -> float:
+    @property
+    def _until_deadline(self) -> float:
+        return self.deadline - time.monotonic()
+
+    def _retry_seconds(self, state: tenacity.RetryCallState) -> float:
         if isinstance(busy := _failure(state), _Busy):
-            return min(self._seconds_left(), max(busy.seconds, _PAUSE_SECONDS))
+            return max(0, min(self._seconds_left(), max(busy.seconds, _PAUSE_SECONDS)))
         return _PAUSE_SECONDS
 
     def _give_up(self, state: tenacity.RetryCallState) -> NoReturn:
+        if self._until_deadline <= 0:
+            raise TimeoutError(f"{self.http.base_url} did not answer in time.")
         if isinstance(error := _failure(state), _Busy):
-            advice = "Raise --reconnect-seconds to wait longer."
-            raise KilnError(error.error.code, f"{error.error.message} {advice}")
-        advice = "Raise --reconnect-seconds." if self._reached else "Check --url."
+            raise KilnError(error.error.code, f"{error.error.message} {_WAIT_LONGER}")
+        advice = _WAIT_LONGER if self.reached else "Check the URL."
         cause = str(error) or type(error).__name__
         raise KilnError(
             ErrorCode.SERVICE_UNREACHABLE,
             f"{self.http.base_url} does not answer ({cause}). {advice}",
         )
 
+    def _read_job(self, job_id: str) -> RemoteJob:
+        seconds = min(_SILENCE_SECONDS, max(self._until_deadline, _LAST_LOOK_SECONDS))
+        return self._job("GET", f"/jobs/{job_id}", timeout=_timeout(seconds))
+
     def _job(self, method: str, path: str, **options: Any) -> RemoteJob:
         body = self._read(method, path, **options)
         return self._parse(RemoteJob, body, "a job").model_copy(update={"text": body.decode()})
 
-    def _parse(self, kind: type[T], body: bytes, noun: str) -> T:
+    def _parse(self, kind: type[Model], body: bytes, noun: str) -> Model:
         try:
-            return tolerant(cast(Any, kind)).model_validate_json(body)
+            return parse(kind, body)
         except ValidationError:
             raise self._foreign(f"with something that is not {noun}") from None
 
@@ -247,7 +262,7 @@ class Client:
         with self.http.stream(method, path, **options) as response:
             if not response.is_success:
                 raise self._refusal(response, submitting=method == "POST")
-            self._reached, self._away_since = True, None
+            self.reached, self._away_since = True, None
             yield response
 
     def _refusal(self, response: httpx.Response, submitting: bool) -> Exception:
@@ -263,7 +278,7 @@ class Client:
             if status == 413:
                 return WrongUsage(ErrorCode.REQUEST_TOO_LARGE, _TOO_LARGE_FOR_PROXY)
             # While the service is down, a proxy may answer anything, 404 included.
-            if status in _AWAY or not submitting:
+            if status in _AWAY or (self.reached and not submitting):
                 return _Away(f"HTTP {status}")
             elsewhere = response.headers.get("location")
             return self._foreign(f"{status}" + (f", pointing to {elsewhere}" if elsewhere else ""))
@@ -272,9 +287,11 @@ class Client:
         if status in _AWAY:
             return _Away(error.message)
         if status == 401:
-            error.message = "The service needs a valid API key. Set ONNXKILN_API_KEY to one."
+            error.message = (
+                "The service needs a valid API key. Set ONNXKILN_API_KEY (or api_key in Python)."
+            )
         if error.code == ErrorCode.ROUTE_NOT_FOUND:
-            error.message += " Give --url the service's root."
+            error.message += " The URL should be the service's root."
             if response.url.path.endswith("/models"):
                 error.message += " If it is, upgrade the service: it takes no ONNX models yet."
         return error.as_error(WrongUsage if submitting and status < 500 else KilnError)
@@ -282,15 +299,28 @@ class Client:
     def _foreign(self, answer: str) -> KilnError:
         return KilnError(
             ErrorCode.SERVICE_UNREACHABLE,
-            f"{self.http.base_url} answered {answer}, as no onnxkiln service would. Check --url.",
+            f"{self.http.base_url} answered {answer}, as no onnxkiln service would. Check the URL.",
         )
 
 
-@contextmanager
-def connect(url: str, key: str, reconnect_seconds: float, emit: Emit) -> Iterator[Client]:
-    headers = {"Authorization": f"Bearer {key}"} if key else {}
-    with httpx.Client(base_url=url, headers=headers, timeout=_TIMEOUT) as http:
-        yield Client(http, reconnect_seconds, emit)
+@dataclass(frozen=True)
+class Service:
+    url: str
+    key: str = field(repr=False)
+    reconnect_seconds: float
+
+    @contextmanager
+    def connect(self, emit: Emit, reached: bool = False) -> Iterator[Connection]:
+        headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
+        with httpx.Client(base_url=self.url, headers=headers, timeout=_TIMEOUT) as http:
+            yield Connection(http, self.reconnect_seconds, emit, reached)
+
+    def page(self, job_id: str) -> str:
+        return f"{self.url}/ui/jobs/{job_id}"
+
+
+def _timeout(seconds: float) -> httpx.Timeout:
+    return httpx.Timeout(seconds, connect=min(seconds, _CONNECT_SECONDS))
 
 
 def _failure(state: tenacity.RetryCallState) -> BaseException | None:
@@ -302,8 +332,8 @@ def _retry_after(response: httpx.Response) -> int:
     return int(seconds[:9]) if seconds.isdecimal() else 0
 
 
-def _events(response: httpx.Response) -> Iterator[dict[str, Any]]:
-    for line in response.iter_lines():
+def _events(lines: Iterable[str]) -> Iterator[dict[str, Any]]:
+    for line in lines:
         if line.startswith("data:"):
             try:
                 yield json.loads(line.removeprefix("data:"))

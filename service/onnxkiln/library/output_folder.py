@@ -1,26 +1,22 @@
-"""Where results go: the file of `--markdown`, and the folder of `-o`, which is new, empty, or holds
-an earlier artifact of the model.
+"""The output folder, which is new, empty, or holds an earlier artifact of the model.
 
 The work is done in a hidden folder on its disk, so that the output appears whole or not at all.
 """
 
 import hashlib
 import json
-import os
-import signal
+import shutil
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from onnxkiln.cli.failures import WrongUsage
+from onnxkiln.library.failures import WrongUsage, is_posix
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.model_id import model_name, real_path, upload_hash, upload_name
-from onnxkiln_workers.jobs.storage.scratch import claimed_folder, sweep
 
 _REPORT = "report.json"
 _PREFIX = ".onnxkiln-staging-"
-_INTERRUPTIONS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def check_output(
@@ -33,7 +29,7 @@ def check_output(
     if any(place.is_relative_to(output) for file in sources for place in (file, real_path(file))):
         raise KilnError(
             ErrorCode.OUTPUT_NOT_EMPTY,
-            f"{output} is or holds the model itself. Give -o another folder.",
+            f"{output} is or holds the model itself. Choose another output folder.",
         )
     with writing_to(output):
         _sweep_staging(output)
@@ -42,7 +38,10 @@ def check_output(
 
 def _sweep_staging(folder: Path) -> None:
     """Remove what a run left there when the power failed."""
-    sweep(folder, _PREFIX + "*")
+    if is_posix():
+        from onnxkiln_workers.jobs.storage.scratch import sweep
+
+        sweep(folder, _PREFIX + "*")
 
 
 @contextmanager
@@ -52,33 +51,27 @@ def writing_to(output: Path) -> Iterator[None]:
     except OSError as error:
         raise WrongUsage(
             ErrorCode.NOT_WRITABLE,
-            f"Cannot write to {output} ({error.strerror}). Choose another place with -o.",
+            f"Cannot write to {output} ({error.strerror}). Choose another place for the output.",
         ) from error
 
 
 @contextmanager
 def staging_folder(folder: Path) -> Iterator[Path]:
     """A folder inside `folder` or, while that does not exist, inside its nearest ancestor."""
-    for number in _INTERRUPTIONS:
-        if signal.getsignal(number) is not signal.SIG_IGN:  # As `nohup` leaves SIGHUP.
-            signal.signal(number, _interrupt)
     with ExitStack() as stack:
         with writing_to(folder):
-            nearest = next(path for path in (folder, *folder.parents) if path.exists())
+            nearest = next((path for path in (folder, *folder.parents) if path.exists()), folder)
             _sweep_staging(nearest)
-            staging = stack.enter_context(claimed_folder(nearest / (_PREFIX + uuid.uuid4().hex)))
+            staging = nearest / (_PREFIX + uuid.uuid4().hex)
+            # Also for a Ctrl-C that cuts the claim's own removal short.
+            stack.callback(shutil.rmtree, staging, ignore_errors=True)
+            if is_posix():
+                from onnxkiln_workers.jobs.storage.scratch import claimed_folder
+
+                stack.enter_context(claimed_folder(staging))
+            else:
+                staging.mkdir()
         yield staging
-
-
-def ignore_interruptions() -> None:
-    """From here to the exit it is only renaming and tidying, which must not be cut short."""
-    for number in _INTERRUPTIONS:
-        signal.signal(number, signal.SIG_IGN)
-
-
-def _interrupt(number: int, frame: object) -> None:
-    ignore_interruptions()
-    raise SystemExit(128 + number)
 
 
 def _replaceable_entries(output: Path, model_id: str | None, staging: Path | None) -> list[Path]:
@@ -87,7 +80,7 @@ def _replaceable_entries(output: Path, model_id: str | None, staging: Path | Non
         return []
     if not output.is_dir():
         raise KilnError(
-            ErrorCode.OUTPUT_NOT_EMPTY, f"{output} is a file. Give -o a new or empty folder."
+            ErrorCode.OUTPUT_NOT_EMPTY, f"{output} is a file. Choose a new or empty folder."
         )
     entries = sorted(entry for entry in output.iterdir() if entry != staging)
     ours = _earlier_artifact(output, model_id) if entries else {}
@@ -96,13 +89,13 @@ def _replaceable_entries(output: Path, model_id: str | None, staging: Path | Non
             raise KilnError(
                 ErrorCode.OUTPUT_NOT_EMPTY,
                 f"{output} holds other files, such as {str(foreign.relative_to(output))!r}. "
-                "Give -o a new or empty folder; only an unchanged artifact of the same model "
+                "Choose a new or empty folder; only an unchanged artifact of the same model "
                 "is replaced.",
             )
     return entries
 
 
-def publish(artifact: Path, output: Path, model_id: str, staging: Path) -> None:
+def move_into_place(artifact: Path, output: Path, model_id: str, staging: Path) -> None:
     if not output.exists():
         output.parent.mkdir(parents=True, exist_ok=True)
         artifact.rename(output)
@@ -111,10 +104,17 @@ def publish(artifact: Path, output: Path, model_id: str, staging: Path) -> None:
     earlier = _replaceable_entries(output, model_id, staging)  # Again: the run took a while.
     replaced = staging / "replaced"
     replaced.mkdir()
-    for entry in earlier:
-        entry.rename(replaced / entry.name)
-    for entry in sorted(artifact.iterdir(), key=lambda entry: entry.name == _REPORT):
-        entry.rename(output / entry.name)
+    new = sorted(artifact.iterdir(), key=lambda entry: entry.name == _REPORT)
+    moves = [(entry, replaced / entry.name) for entry in earlier]
+    moves += [(entry, output / entry.name) for entry in new]
+    try:
+        for entry, place in moves:
+            entry.rename(place)
+    except (KeyboardInterrupt, SystemExit):  # Stopping now would leave half of each artifact.
+        for entry, place in moves:
+            if entry.exists() and not place.exists():
+                entry.rename(place)
+        raise
 
 
 def _earlier_artifact(output: Path, model_id: str | None) -> dict[Path, str | None]:
@@ -146,36 +146,3 @@ def _first_foreign(entry: Path, ours: dict[Path, str | None]) -> Path | None:
     with entry.open("rb") as file:
         unchanged = ours[entry] in (None, hashlib.file_digest(file, "sha256").hexdigest())
     return None if unchanged else entry
-
-
-def check_destination(file: Path | None, output: Path | None, sources: Iterable[Path]) -> None:
-    """Before the work, so that a slip does not cost the run."""
-    if file is None:
-        return
-    if output and real_path(file).is_relative_to(output):
-        raise _not_writable(file, "the artifact's folder holds only the artifact")
-    if real_path(file) in map(real_path, sources):
-        raise _not_writable(file, "it is part of the model")
-    nearest = next(path for path in (file, *file.absolute().parents) if os.path.exists(path))  # noqa: PTH110
-    if nearest.is_dir() == (nearest == file) or not os.access(nearest, os.W_OK):
-        raise _not_writable(file, "it is not a place for a file, or permission is lacking")
-
-
-def write_markdown(file: Path, content: str) -> None:
-    # The step's summary may already hold what the step has written.
-    summary = os.environ.get("GITHUB_STEP_SUMMARY")
-    append = summary and real_path(summary) == real_path(file)
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        with file.open("a" if append else "w", encoding="utf-8") as target:
-            target.write(f"\n{content}" if append else content)
-    except OSError as error:
-        raise KilnError(
-            ErrorCode.NOT_WRITABLE, _not_writable(file, error.strerror).message
-        ) from None
-
-
-def _not_writable(file: Path, why: str | None) -> WrongUsage:
-    return WrongUsage(
-        ErrorCode.NOT_WRITABLE, f"Cannot write to {file} ({why}). Give --markdown another file."
-    )

@@ -1,4 +1,4 @@
-"""The user's files that a command names: samples, and an ONNX model with its external data.
+"""The user's files that a request names: samples, and an ONNX model with its external data.
 
 `submit` sends them as they are, and the service reads them under its limits.
 """
@@ -38,7 +38,7 @@ _OPTIMUM_NAME = re.compile(r"((encoder|decoder|decoder_with_past|text|vision)_)?
 
 def samples_path(text: str) -> Path:
     if not text.strip():  # As a path, it would be the current folder.
-        raise invalid("--samples is empty. Give a file or folder, or leave the flag out.")
+        raise invalid("The samples' path is empty. Give a file or folder, or leave it out.")
     return Path(os.path.expanduser(text))  # noqa: PTH111  (never raises)
 
 
@@ -67,10 +67,9 @@ def _encodable(name: str) -> str:
     return name.encode(errors="replace").decode()
 
 
-def model_files(request: OptimizeRequest) -> dict[str, Path]:
+def model_files(source: Path, request: OptimizeRequest) -> dict[str, Path]:
     """The files to upload, by their paths. None of a checkpoint: that is the server's to read."""
-    source = Path(request.model_id)
-    if not (is_local(request.model_id) and os.path.exists(source)):  # noqa: PTH110
+    if not os.path.exists(source):  # noqa: PTH110
         return {}
     try:
         root = real_path(source) if source.is_dir() else source.parent
@@ -139,7 +138,7 @@ def _companions(folder: Path) -> Iterator[Path]:
 
 def _data_beside(graph: Path) -> Iterator[Path]:
     for location in map(Path, sorted(data_locations(graph))):
-        if location.is_absolute() or ".." in location.parts:
+        if location.anchor or ".." in location.parts:
             cause = "outside its folder. Save the graph again with its data beside it"
         elif not (graph.parent / location).is_file():
             cause = "which is missing. Put that file beside the graph"
@@ -169,7 +168,10 @@ def _cannot_send(file: Path | str, why: str) -> KilnError:
 def data_locations(graph: Path) -> set[str]:
     """The files of external data that a graph names, found without loading it."""
     try:
-        with graph.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
+        with (
+            graph.open("rb") as file,
+            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content,
+        ):
             spans = [(found.end(), _varint(found[1])) for found in _LOCATION.finditer(content)]
             names = {os.fsdecode(content[start : start + length]) for start, length in spans}
     except (OSError, ValueError):  # An empty file cannot be mapped. Its reader names the fault.

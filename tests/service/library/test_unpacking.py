@@ -5,7 +5,7 @@ import zipfile
 
 import pytest
 
-from onnxkiln.cli.unpacking import unpack
+from onnxkiln.library.unpacking import unpack
 from onnxkiln_workers.contract.errors import KilnError
 
 FILES = {"model.onnx": b"graph", "1_Pooling/config.json": b"{}"}
@@ -51,7 +51,9 @@ def test_an_artifact_that_differs_from_its_report_is_refused(tmp_path, packed, l
         run(tmp_path, packed, listed)
 
 
-@pytest.mark.parametrize("name", ["../escaped", "a/../../escaped", "..\\escaped", "{tmp}/escaped"])
+@pytest.mark.parametrize(
+    "name", ["../escaped", "a/../../escaped", "..\\escaped", "{tmp}/escaped", "D:escaped"]
+)
 def test_no_file_leaves_the_folder_even_if_the_report_lists_it(tmp_path, name):
     files = {name.format(tmp=tmp_path): b"x"}
     with pytest.raises(KilnError, match="not a path inside"):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from onnxkiln.cli.uploads import model_files
+from onnxkiln.library.uploads import model_files
 from onnxkiln_workers.contract.errors import KilnError
 from onnxkiln_workers.contract.request import OptimizeRequest
 from tests.service.cli.test_rewrite import weights_in
@@ -19,7 +19,7 @@ def make(folder, names):
 
 
 def sent(path, **fields):
-    files = model_files(OptimizeRequest(model_id=str(path), **fields))
+    files = model_files(path, OptimizeRequest(model_id=str(path), **fields))
     return {name.partition("/")[2] for name in files}
 
 

@@ -1,14 +1,16 @@
 """Connections that break at the worst instant, which a killed server cannot be aimed at."""
 
+import pickle
 from types import SimpleNamespace
 
 import httpx
 import pytest
 from pydantic import ValidationError
 
-from onnxkiln.cli import client as module
-from onnxkiln.cli.client import Client, tolerant
-from onnxkiln.cli.failures import WrongUsage
+from onnxkiln.library import connection as module
+from onnxkiln.library.connection import Connection
+from onnxkiln.library.failures import WrongUsage
+from onnxkiln.library.tolerance import tolerant
 from onnxkiln_workers.contract.errors import KilnError
 from onnxkiln_workers.contract.progress import StageStarted
 from onnxkiln_workers.contract.report import Report
@@ -33,7 +35,7 @@ def scripted(monkeypatch):
             return response
 
         http = httpx.Client(base_url="http://kiln.test", transport=httpx.MockTransport(answer))
-        return Client(http, 240, shown.append), requests, shown
+        return Connection(http, 240, shown.append), requests, shown
 
     return make
 
@@ -76,6 +78,15 @@ def test_a_queue_that_stays_full_fails_with_its_own_code_and_is_no_wrong_usage(s
     with pytest.raises(KilnError, match="--reconnect-seconds") as caught:
         client.submit({})
     assert (caught.type, caught.value.code, pauses) == (KilnError, "queue_full", [200, 40])
+
+
+def test_a_deadline_ends_the_wait_for_a_service_that_is_away(scripted, pauses):
+    client, _, _ = scripted(*[httpx.ReadError("cut")] * 20)
+    module._PAUSE_SECONDS = 1  # The fixture restores it.
+    client.deadline = 3
+    with pytest.raises(TimeoutError):
+        client.wait("1")
+    assert sum(pauses) == 3
 
 
 def test_an_upload_is_sent_whole_again_and_a_proxys_limit_is_named(scripted):
@@ -133,6 +144,7 @@ def test_names_of_a_newer_service_are_shown_as_they_come(scripted):
         assert known in newer
         newer = newer.replace(known, new)
     report = tolerant(Report).model_validate_json(newer)
+    assert pickle.loads(pickle.dumps(report)) == report
     for text in (summarize(report, None, gates), render("a/b", report, gates, None)):
         for words in ("word_error_rate 0.9971", "gelu-fusion: Slow.", "1 in fp8", "warned"):
             assert words in text.replace("\\", "")

@@ -1,8 +1,10 @@
 """A stage's steps, on a terminal and in a log."""
 
+import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
-from onnxkiln.cli.progress import showing_progress
+from onnxkiln.library.progress import showing_progress
 from onnxkiln_workers.contract.progress import Log, StageStarted, Step
 
 
@@ -29,3 +31,13 @@ def test_a_step_moves_the_spinner_on_a_terminal_and_leaves_no_line(capsys, monke
     text = shown(capsys)
     assert "verify: case 8 of 18" in text and "  A remark." in text
     assert "  case" not in text
+
+
+def test_the_callers_streams_stay_its_own_and_a_thread_gets_no_spinner(capsys, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    streams = sys.stdout, sys.stderr
+    with showing_progress():
+        assert (sys.stdout, sys.stderr) == streams
+    with ThreadPoolExecutor() as pool:
+        assert "  case 7 of 18" in pool.submit(shown, capsys).result()

@@ -1,0 +1,1 @@
+"""The work of `optimize` and `submit`, for Python programs and for the command line alike."""
