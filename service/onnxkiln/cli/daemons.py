@@ -14,9 +14,11 @@ log = logging.getLogger(__name__)
 def run_server(host: str, port: int, workers: int, allow_anonymous: bool) -> None:
     settings = _start()
     from onnxkiln.hooks.trigger_file import load_rules, warn_of_idle_parts
+    from onnxkiln_workers.jobs.publish.admission import check_publishing
 
     with checking_usage():
         warn_of_idle_parts(load_rules(settings), settings)
+        check_publishing(settings)
         listener = listen(host, port, may_be_public=allow_anonymous or bool(settings.api_keys))
     with listener:
         from onnxkiln.api.app import serve

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import typer
 
-from onnxkiln.cli.failures import WrongUsage
+from onnxkiln.library.failures import WrongUsage
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.model_id import parse_repository, real_path
 from onnxkiln_workers.contract.progress import Log, Progress

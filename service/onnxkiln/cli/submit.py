@@ -63,10 +63,12 @@ def run_submit(
             if waits:
                 job = connection.wait(job.id)
                 report_text = connection.report(job.id) if job.links.get("report") else b""
-                failure = remote.failure(job)
             if output and staging and job.status == "succeeded":
                 remote.download(connection, job, report_text, output, staging)
                 files = output
+            if waits:
+                job = remote.await_push(connection, job)
+                failure = remote.failure(job)
         except KilnError as error:
             failure = error
 

@@ -16,6 +16,7 @@ from onnxkiln.library.output_folder import check_output, staging_folder
 from onnxkiln.library.progress import showing_progress
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.gates import GateResult
+from onnxkiln_workers.contract.job import Publication
 from onnxkiln_workers.contract.model_id import real_path
 from onnxkiln_workers.contract.report import Report
 
@@ -117,6 +118,11 @@ class Job:
         return self._state.gates
 
     @property
+    def publication(self) -> Publication | None:
+        """The push to the Hub, with its `status`, `commit` and `url`. None without `publish`."""
+        return self._state.publication
+
+    @property
     def report(self) -> Report:
         """Raises JobNotFinished before the job's end, and NoReport if it ended without one."""
         with public_errors(self.id):
@@ -132,7 +138,7 @@ class Job:
         return self
 
     def wait(self, timeout: float | None = None) -> Self:
-        """Follow the job to its end. Raises if it failed, was cancelled or missed a gate.
+        """Follow the job and its push. Raises if either failed, on a cancel, or for a missed gate.
 
         After `timeout` seconds it raises TimeoutError. Neither that nor Ctrl-C cancels the job.
         """
@@ -141,6 +147,7 @@ class Job:
                 remote.check_seconds(timeout, "timeout")
                 connection.deadline = time.monotonic() + timeout
             self._follow(connection)
+            self._state = remote.await_push(connection, self._state)
         self._raise(remote.failure(self._state))
         return self
 

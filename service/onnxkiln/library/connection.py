@@ -22,6 +22,7 @@ from onnxkiln.library.failures import WrongUsage
 from onnxkiln.library.tolerance import Model, parse, tolerant
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.gates import GateResult
+from onnxkiln_workers.contract.job import Publication
 from onnxkiln_workers.contract.progress import Download, Emit, Log, Progress
 from onnxkiln_workers.reporting.captions import plural, size
 
@@ -70,6 +71,7 @@ class RemoteJob(BaseModel):
     queue_position: int | None = None
     reused_from: str | None = None
     finished_at: str | None = None
+    publication: Publication | None = None
     request: dict[str, Any] = {}
     links: dict[str, Any]
     # All of it, as the service wrote it.

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ from onnxkiln_workers.contract.model_id import (
     upload_hash,
 )
 from onnxkiln_workers.contract.orders import Failed, Optimized, OptimizeOrder, Order, Result
+from onnxkiln_workers.contract.progress import Log
 from onnxkiln_workers.contract.report import Report
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.contract.settings import load_settings
@@ -74,6 +75,27 @@ def plan(model: AnyPath, output: AnyPath, fields: Mapping[str, Any]) -> Plan:
 
 
 def carry_out(plan: Plan, progress: bool, verbose: bool) -> Outcome:
+    """Raises WrongUsage if the Hub would refuse the push. What fails later is in the outcome."""
+    if not (repository := plan.request.publish):
+        return _build(plan, progress, verbose)
+    from onnxkiln_workers.jobs.publish.local import check_push, publish_folder
+
+    # The Hub's client draws its own bars, which a spinner would overwrite.
+    with checking_usage(), showing_progress(progress, live=False) as emit:
+        check_push(plan.request, emit)
+    outcome = _build(plan, progress, verbose)
+    with showing_progress(progress, live=False) as emit:
+        if outcome.error is None:
+            try:
+                publish_folder(plan.output, repository, emit)
+            except KilnError as error:
+                return replace(outcome, error=error)
+        elif outcome.files:
+            emit(Log(level="warning", message="Not published: a gate was missed."))
+    return outcome
+
+
+def _build(plan: Plan, progress: bool, verbose: bool) -> Outcome:
     request = plan.request
     with staging_folder(plan.output) as staging:
         order = OptimizeOrder(request=request, output=staging / "out", scratch=staging / "work")

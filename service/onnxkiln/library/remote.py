@@ -1,7 +1,9 @@
 """The steps of a job on a service: check it, send it, see how it ended, fetch its artifact."""
 
+import math
 import os
 import re
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePath
@@ -22,6 +24,7 @@ from onnxkiln_workers.contract.progress import Log
 from onnxkiln_workers.contract.report import Report
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.contract.urls import parse_base_url
+from onnxkiln_workers.reporting.publication import describe
 from onnxkiln_workers.samples.value import NamedFile
 
 _RELATIVE_PATH = re.compile(r"\.\.?[/\\]|~|\.$")
@@ -91,6 +94,28 @@ def send(
     return job
 
 
+def await_push(connection: Connection, job: RemoteJob) -> RemoteJob:
+    """It follows the job's end. An upload may take any time, but one that fails is given as long
+    as a service that is away."""
+    failing_since, said = math.inf, None
+    while (push := job.publication) and push.status == "pending":
+        if (line := describe(push)) != said:
+            connection.emit(Log(level="warning" if push.error else "info", message=line))
+            said = line
+        if push.error:
+            failing_since = min(failing_since, time.monotonic())
+        if time.monotonic() - failing_since >= connection.reconnect_seconds:
+            return job
+        connection.pause(f"Job {job.id} is still being published.")
+        job = connection.job(job.id)
+    if push and push.status in ("published", "superseded"):
+        for note in push.notes:
+            connection.emit(Log(level="warning", message=note))
+        is_there = push.status == "published"
+        connection.emit(Log(level="info" if is_there else "warning", message=describe(push)))
+    return job
+
+
 def run_failure(job: RemoteJob) -> KilnError | None:
     """Why a job that has ended has no artifact."""
     if job.error:
@@ -101,7 +126,13 @@ def run_failure(job: RemoteJob) -> KilnError | None:
 
 
 def failure(job: RemoteJob) -> KilnError | None:
-    return run_failure(job) or (None if job.verdict == "passed" else missed_gates(job.gates))
+    if error := run_failure(job):
+        return error
+    if job.verdict != "passed":
+        return missed_gates(job.gates)
+    if job.publication and job.publication.status in ("failed", "pending"):
+        return KilnError(ErrorCode.PUBLISH_FAILED, describe(job.publication))
+    return None
 
 
 def readable(report: bytes) -> Report | None:

@@ -8,6 +8,7 @@ import pytest
 from pydantic import ValidationError
 
 from onnxkiln.library import connection as module
+from onnxkiln.library import remote
 from onnxkiln.library.connection import Connection
 from onnxkiln.library.failures import WrongUsage
 from onnxkiln.library.tolerance import tolerant
@@ -80,13 +81,37 @@ def test_a_queue_that_stays_full_fails_with_its_own_code_and_is_no_wrong_usage(s
     assert (caught.type, caught.value.code, pauses) == (KilnError, "queue_full", [200, 40])
 
 
-def test_a_deadline_ends_the_wait_for_a_service_that_is_away(scripted, pauses):
+def test_a_deadline_ends_the_wait_for_a_service_that_is_away(scripted, pauses, monkeypatch):
     client, _, _ = scripted(*[httpx.ReadError("cut")] * 20)
-    module._PAUSE_SECONDS = 1  # The fixture restores it.
+    monkeypatch.setattr(module, "_PAUSE_SECONDS", 1)
     client.deadline = 3
     with pytest.raises(TimeoutError):
         client.wait("1")
     assert sum(pauses) == 3
+
+
+@pytest.mark.parametrize(
+    ("last", "code", "looks"),
+    [
+        ({"status": "published", "url": "there"}, None, 300),
+        ({"status": "superseded"}, None, 300),
+        ({"status": "failed", "error": "Refused."}, "publish_failed", 300),
+        ({"status": "pending", "error": "Away."}, "publish_failed", 300 + 240),
+    ],
+)
+def test_a_push_is_awaited_for_ever_unless_it_keeps_failing(
+    scripted, pauses, monkeypatch, last, code, looks
+):
+    def answer(push):
+        publication = {"repository": "a/b"} | push
+        return httpx.Response(200, json=JOB | {"verdict": "passed", "publication": publication})
+
+    monkeypatch.setattr(remote, "time", module.time)
+    monkeypatch.setattr(module, "_PAUSE_SECONDS", 1)
+    client, _, shown = scripted(*map(answer, [{"status": "pending"}] * 300 + [last] * 300))
+    error = remote.failure(remote.await_push(client, client.job("1")))
+    assert (error and error.code, sum(pauses)) == (code, looks)
+    assert len(shown) <= 2 and shown[0].message == "Publishing to a/b."
 
 
 def test_an_upload_is_sent_whole_again_and_a_proxys_limit_is_named(scripted):

@@ -30,7 +30,7 @@ def test_the_public_names():
     assert all(getattr(onnxkiln, name) for name in names)
     assert public(onnxkiln.Client) == {"submit", "job"}
     assert public(onnxkiln.Job) == {
-        *("id", "url", "status", "verdict", "gates", "report"),
+        *("id", "url", "status", "verdict", "gates", "publication", "report"),
         *("wait", "download", "refresh", "cancel"),
     }
 
