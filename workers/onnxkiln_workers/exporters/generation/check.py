@@ -15,13 +15,14 @@ from onnxkiln_workers.contract.graphs import Provider
 from onnxkiln_workers.contract.measurements import ParityCase
 from onnxkiln_workers.exporters.bundle.agreement import Finding, Tensors, judge
 from onnxkiln_workers.exporters.bundle.folder import Bundle
+from onnxkiln_workers.exporters.bundle.generation import GREEDY, LOADER, Search
 from onnxkiln_workers.exporters.bundle.manifest import Graph
 from onnxkiln_workers.exporters.generation import onnx_generation
+from onnxkiln_workers.exporters.generation.prompting import record_prompting
 from onnxkiln_workers.exporters.generation.searches import (
     NEW_TOKENS,
     Generator,
     OnScores,
-    Search,
     judge_search,
     prompts,
     search,
@@ -35,9 +36,7 @@ from onnxkiln_workers.exporters.pytorch.state import unchanged
 from onnxkiln_workers.pipeline.runtime.progress import doing
 from onnxkiln_workers.pipeline.runtime.sessions import CPU, CUDA, within_the_cpu_limit
 
-LOADER = "onnx_generation.py"
 CHECK = f"{LOADER}, greedy"
-_SEARCH = "loader-search"
 
 
 def add_loader(files: Path) -> None:
@@ -50,6 +49,7 @@ def record(source: LoadedModel, graphs: tuple[Graph, ...], bundle: Bundle) -> li
     left_out = onnx_generation.not_followed(own, {"model_type": source.config.model_type})
     notes, neutral = _notes_on(left_out), onnx_generation.NOT_FOLLOWED
     sampler = Sampler(source, input_names(graphs[:1]) & {"attention_mask"}, graphs)
+    record_prompting(sampler, bundle)
     # Everything else comes from each side's own generation config, which is thereby checked.
     settings = source.search_settings(
         sampler.decoder_vocabulary.pad,
@@ -60,7 +60,7 @@ def record(source: LoadedModel, graphs: tuple[Graph, ...], bundle: Bundle) -> li
     inputs = prompts(sampler)
     with if_pytorch_takes(f"check '{CHECK}'", notes), unchanged(source.model):
         found = search(torch_generator(source.model), inputs, settings)
-        bundle.write(_SEARCH, _first_pass(found), Search)
+        bundle.write(GREEDY, _first_pass(found), Search)
     return notes
 
 
@@ -69,18 +69,19 @@ def record_graphs(folder: Path, sampler: Sampler, provider: Provider, bundle: Bu
 
     Returns notes. Raises whatever the loader does on graphs that it cannot drive.
     """
+    record_prompting(sampler, bundle)
     model = _load(folder, provider)
     settings = {"do_sample": False, "max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS}
     found = search(_generator(model), prompts(sampler), settings)
     if not all((scores < np.inf).all() for scores in found.scores):
         raise ValueError("the scores of a padded batch are not finite")
-    bundle.write(_SEARCH, found, Search)
+    bundle.write(GREEDY, found, Search)
     return _notes_on(onnx_generation.not_followed(model.generation_config, model.config))
 
 
 def compare(bundle: Bundle, folder: Path, provider: Provider, exact: bool) -> list[ParityCase]:
     """Run the folder's own loader. Unless `exact`, the tokens may differ from the source's."""
-    if not bundle.has(_SEARCH):
+    if not bundle.has(GREEDY):
         return []
     doing(f"generating with {LOADER}")
     try:
@@ -89,7 +90,7 @@ def compare(bundle: Bundle, folder: Path, provider: Provider, exact: bool) -> li
         raise
     except Exception as error:
         return [judge(CHECK, "tokens", [Finding(None, one_line(error).replace(str(folder), "."))])]
-    wanted, bound = bundle.read(_SEARCH, Search), bundle.manifest.bound
+    wanted, bound = bundle.read(GREEDY, Search), bundle.manifest.bound
     return [judge_search(_generator(model), CHECK, wanted, provider, exact, bound)]
 
 

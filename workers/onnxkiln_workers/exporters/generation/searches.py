@@ -1,7 +1,6 @@
 """Record a run of `generate`, and judge another generator's tokens against it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -21,8 +20,8 @@ from onnxkiln_workers.exporters.bundle.agreement import (
     expect,
     judge,
 )
+from onnxkiln_workers.exporters.bundle.generation import Search
 from onnxkiln_workers.exporters.bundle.masks import mask_of
-from onnxkiln_workers.exporters.bundle.stored import Array
 from onnxkiln_workers.exporters.inputs.cases import Sampler
 from onnxkiln_workers.exporters.pytorch.model import generate
 
@@ -33,16 +32,6 @@ NEW_TOKENS = 8
 OnScores = Callable[[np.ndarray, np.ndarray], np.ndarray]
 # Inputs and settings -> tokens.
 Generator = Callable[[Tensors, dict[str, Any], OnScores], np.ndarray]
-
-
-@dataclass(frozen=True)
-class Search:
-    """One run of `generate`: the scores that it chose from at each step, and what it chose."""
-
-    inputs: Tensors
-    settings: dict[str, Any]
-    scores: list[Array]
-    tokens: Array
 
 
 def torch_generator(model: Any) -> Generator:

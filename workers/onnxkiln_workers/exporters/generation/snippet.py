@@ -6,7 +6,7 @@ It leaves `model`, `inputs` and `tokens`, and `tokenizer` where it uses one.
 from copy import deepcopy
 
 from onnxkiln_workers.contract.graphs import Provider
-from onnxkiln_workers.exporters.generation.check import LOADER
+from onnxkiln_workers.exporters.bundle.generation import LOADER, QUESTION, SENTENCE
 from onnxkiln_workers.exporters.inputs.media import audio_inputs, has_fixed_window, image_inputs
 from onnxkiln_workers.exporters.inputs.signature import (
     MODALITIES,
@@ -22,8 +22,7 @@ from onnxkiln_workers.pipeline.runtime.sessions import CUDA
 NEW_TOKENS = 12
 # The most tokens in a snippet's own list of ids.
 MAX_IDS = 8
-SENTENCES = {"causal": "The kiln was lit at dawn, and", "cross": "The kiln was lit at dawn."}
-QUESTION = "Why is clay fired?"
+SENTENCES = {"causal": SENTENCE, "cross": "The kiln was lit at dawn."}
 
 
 def generation_snippet(source: SourceModel, provider: Provider = "cpu") -> str:

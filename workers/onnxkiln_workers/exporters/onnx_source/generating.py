@@ -7,7 +7,8 @@ from tempfile import TemporaryDirectory
 from onnxkiln_workers.contract.errors import one_line
 from onnxkiln_workers.contract.graphs import Provider
 from onnxkiln_workers.exporters.bundle.folder import Bundle
-from onnxkiln_workers.exporters.generation.check import LOADER, add_loader, record_graphs
+from onnxkiln_workers.exporters.bundle.generation import LOADER
+from onnxkiln_workers.exporters.generation.check import add_loader, record_graphs
 from onnxkiln_workers.exporters.generation.snippet import generation_snippet
 from onnxkiln_workers.exporters.inputs.snippets import run_snippet
 from onnxkiln_workers.exporters.onnx_source.graph_model import GraphModel

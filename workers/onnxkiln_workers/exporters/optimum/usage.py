@@ -15,12 +15,12 @@ from onnxkiln_workers.exporters.bundle.agreement import (
 )
 from onnxkiln_workers.exporters.bundle.cases import Case, Reference
 from onnxkiln_workers.exporters.bundle.folder import SNIPPET_CASE, Bundle
+from onnxkiln_workers.exporters.bundle.generation import Search
 from onnxkiln_workers.exporters.bundle.manifest import Graph
 from onnxkiln_workers.exporters.bundle.orders import Usage
 from onnxkiln_workers.exporters.generation import check as loader
 from onnxkiln_workers.exporters.generation.searches import (
     NEW_TOKENS,
-    Search,
     judge_search,
     prompts,
     search,

@@ -1,12 +1,108 @@
-"""The artifact for genai."""
+"""The artifact for onnxruntime-genai: its graph, its config, and its check in the engine."""
 
-from onnxkiln_workers.exporters.bundle.folder import Bundle
+from collections.abc import Iterator
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import onnxruntime
+
+from onnxkiln_workers.contract.measurements import Parity, ParityCase
+from onnxkiln_workers.exporters.bundle.agreement import Finding, judge
+from onnxkiln_workers.exporters.bundle.generation import LOADER, PROMPTING, Prompting
+from onnxkiln_workers.exporters.checkpoint.transformers5 import environment
+from onnxkiln_workers.exporters.inputs.snippets import SNIPPET
+from onnxkiln_workers.passes.engine.rewrite import Form
 from onnxkiln_workers.pipeline.consumers.delivery import Delivery
+from onnxkiln_workers.pipeline.consumers.genai.checks import Checks
+from onnxkiln_workers.pipeline.consumers.genai.config import configure, context_of
+from onnxkiln_workers.pipeline.consumers.genai.engine import RUNTIME, Engine, fetch_engine
+from onnxkiln_workers.pipeline.consumers.genai.graph import admit, rewrite
+from onnxkiln_workers.pipeline.consumers.genai.usage import Snippet, fit_tokenizer, snippet_for
+from onnxkiln_workers.pipeline.package.report import requirements
+from onnxkiln_workers.pipeline.runtime.graph_files import data_file
+from onnxkiln_workers.pipeline.runtime.libraries import NotInstalled
+from onnxkiln_workers.pipeline.runtime.progress import doing
+from onnxkiln_workers.targets.genai import ENGINE, ENGINE_RELEASE
 
-
-def admit(bundle: Bundle) -> None:
-    """Right after the export: raises if these graphs cannot suit it."""
+__all__ = ["admit", "finish"]
 
 
 def finish(delivery: Delivery) -> None:
-    raise NotImplementedError
+    bundle, report, folder = delivery.bundle, delivery.report, delivery.build.folder
+    (graph,), prompting = bundle.manifest.graphs, bundle.read(PROMPTING, Prompting)
+    checks, context = Checks(delivery, graph), context_of(prompting)
+    trials = checks.trials(context)
+
+    doing(f"rewriting {graph.file} for {ENGINE}")
+    form = rewrite(folder, graph, context, report.graphs[0])
+    config = configure(folder, graph, form, prompting, report.source.model_type, trials[0].width)
+    config.write(folder)
+    _account_for_graph(delivery, form)
+    delivery.account.costs += config.costs
+
+    with TemporaryDirectory(dir=folder.parent) as scratch:
+        try:
+            engine = fetch_engine(delivery.request.min_onnxruntime, Path(scratch))
+        except NotInstalled as error:
+            delivery.not_checked_in(RUNTIME, f"it could not be installed: {error}")
+            _describe_usage(delivery, prompting, None)
+            doing("checking in onnxruntime")
+            stand_in = f"onnxruntime {onnxruntime.__version__}, fed as {ENGINE} feeds"
+            delivery.checked_in(stand_in, Parity.of(checks.logits(trials, config, None)))
+            return
+        doing(f"checking in {ENGINE}")
+        report.versions[ENGINE] = ENGINE_RELEASE
+        lines = checks.logits(trials, config, engine)
+        if Parity.of(lines).passed:
+            lines += [*checks.tokens(config, engine), *_check_usage(delivery, prompting, engine)]
+    delivery.checked_in(RUNTIME, Parity.of(lines))
+
+
+def _check_usage(delivery: Delivery, prompting: Prompting, engine: Engine) -> Iterator[ParityCase]:
+    folder, fault = delivery.build.folder, None
+    if prompting.texts and (fault := fit_tokenizer(engine, folder, prompting)) is None:
+        names = ", ".join(each.name for each in (*prompting.texts, *prompting.chats))
+        yield judge("the engine's tokenizer", "token ids", [Finding(0.0, f"Of {names}.")])
+    if fault and delivery.report.source.exporter == "traced":
+        engine = engine.beside(environment.prepare())
+    yield _describe_usage(delivery, prompting, fault).check(engine, folder)
+
+
+def _describe_usage(delivery: Delivery, prompting: Prompting, fault: str | None) -> Snippet:
+    """`fault` is that of the engine's tokenizer."""
+    account = delivery.account
+    account.install = f'pip install "{ENGINE}>={ENGINE_RELEASE}"'
+    if fault:
+        is_traced = delivery.report.source.exporter == "traced"
+        account.install += ' "transformers>=5" jinja2' if is_traced else " transformers jinja2"
+        account.costs.append(
+            f"Do not use the engine's own tokenizer: it {fault}. The snippet takes transformers'."
+        )
+    snippet = snippet_for(prompting, context_of(prompting), borrows_tokenizer=bool(fault))
+    delivery.report.usage = snippet.code
+    return snippet
+
+
+def _account_for_graph(delivery: Delivery, form: Form) -> None:
+    """What the report said of Optimum's layout either goes, or is marked as such."""
+    report, folder, costs = delivery.report, delivery.build.folder, delivery.account.costs
+    (folder / LOADER).unlink(missing_ok=True)
+    report.notes = [note for note in report.notes if LOADER not in note]
+    gone = SNIPPET, LOADER, "generate,"
+    report.parity = Parity.of(c for c in report.parity.cases if not c.name.startswith(gone))
+    report.requires = requirements(folder, report.graphs, delivery.verifier.target)
+    costs.append(
+        "The graph takes no position ids and returns the logits of each row's last token alone, "
+        "so it scores no prompt and verifies no speculative draft."
+    )
+    if form.obstacle:
+        costs.append(f"The cache is copied at every step and not shared, as {form.obstacle}.")
+    if benchmark := report.benchmark:
+        path = folder / report.graphs[0].file
+        files = (file for file in (path, data_file(path)) if file.exists())
+        benchmark.optimized.size_bytes = sum(file.stat().st_size for file in files)
+        benchmark.optimized.nodes = report.graphs[0].nodes_after
+        report.notes.append(
+            f"The times were measured in onnxruntime, before the graph took the form for {ENGINE}. "
+            "They are not the engine's."
+        )
