@@ -34,7 +34,7 @@ from onnxkiln_workers.contract.settings import load_settings
 from onnxkiln_workers.jobs.submit.admission import refuse_second_choice
 from onnxkiln_workers.jobs.worker.child import run_in_child
 from onnxkiln_workers.reporting.gates import judge
-from onnxkiln_workers.samples import Samples, from_request, read_samples, save
+from onnxkiln_workers.samples import Samples, from_request, read_samples, require_labels, save
 from onnxkiln_workers.targets import target_for
 
 
@@ -71,6 +71,7 @@ def plan(model: AnyPath, output: AnyPath, fields: Mapping[str, Any]) -> Plan:
             samples: Samples | None = from_request(request.samples, load_settings().sample_limits)
         else:
             samples = load_samples(samples_file)
+        require_labels(request.accuracy, samples)
     return Plan(request, folder, sources, samples)
 
 

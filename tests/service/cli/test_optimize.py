@@ -113,7 +113,6 @@ def test_every_request_field_has_a_flag_and_json_is_alone_on_stdout(tmp_path, tm
         (None, ["a/b", "--accuracy", "min_cosine=0.9,min-cosine=1"], "invalid_value"),
         (None, ["a/b", "--samples", "missing.csv"], "invalid_samples"),
         (None, ["a/b", "--samples", ""], "invalid_samples"),
-        (None, ["a/b", "--target", "transformers.js", "--provider", "cuda"], "invalid_value"),
         (None, [], "invalid_value"),
     ],
 )

@@ -70,12 +70,16 @@ def test_a_failed_check_raises_with_its_report_even_across_processes(tmp_path):
         ({"samples": "A text, and no path."}, "invalid_samples"),
         ({"samples": {"text": ["one", "two"]}}, "invalid_value"),
         ({"samples": []}, "invalid_value"),
+        ({"precision": "int8", "accuracy": {"max_score_drop": 0.1}}, "invalid_samples"),
+        ({"target": "transformers.js", "provider": "cuda"}, "invalid_value"),
+        ({"publish": "a/c"}, "publish_not_allowed"),
         ({"force": True}, "invalid_value"),
         ({"callback_url": "http://kiln.test"}, "invalid_value"),
         ({"gates": {"max_regression": 0}}, "invalid_value"),
     ],
 )
-def test_a_mistake_raises_before_any_work(tmp_path, capfd, fields, code):
+def test_a_mistake_raises_before_any_work(tmp_path, capfd, monkeypatch, fields, code):
+    monkeypatch.setenv("HF_TOKEN", "no token")
     with pytest.raises(onnxkiln.Error) as caught:
         onnxkiln.optimize(**{"model_id": "a/b", "output": "out"} | fields)
     assert (caught.value.code, names(tmp_path), capfd.readouterr().err) == (code, [], "")
