@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from onnxkiln_workers.contract.request import OptimizeRequest
-from onnxkiln_workers.targets.cuda import CUDA
 from onnxkiln_workers.targets.target import Target, cannot_work
 
 OPSET, IR_VERSION = 17, 8
@@ -22,7 +21,6 @@ def portable(base: Target, request: OptimizeRequest) -> Target:
         max_opset=OPSET,
         max_ir_version=IR_VERSION,
         has_own_operators=False,
-        lowest_bias=CUDA.lowest_bias,  # OpenVINO too gives NaN for a row of the lowest float.
         quantizes_in_blocks=False,
         quantizes_experts=True,  # as tables, read by standard operators
         weight_alignment=1,

@@ -123,7 +123,9 @@ def as_bias(
     if not guard:
         return Masking(_OWN_BIAS, bias=bias)
     infinite, zero = (builder.constant(number, block.dtype) for number in (-math.inf, 0))
-    sees = builder.op("Greater", builder.reduce_last_axis("ReduceMax", bias), infinite)
+    # Not the largest of the bias itself: OpenVINO gives the lowest float for a row of -inf.
+    visible = builder.cast(builder.op("Greater", bias, infinite), block.dtype)
+    sees = builder.op("Greater", builder.reduce_last_axis("ReduceMax", visible), zero)
     if stand_in is None:
         finite = builder.op("Where", sees, bias, zero)
     else:

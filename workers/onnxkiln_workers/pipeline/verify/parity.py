@@ -15,7 +15,7 @@ from onnxkiln_workers.exporters.bundle.orders import Noise
 from onnxkiln_workers.pipeline.build import Build
 from onnxkiln_workers.pipeline.producer import ProducerProcess
 from onnxkiln_workers.pipeline.runtime.machine import release_free_memory
-from onnxkiln_workers.pipeline.runtime.other_runtimes import Runtime, oldest_runtime
+from onnxkiln_workers.pipeline.runtime.other_runtimes import Runtime, oldest_runtime, openvino
 from onnxkiln_workers.pipeline.runtime.progress import counted, doing
 from onnxkiln_workers.pipeline.runtime.runner import GraphRunner
 from onnxkiln_workers.pipeline.verify.unusual_feeds import session_noise, write_unusual_feeds
@@ -65,12 +65,21 @@ class Verifier:
         if parity.passed and (oldest := oldest_runtime(self.target)) and oldest.folder:
             there, _ = self.check_graphs(build.folder, exact, oldest)
             parity = Parity.join(parity, found_in(oldest.name, there))
+        if parity.passed and exact and not self.target.has_own_operators:
+            parity = self._broken_in(openvino(), build.folder) or parity
         if parity.passed and self.bundle.manifest.snippet and not self.bundle.manifest.towers:
             usage, more = self.check_usage(build.folder, exact)
             parity, notes = Parity.join(parity, usage), notes + more
         if self.target.provider == "cuda" and self.bundle.manifest.snippet:
             notes.append(TF32_NOTE)
         return replace(build, parity=parity, notes=(*build.notes, *notes))
+
+    def _broken_in(self, runtime: Runtime, folder: Path) -> Parity | None:
+        """Only what the passes did counts: that runtime has faults of its own."""
+        if runtime.missing or (found := self.check_graphs(folder, True, runtime)[0]).passed:
+            return None
+        was_right = self.check_graphs(self.bundle.plain, True, runtime)[0].passed
+        return found_in(runtime.name, found) if was_right else None
 
     def check_graphs(
         self, folder: Path, exact: bool = True, runtime: Runtime | None = None
