@@ -55,7 +55,7 @@ SCAN = """(float[b, s, 16] x, float[b, 2, 8, 8] past, float[b, s, 2] g) => (floa
         update_rule = "gated_delta"> (x, x, x, past, g, g)
 }"""
 IN_CI = {"1.20", "1.23", "1.26"}
-FOLDERS = sorted(Path(sys.prefix).glob("onnxruntime-1.*"))
+FOLDERS = sorted(Path(sys.prefix).glob("onnxruntime-1.*.?"))
 
 
 def lower(source, target, form):

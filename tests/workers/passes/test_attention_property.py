@@ -9,6 +9,8 @@ import torch
 from onnxruntime.capi import onnxruntime_pybind11_state as errors
 
 from onnxkiln_workers.contract.graphs import PASS_NAMES
+from onnxkiln_workers.targets import CPU
+from tests.targets import OLDEST, PORTABLE
 from tests.workers.passes import blocks as b
 from tests.workers.passes.graphs import apply, normal, run, session, trace
 
@@ -38,6 +40,7 @@ AXES = {
 BIAS_AXES = {2: "s t", 3: "b s t", 4: "b - s t"}
 REFUSALS = (errors.Fail, errors.InvalidArgument, errors.RuntimeException)
 FEEDS = 24
+OTHER_TARGETS = 20  # the seeds that are lowered for one of those too
 
 
 def axes_of(form):
@@ -177,11 +180,17 @@ def test_the_result_takes_every_feed_that_the_graph_took_and_gives_the_same(seed
     draw = random.Random(seed)
     form = SimpleNamespace(**{name: draw.choice(own) for name, own in CHOICES.items()})
     model = graph_of(form, draw)
-    result, report = apply(model, PASS_NAMES)
+    for target in (CPU, (OLDEST, PORTABLE)[seed % 2]) if seed < OTHER_TARGETS else (CPU,):
+        check(form, model, target, draw)
+
+
+def check(form, model, target, draw):
+    result, report = apply(model, PASS_NAMES, target=target)
     may_be_nan = form.norm == "bare" and (form.guard or form.padding == "written")
     assert len(report.attention) == form.layers
     for block in report.attention:
-        assert block.fused or (may_be_nan and "NaN" in block.reason), (form, block.reason)
+        is_lowered = block.fused or "plain form" in block.reason
+        assert is_lowered or (may_be_nan and "NaN" in block.reason), (form, block.reason)
 
     before, after, compared = session(model), session(result), 0
     for number in range(FEEDS):

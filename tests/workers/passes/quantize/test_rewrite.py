@@ -8,6 +8,8 @@ from onnxkiln_workers.passes.quantize.rewrite import SWITCH, imitate_half, quant
 from onnxkiln_workers.passes.quantize.rounding import Activations, smoothquant
 from onnxkiln_workers.passes.quantize.watching import watch
 from onnxkiln_workers.passes.quantize.weights import find_weights
+from onnxkiln_workers.targets import CPU
+from tests.targets import OLDEST
 from tests.workers.passes.graphs import ints, nodes_of, normal, parse, run, session
 
 PER_TOKEN = Format(8, in_blocks=False)
@@ -32,14 +34,16 @@ def graph(text, opset=18, **weights):
     return model
 
 
-def quantized(model, format, rows=None, switched=False):
+def quantized(model, format, rows=None, switched=False, target=CPU):
     copy = ir.from_proto(onnx.load_from_string(model.SerializeToString()))
     weights, seen = find_weights(copy), Activations()
     if rows is not None:
         seen.add(rows)
     divisors, gram = smoothquant(seen, [each.matrix_IO for each in weights]), seen.take_gram()
-    encoded = {weight: encode(weight, format, divisors, gram) for weight in weights}
-    quantize(copy, encoded, {weight: n for n, weight in enumerate(weights)} if switched else None)
+    encoded = {weight: encode(weight, format, divisors, gram, seen.largest_I) for weight in weights}
+    quantize(
+        copy, encoded, {weight: n for n, weight in enumerate(weights)} if switched else None, target
+    )
     return ir.to_proto(copy)
 
 
@@ -175,3 +179,27 @@ def test_a_value_in_a_branch_can_be_watched(peaks):
     taken, passed_by = (run(loaded, {"x": x, "flag": np.array([f])})[1] for f in (True, False))
     np.testing.assert_array_equal(taken, np.abs(x.flat[1:]).max() if peaks else -x.ravel())
     assert passed_by.size == 0
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("width", [64, 40])
+def test_a_table_gives_the_same_rows_without_its_operator(bits, width):
+    text = "(int64[b, s] ids) => (float[b, s, ?] y) { y = Gather(W, ids) }"
+    model, format = graph(text, W=normal(2048, width)), Format(bits, in_blocks=True)
+    older = quantized(model, format, target=OLDEST)
+    assert not nodes_of(older, "GatherBlockQuantized")
+    assert error(quantized(model, format), older, {"ids": ints([0, 2047, 5], [5, 9, 1000])}) < 1e-6
+
+
+@pytest.mark.parametrize(("qdq", "pairs", "most"), [("both", 1, 0.03), ("weights", 0, 0.01)])
+def test_qdq_is_standard_symmetric_and_near_fp32(qdq, pairs, most):
+    model, x = (
+        graph(PRODUCT, 17, W=normal(64, 48)),
+        normal(3, 70, 64) * np.geomspace(1, 30, 64, dtype="f"),
+    )
+    result = quantized(model, Format(8, False, qdq), x.reshape(-1, 64))
+    onnx.checker.check_model(result, full_check=True)
+    assert len(nodes_of(result, "QuantizeLinear")) == pairs
+    zeros = [node.inputs[2].const_value.numpy() for node in nodes_of(result, "DequantizeLinear")]
+    assert [(each.dtype, each.any()) for each in zeros] == [(np.int8, False)] * (1 + pairs)
+    assert error(model, result, {"x": x}) < most
