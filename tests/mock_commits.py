@@ -8,11 +8,12 @@ import hashlib
 import json
 import re
 import threading
-import uuid
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
 
 import yaml
+
+from tests.service.hooks.senders import new_commit
 
 # The Hub's own .gitattributes names these, among others; it takes no larger file without LFS.
 LFS_SUFFIXES, MAX_PLAIN_BYTES = (".onnx", ".safetensors", ".bin"), 10 << 20
@@ -67,7 +68,7 @@ class History:
         """None deletes a file."""
         files = (self.files if self.commits else {}) | changes
         kept = {path: content for path, content in files.items() if content is not None}
-        self.commits.append(Commit((uuid.uuid4().hex * 2)[:40], title, kept))
+        self.commits.append(Commit(new_commit(), title, kept))
         return self.head
 
 

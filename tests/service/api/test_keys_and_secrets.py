@@ -21,6 +21,7 @@ SECRETS = {
     "ONNXKILN_API_KEYS": f"{KEY}, the-second-api-key",
     "ONNXKILN_CALLBACK_SECRET": "whsec_" + base64.b64encode(b"signs our callbacks").decode(),
     "ONNXKILN_GITHUB_TOKEN": "ghp_atokenforstatuses",
+    "ONNXKILN_PUBLISH_TOKEN": "hf_atokenthatwrites",
     "AWS_SESSION_TOKEN": "a-session-of-the-storage",
     "PGSSLPASSWORD": "unlocks-a-client-certificate",
     "HF_TOKEN": "hf_averysecrettoken",

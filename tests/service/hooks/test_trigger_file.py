@@ -14,10 +14,10 @@ RULE = "triggers:\n- sender: github\n  repository: a/b\n  request:\n    model_id
 COMMIT = "c" * 40
 
 
-def load(tmp_path, text):
+def load(tmp_path, text, **settings):
     file = tmp_path / "triggers.yml"
     file.write_bytes(text if isinstance(text, bytes) else text.encode())
-    return load_rules(Settings(triggers_file=file))
+    return load_rules(Settings(triggers_file=file, **settings))
 
 
 def started(rules, sender, repository, ref, **settings):
@@ -40,6 +40,9 @@ def started(rules, sender, repository, ref, **settings):
         (RULE + "    workloads:\n    - {name: a, lengths: [1]}\n    - name: b\n", 8, "lengths"),
         (RULE + "    revision: $sha\n", 6, "no $sha"),
         (RULE + "    callback_url: https://example.com\n", 6, "ONNXKILN_CALLBACK_SECRET"),
+        (RULE + "    target: tensorrt\n", 6, "transformers.js"),
+        (RULE + "    min_onnxruntime: 1.20\n", 6, "in quotes"),
+        (RULE + "    publish: a/$name-onnx\n", 6, "ONNXKILN_PUBLISH_TOKEN"),
         (RULE + "\tbranches: [main]\n", 6, "not valid YAML"),
         (RULE + "    task: !!python/name:print\n", 6, "not valid YAML"),
         (RULE.encode() + b"# \xff\n", 6, "not UTF-8"),
@@ -93,6 +96,19 @@ def test_two_jobs_for_one_commit_never_share_a_status(tmp_path):
     rules = load(tmp_path, RULE + RULE.removeprefix("triggers:\n") + "    task: fill-mask\n")
     jobs = started(rules, "github", "a/b", "refs/heads/x", github_token="token")
     assert [job.commit_status.context for job in jobs] == ["onnxkiln/a/b", "onnxkiln/a/b (2)"]
+
+
+def test_a_rule_names_a_target_a_release_and_where_to_publish(tmp_path):
+    listed = {"publish_token": "token", "publish_repositories": "acme/b-onnx"}
+    rule = RULE + '    target: onnx\n    min_onnxruntime: "1.20"\n    publish: '
+    rules = load(tmp_path, rule + "acme/$name-onnx", **listed)
+    [one] = started(rules, "github", "a/b", "refs/heads/main")
+    chosen = (one.request.target, one.request.min_onnxruntime, one.request.publish)
+    assert chosen == ("onnx", "1.20", "acme/b-onnx")
+    with pytest.raises(KilnError, match=":8: publish may not go to acme/c-onnx"):
+        load(tmp_path, rule + "acme/c-onnx", **listed)
+    with pytest.raises(KilnError, match=r":8: There is no \$commit. Use \$owner or \$name"):
+        load(tmp_path, rule + "acme/$commit", **listed)
 
 
 def test_a_rule_may_choose_a_graph_and_leave_the_benchmark_out(tmp_path):

@@ -29,6 +29,8 @@ from onnxkiln_workers.contract.report import (
     RewriteReport,
     Source,
 )
+from onnxkiln_workers.contract.targets import TargetReport
+from onnxkiln_workers.targets import target_for
 
 FILES = {"model.onnx": bytes(range(256)) * 64, "1_Pooling/config.json": b"{}"}
 # More than one part of an upload, and several of a download.
@@ -43,6 +45,7 @@ def require_provider(provider):
 
 def run_pipeline(request, output, scratch, emit, samples=None, base_roots=None, trusted_code=None):
     name = request.model_id.rpartition("/")[2]
+    target = target_for(request)
     require_provider(request.provider)
     print("a library's noise, on standard output")
     emit(Log(message="Starting."))
@@ -68,8 +71,11 @@ def run_pipeline(request, output, scratch, emit, samples=None, base_roots=None, 
         machine=Machine(cpu="any", cores=1, memory_bytes=1, platform="any"),
         graphs=[],
         parity=parity(passed=name != "disagrees"),
+        target=TargetReport(name=target.consumer),
         notes=[request.model_dump_json()],
     )
+    if release := request.min_onnxruntime:
+        report.requires = Requirements(provider="cpu", opsets={}, min_onnxruntime=release)
     if name == "measured":  # The commit's first digit is the latency.
         report.source.commit = request.revision
         report.graphs = attention(fused=3, left=1)
@@ -100,6 +106,7 @@ def require_gpu():
 def rewrite_file(order, emit):
     source, target = order.source, order.target
     options = order.model_dump(include={"provider", "num_heads", "hidden_size"})
+    options |= order.model_dump(include={"consumer", "min_onnxruntime"}, exclude_defaults=True)
     options["passes"] = order.passes.names(default=EXACT_PASSES)
     target.write_bytes(source.read_bytes().replace(b"one.onnx_data", b"out.onnx_data"))
     if order.samples:

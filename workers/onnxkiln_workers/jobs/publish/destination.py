@@ -1,6 +1,7 @@
 """A repository on the Hub, as a push reads and changes it."""
 
 import os
+import re
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
@@ -12,7 +13,6 @@ from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_st
 from pydantic import ValidationError
 from requests import Response
 
-from onnxkiln_workers.contract.urls import hide_credentials
 from onnxkiln_workers.jobs.publish.faults import PushFailed, explaining
 from onnxkiln_workers.jobs.publish.ownership import RECORD, Record
 
@@ -41,7 +41,7 @@ class Destination:
 
     def page(self, commit: str, folder: str) -> str:
         url = f"{self.api.endpoint}/{self.repository}/tree/{commit}/{folder}"
-        return hide_credentials(url.rstrip("/"))
+        return re.sub(r"//[^/]*@", "//", url.rstrip("/"), count=1)  # Without a login.
 
     def head(self) -> Head | None:
         """None if the repository does not exist, or the token may not see it."""
