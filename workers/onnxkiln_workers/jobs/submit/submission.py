@@ -28,7 +28,7 @@ from onnxkiln_workers.jobs.storage.uploads import Uploads, use_upload
 from onnxkiln_workers.jobs.submit import reuse
 from onnxkiln_workers.jobs.submit.admission import admit, check_limits
 from onnxkiln_workers.jobs.submit.source_ids import identify, identify_bases, joined
-from onnxkiln_workers.samples import from_request
+from onnxkiln_workers.samples import from_request, require_labels
 
 log = logging.getLogger(__name__)
 
@@ -87,6 +87,8 @@ class Intake:
     def _admit(self, request: OptimizeRequest) -> OptimizeRequest:
         request = admit_request(request, self.settings)
         require_worker_for(self.engine, request.provider)
+        if not isinstance(request.samples, str):  # Only an upload can have labels.
+            require_labels(request.accuracy, None)
         if not isinstance(request.samples, list):
             return request
         # The request is repeated in every listing, status event and callback; its texts are not.
