@@ -12,8 +12,9 @@ import zipfile
 from contextlib import closing
 from pathlib import Path
 
+from tests.mock_commits import Account
 from tests.mock_hub import Repo, serve_hub
-from tests.service.processes import serving
+from tests.service.processes import eventually, serving
 from tests.zoo import save_model
 
 MODEL = "example/tiny-bert"
@@ -22,6 +23,7 @@ REQUEST = {
     "samples": [f"the number {number} is in a short text" for number in range(64)],
     "workloads": [{"name": "pair", "lengths": [9, 4]}],
     "gates": {"min_fused_share": 1},
+    "publish": f"{MODEL}-onnx",
 }
 
 
@@ -29,7 +31,10 @@ def main():
     with tempfile.TemporaryDirectory() as name, serve_hub() as hub:
         folder = Path(name)
         hub.repos[MODEL] = Repo(save_model("bert", folder / "model"))
+        hub.git.accounts["hf_writes"] = Account("example")
         variables = {
+            "ONNXKILN_PUBLISH_TOKEN": "hf_writes",
+            "ONNXKILN_PUBLISH_REPOSITORIES": "example/*",
             "HF_ENDPOINT": hub.url,
             "HF_HOME": folder / "cache",
             "ONNXKILN_BENCHMARK_LOCK": folder / "lock",
@@ -38,6 +43,7 @@ def main():
             ids = [service.submit(MODEL, **REQUEST), service.submit("example/missing")]
             for job_id in ids:
                 list(service.events(job_id))
+            eventually(lambda: service.job(ids[0])["publication"]["commit"])
         with serving(folder, "--workers=0", **variables) as service:
             ids.append(service.submit(MODEL, samples=REQUEST["samples"]))
             answers = [_answers(service, job_id) for job_id in ids]

@@ -49,14 +49,16 @@ def publish_folder(folder: Path, repository: str, emit: Emit) -> Publication:
     to, artifact = _destination(repository), read_artifact(folder)
     emit(Log(message=describe(Publication(repository=repository, status="pending"))))
     retrying = _retrying(emit, len(hub_faults.PAUSES_SECONDS))
+    command = shlex.join(["onnxkiln", "publish", str(folder), repository])
+    advice = f"The artifact stays; to try again, run: {command}"
     try:
         pushed = retrying(push, artifact, to)
     except KilnError as error:
-        raise KilnError(
-            ErrorCode.PUBLISH_FAILED,
-            f"Not published to {repository}. {error.message} The artifact stays; to try again, "
-            f"run: onnxkiln publish {shlex.quote(str(folder))} {repository}",
-        ) from None
+        message = f"Not published to {repository}. {error.message} {advice}"
+        raise KilnError(ErrorCode.PUBLISH_FAILED, message) from None
+    except (KeyboardInterrupt, SystemExit):
+        emit(Log(level="warning", message=f"The push was interrupted. {advice}"))
+        raise
     publication = Publication(
         repository=repository,
         status="published",
