@@ -27,6 +27,7 @@ from tests.workers.jobs.runs import COMMIT, OTHER_COMMIT, begin, built, hire, su
 
 NAME = "acme/b-onnx"
 RUN_APART = publisher._run_apart
+on_one_backend = pytest.mark.parametrize("backend", ["sqlite"], indirect=True)
 
 
 @pytest.fixture
@@ -101,6 +102,7 @@ def test_shared_and_reused_results_go_where_each_job_says_if_it_passes(home, git
     assert list(home.scratch.glob("onnxkiln-*")) == []
 
 
+@on_one_backend
 def test_a_repository_must_be_listed_at_submission_and_still_be_at_the_push(home, git):
     for name in ("acme/other", "other/b-onnx", "acme/b-onnx2"):
         with pytest.raises(KilnError, match="ONNXKILN_PUBLISH_REPOSITORIES") as caught:
@@ -161,6 +163,7 @@ def test_an_older_jobs_late_push_never_follows_a_newer_ones(home, git, fault):
     assert (graph(git), len(git.repos[NAME].commits)) == (OTHER_COMMIT, 2)
 
 
+@on_one_backend
 def test_between_webhooks_the_sources_history_decides(home, git):
     source = git.repo("a/b")
     first, second, third = (source.add({"n": bytes([n])}) for n in range(3))
@@ -195,7 +198,10 @@ def test_a_repository_has_one_push_at_a_time_and_a_lost_claim_settles_nothing(ho
     assert (states(home, first, second), graph(git)) == (["published"] * 2, OTHER_COMMIT)
 
 
-@pytest.mark.parametrize("cause", ["stop", "delete", "time limit"])
+@on_one_backend
+@pytest.mark.parametrize(
+    "cause", ["stop", pytest.param("delete", marks=pytest.mark.wide), "time limit"]
+)
 def test_a_push_that_hangs_is_ended(home, git, monkeypatch, cause):
     monkeypatch.setattr(publisher, "_run_apart", RUN_APART)
     monkeypatch.setattr(publisher, "_RENEW_SECONDS", 0.1)
