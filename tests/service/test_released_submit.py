@@ -78,6 +78,16 @@ def test_it_sends_samples_and_shows_the_accuracy_of_int8(submit, model, tmp_path
     assert {"Accuracy", "Layers", "Speed-up"} <= labels(result.stdout)
 
 
+def test_it_sends_labels_and_reads_a_report_with_scores(submit, model, tmp_path):
+    classifier = save_model("bert", model.with_name("classifier"), task="text-classification")
+    (tmp_path / "texts.csv").write_text("text,label\ngood,1\nbad,0\n")
+    result = submit(classifier, *QUICK, "--samples", "texts.csv", "-o", "out", cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert "Accuracy   passed" in result.stdout
+    scores = json.loads((tmp_path / "out/report.json").read_text())["accuracy"]["scores"]
+    assert [(each["score"], each["count"]) for each in scores] == [("accuracy", 2), ("f1", 2)]
+
+
 def test_it_shows_the_candidates_of_auto(submit, model, tmp_path):
     result = submit(model, *QUICK, "--precision", "auto", "--wait", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
