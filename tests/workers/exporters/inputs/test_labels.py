@@ -23,6 +23,7 @@ MOODS, THREE = ["NEGATIVE", "POSITIVE"], ["sad", "not_sure", "glad"]
         (["positive", "Negative", "POSITIVE"], MOODS, [1, 0, 1]),
         (["1", "0.0", "01", "LABEL_0", "TRUE", "negative"], MOODS, [1, 0, 1, 0, 1, 0]),
         (["0", "1", "-1", "", "NaN", "-", "-1.0"], MOODS, [0, 1, *[None] * 5]),
+        (["1E+00", "0,00", "\uff11", "\N{MINUS SIGN}1"], MOODS, [1, 0, 1, None]),
         (["Not sure", "not-sure", "[2]", '["sad"]'], THREE, [1, 1, 2, 0]),
         (["label_1", "0"], ["LABEL_0", "LABEL_1"], [1, 0]),
         (["1", "3"], ["1", "2", "3"], [0, 2]),

@@ -5,14 +5,15 @@ import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 
 from onnxkiln_workers.exporters.bundle.accuracy import Head, Truth
 
 # What people and their tools write for no label, unless the model has a class of that name.
 _NO_LABEL = {"", "-1", "-100", "-", "?", "nan", "null", "none", "na", "n/a", "#n/a", "<na>"}
-_YES_OR_NO = {"false": 0, "no": 0, "true": 1, "yes": 1}
+_BITS = {"0": 0, "false": 0, "no": 0, "1": 1, "true": 1, "yes": 1}
 
 Truths = list[Truth | None]
 Table = Mapping[str, int]
@@ -25,7 +26,11 @@ def read_classes(cells: Sequence[str], names: Sequence[str], head: Head) -> Trut
     names = ("0", "1") if head == "yes or no" else names
     if head == "any classes" and (vectors := _vectors(cells, len(names))):
         return vectors
-    for table in _tables(names, set(map(_key, cells))):
+    tables, used = _tables(tuple(names)), set(map(_key, cells))
+    is_signed = (len(names), used - _NO_LABEL) in ((2, {"1"}), (3, {"0", "1"}))
+    if is_signed and "-1" in used and "-1" not in tables[0]:
+        return None  # Here -1 may well be the negative class.
+    for table in tables:
         with suppress(KeyError):
             found = [_classes(cell, table, head == "any classes") for cell in cells]
             return [None if each is None else tuple(sorted(set(each))) for each in found]
@@ -38,20 +43,16 @@ def unknown_first(cells: Sequence[str], names: Sequence[str], head: Head) -> lis
     return sorted(distinct, key=lambda cell: read_classes([cell], names, head) is not None)
 
 
-def _tables(names: Sequence[str], used: set[str]) -> Iterator[Table]:
-    """The ways in which labels may name the classes. One way holds for a whole file."""
-    count = len(names)
+@cache
+def _tables(names: tuple[str, ...]) -> tuple[Table, Table]:
+    """The ways in which labels may name the classes: by name, then by number too."""
     # ImageNet's names list synonyms: "tabby, tabby cat".
     named = _unique(names, lambda name: set(map(_key, name.split(","))))
     named |= _unique(names, lambda name: {_key(name)}) | _unique(names, lambda name: {name})
-    numbered = {spelling: n for n in range(count) for spelling in (str(n), f"label {n}")}
-    numbered |= _YES_OR_NO if count == 2 else {}
-    others = used - _NO_LABEL
-    if "-1" in used - named.keys() and (count, others) in ((2, {"1"}), (3, {"0", "1"})):
-        return  # Here -1 may well be the negative class.
-    yield named
+    numbered = {spelling: n for n in range(len(names)) for spelling in (str(n), f"label {n}")}
+    numbered |= _BITS if len(names) == 2 else {}
     # Where the names are numbers themselves, a mix of the two would be a guess.
-    yield numbered if any(map(str.isdigit, named)) else numbered | named
+    return named, numbered if any(map(str.isdigit, named)) else numbered | named
 
 
 def _unique(names: Sequence[str], spellings: Callable[[str], set[str]]) -> dict[str, int]:
@@ -87,9 +88,9 @@ def _vectors(cells: Sequence[str], count: int) -> Truths | None:
     """Where every label is a 0 or a 1 for each class."""
     rows = [[_key(bit) for part in _parts(cell) for bit in part.split()] for cell in cells]
     given = [row for row, cell in zip(rows, cells, strict=True) if cell]
-    if any(len(row) != count or not _YES_OR_NO.keys() | {"0", "1"} >= {*row} for row in given):
+    if any(len(row) != count or {*row} - _BITS.keys() for row in given):
         return None
-    ones = [tuple(n for n, bit in enumerate(row) if bit in ("1", "true", "yes")) for row in rows]
+    ones = [tuple(n for n, bit in enumerate(row) if _BITS[bit]) for row in rows]
     return [each if cell else None for each, cell in zip(ones, cells, strict=True)]
 
 
@@ -97,7 +98,7 @@ def _numbers(cells: Sequence[str]) -> Truths | None:
     """Here -1 is a number like any other."""
     missing = _NO_LABEL - {"-1", "-100"}
     with suppress(ValueError):
-        numbers = [None if _key(c) in missing else float(_plain_number(c)) for c in cells]
+        numbers = [None if _key(c) in missing else _number(c) for c in cells]
         if all(math.isfinite(number or 0) for number in numbers):
             return [None if number is None else (number,) for number in numbers]
     return None
@@ -105,12 +106,12 @@ def _numbers(cells: Sequence[str]) -> Truths | None:
 
 def _key(label: str) -> str:
     """Without letter case and the way in which words are joined; 1.0 and 01 are 1."""
-    label = label.strip().replace("\N{MINUS SIGN}", "-")
-    if whole := re.fullmatch(r"\+?(-?)0*(\d+)(\.0+|,00+)?", label):
-        return whole[1] + whole[2]
-    text = unicodedata.normalize("NFKC", label).casefold()
+    text = unicodedata.normalize("NFKC", label).casefold().replace("\N{MINUS SIGN}", "-").strip()
+    # "1,00" is a number, and "1,0" may be two classes.
+    if re.fullmatch(r"[-+]?\d{1,9}(\.0+|,00+)?(e[-+]?00?)?", text):
+        return str(int(_number(text)))
     return re.sub(r"[\s_]+|(?<=\w)-(?=\w)", " ", text).strip()
 
 
-def _plain_number(text: str) -> str:
-    return text.strip().replace(",", ".").replace("\N{MINUS SIGN}", "-")
+def _number(text: str) -> float:
+    return float(text.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
