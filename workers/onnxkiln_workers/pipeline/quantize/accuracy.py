@@ -17,6 +17,7 @@ from onnxkiln_workers.pipeline.quantize.metrics import Answer, Judge, answers
 from onnxkiln_workers.pipeline.quantize.scores import Prediction, predictions_of, score
 from onnxkiln_workers.pipeline.quantize.transcripts import transcribe
 from onnxkiln_workers.pipeline.runtime.machine import release_free_memory
+from onnxkiln_workers.pipeline.runtime.other_runtimes import Runtime, oldest_runtime
 from onnxkiln_workers.pipeline.runtime.progress import counted
 from onnxkiln_workers.pipeline.runtime.runner import GraphRunner
 from onnxkiln_workers.targets import Target
@@ -37,17 +38,18 @@ class AccuracyCheck:
     scratch: Path  # a folder for it alone, which the caller removes
     files: Path | None = None  # the bundle's, whose configs say how the model generates
 
-    def open(self, folder: Path) -> GraphRunner:
+    def open(self, folder: Path, runtime: Runtime | None = None) -> GraphRunner:
         release_free_memory()  # A graph is all cycles, and the last one still maps its weights.
-        return GraphRunner(folder, self.graphs, self.target)
+        return GraphRunner(folder, self.graphs, self.target, runtime=runtime)
 
     def judge(self, folder: Path, *, give_up: bool = False) -> tuple[Accuracy, bool]:
         """And whether every sample was run: with `give_up`, a hopeless try ends early.
 
-        Each metric is the worst over the ways in which the samples are run.
+        Each metric is the worst over the ways in which the samples are run, in the oldest
+        release that must run them.
         """
         judge, bounds = self._judge, self.samples.bounds
-        model = self.open(folder)
+        model = self.open(folder, oldest_runtime(self.target))
         scores: dict[tuple[Metric, int], np.ndarray] = defaultdict(lambda: np.empty(0))
         predicted: list[Prediction] = []
         for number, (way, trial) in enumerate(counted(self._judged, "sample batch")):
