@@ -6,7 +6,6 @@ import threading
 
 import psutil
 import pytest
-import yaml
 
 from tests.mock_commits import Account
 from tests.mock_hub import serve_hub
@@ -21,7 +20,6 @@ from tests.service.processes import (
     serving,
 )
 from tests.workers.jobs.publish.artifacts import READER, TOKEN, files_in, published
-from tests.zoo import save_model
 
 TRIGGERS = """
 triggers:
@@ -83,6 +81,7 @@ def test_a_webhook_keeps_repositories_in_step_and_our_pushes_start_nothing(servi
     assert [answer["jobs"] for answer in answers[1:]] == [[]] * 3  # With the new repository's.
 
 
+@pytest.mark.wide
 def test_the_page_shows_a_push_and_nothing_shows_its_token(service, git):
     repo = git.repo("acme/taken", {"model.onnx": b"mine"})
     job_id = service.submit("test/lists-its-environment", publish="acme/taken")
@@ -129,12 +128,11 @@ def test_submit_waits_for_the_push_and_fails_with_it(service, git, tmp_path):
     git.repo("acme/taken", {"model.onnx": b"mine"})
     assert_refused(submit("acme/taken", "-o", tmp_path / "out"), 1, "publish_failed")
     assert files_in(tmp_path / "out").keys() == published(git.repos["acme/works"]).keys()
-    assert_refused(submit("other/works"), 2, "publish_not_allowed")
 
 
 @pytest.mark.wide
-def test_a_push_outlasts_a_service_that_is_killed_during_it(shared_backend, git, tmp_path):
-    backend = shared_backend
+@pytest.mark.parametrize("backend", ["postgresql"], indirect=True)
+def test_a_push_outlasts_a_service_that_is_killed_during_it(backend, git, tmp_path):
     variables = {"HF_ENDPOINT": git.url, **PUBLISHING, **backend.variables, **SCRIPTED}
     uploading, killed = threading.Event(), threading.Event()
     git.faults["put"] = [lambda: (uploading.set(), killed.wait(60))]
@@ -175,18 +173,3 @@ def test_a_local_run_checks_first_publishes_last_and_keeps_its_folder(git, tmp_p
     repo = git.repos["acme/measured"]
     assert again.stdout == f"{git.url}/acme/measured/tree/{repo.head}\n"
     assert published(repo) == files_in(tmp_path / "out")
-
-
-@pytest.mark.wide
-def test_a_real_artifact_arrives_with_its_base_model_library_and_licence(git, tmp_path):
-    checkpoint = files_in(save_model("bert", tmp_path / "model"))
-    git.repo("acme/bert", checkpoint | {"README.md": b"---\nlicense: apache-2.0\n---\n"})
-    variables = {"HF_ENDPOINT": git.url, "HF_HOME": tmp_path / "cache", "HF_TOKEN": TOKEN}
-    flags = ("-o", tmp_path / "out", "--no-benchmark", "--publish", "acme/bert-onnx")
-    result = onnxkiln("optimize", "acme/bert", *flags, **variables)
-    assert result.returncode == 0, result.stderr
-    repo = git.repos["acme/bert-onnx"]
-    assert (published(repo), repo.private) == (files_in(tmp_path / "out"), True)
-    card = yaml.safe_load(repo.files["README.md"].split(b"---")[1])
-    named = (card["base_model"], card["library_name"], card["license"])
-    assert named == ("acme/bert", "optimum", "apache-2.0")

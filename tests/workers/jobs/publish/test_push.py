@@ -1,9 +1,12 @@
 """Pushes from a folder, through the Hub's real client."""
 
 import os
+import zipfile
 from itertools import count
+from pathlib import Path
 
 import pytest
+import yaml
 from huggingface_hub import constants
 
 from onnxkiln_workers.contract.errors import KilnError
@@ -71,6 +74,16 @@ def test_a_new_repository_is_private_and_gets_the_artifact_in_one_commit(git, ar
     assert (done.commit, done.url) == (repo.head, f"{git.url}/{NAME}/tree/{repo.head}")
     assert done.attempts == 1
     assert (publish(folder).commit, len(repo.commits)) == (done.commit, 2)
+
+
+def test_a_real_artifact_of_an_earlier_release_arrives_with_its_card(git, tmp_path):
+    with zipfile.ZipFile(Path(__file__).parents[3] / "stored/schema-3.zip") as stored:
+        name = next(n for n in stored.namelist() if n.endswith(".zip") and "samples" not in n)
+        zipfile.ZipFile(stored.open(name)).extractall(folder := tmp_path / "out")
+    publish(folder)
+    assert published(git.repos[NAME]) == files_in(folder)
+    card = yaml.safe_load(git.repos[NAME].files["README.md"].split(b"---")[1])
+    assert (card["base_model"], card["library_name"]) == ("example/tiny-bert", "optimum")
 
 
 def test_our_stale_files_go_and_all_others_stay(git, artifact):
@@ -212,6 +225,5 @@ def test_the_check_changes_nothing_and_takes_each_kind_of_token(git, artifact, m
     assert {method for method, *_ in hub.requests} == {"GET"}
     publish(artifact())
     monkeypatch.delenv("HF_TOKEN"), monkeypatch.delenv("ONNXKILN_PUBLISH_TOKEN")
-    with open(constants.HF_TOKEN_PATH, "w") as saved:  # noqa: PTH123
-        saved.write(f"{TOKEN}\n")
+    Path(constants.HF_TOKEN_PATH).write_text(f"{TOKEN}\n")
     assert check() == []

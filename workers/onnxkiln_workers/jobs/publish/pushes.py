@@ -22,10 +22,11 @@ CLAIM_SECONDS = 30
 _other = pushes.alias()
 _LATER = (_other.c.repository == pushes.c.repository) & (_other.c.number > pushes.c.number)
 _PENDING = pushes.c.status == "pending"
-# Of a row of `jobs`. A push that was given up keeps its artifact until there is a later one.
-NEEDS_ITS_ARTIFACT = sa.exists().where(
-    pushes.c.number == jobs.c.number,
-    _PENDING | ((pushes.c.status == "failed") & ~sa.exists().where(_LATER)),
+# A push that was given up needs its artifact until there is a later one.
+NEEDED_ARTIFACTS = (
+    sa.select(jobs.c.artifact_key)
+    .join_from(pushes, jobs, pushes.c.number == jobs.c.number)
+    .where(_PENDING | ((pushes.c.status == "failed") & ~sa.exists().where(_LATER)))
 )
 
 

@@ -12,7 +12,7 @@ from onnxkiln_workers.contract.settings import Settings
 from onnxkiln_workers.jobs.db.database import clock, writing
 from onnxkiln_workers.jobs.db.job_rows import discard_artifact, lock_recipe
 from onnxkiln_workers.jobs.db.tables import jobs, uploads
-from onnxkiln_workers.jobs.publish.pushes import NEEDS_ITS_ARTIFACT
+from onnxkiln_workers.jobs.publish.pushes import NEEDED_ARTIFACTS
 
 # Time for the request that will name an upload to arrive, however full the storage is.
 _UPLOAD_GRACE = timedelta(hours=1)
@@ -57,7 +57,7 @@ def _due(connection: sa.Connection, settings: Settings) -> list[_Stored]:
     days, room = settings.artifact_retention_days, settings.artifact_retention_bytes
     artifacts = [] if days is None and room is None else _artifacts(connection)
     unused = _unused_uploads(connection)
-    unpushed = set(connection.scalars(sa.select(jobs.c.artifact_key).where(NEEDS_ITS_ARTIFACT)))
+    unpushed = set(connection.scalars(NEEDED_ARTIFACTS))
 
     def too_old(one: _Stored) -> bool:
         limit = settings.upload_retention_days if one.is_upload else days
