@@ -24,6 +24,7 @@ from onnxkiln_workers.exporters.checkpoint.hub import open_repository
 from onnxkiln_workers.exporters.checkpoint.repository import Repository, license_of
 from onnxkiln_workers.exporters.inputs.cases import case_notes
 from onnxkiln_workers.exporters.inputs.plan import InputPlan
+from onnxkiln_workers.exporters.inputs.preprocessing import keep_preprocessing
 from onnxkiln_workers.exporters.inputs.snippets import bare_sessions, run_snippet
 from onnxkiln_workers.exporters.inputs.trials import samples_of
 from onnxkiln_workers.exporters.onnx_source.bare_graphs import BareGraphs
@@ -208,6 +209,7 @@ def _with_a_task(
         notes = case_notes(model) if signature.reads != "dummy" else []
         manifest = replace(manifest, passes=PASS_NAMES)
     plan.write(model.sampler, bundle)
+    keep_preprocessing(order.request, model, bundle)
     if signature.decoder:
         from onnxkiln_workers.exporters.onnx_source.generating import offer_loader
 

@@ -22,6 +22,7 @@ from onnxkiln_workers.exporters.inputs.cases import (
 )
 from onnxkiln_workers.exporters.inputs.layout import describe_graphs, input_names
 from onnxkiln_workers.exporters.inputs.plan import InputPlan
+from onnxkiln_workers.exporters.inputs.preprocessing import keep_preprocessing
 from onnxkiln_workers.exporters.optimum.export import export_model
 from onnxkiln_workers.exporters.optimum.loader_cache import guessed_cache
 from onnxkiln_workers.exporters.optimum.resolve import Checkpoint, resolve
@@ -67,6 +68,7 @@ def produce(order: ProducerOrder, bundle: Bundle, emit: Emit) -> None:
             describe(source, origin, request.provider, bundle, notes, found.sizes)
             graphs = bundle.manifest.graphs
             plan.write(Sampler(source, input_names(graphs), graphs), bundle)
+            keep_preprocessing(request, source, bundle)
 
 
 def export(checkpoint: Checkpoint, source: TorchModel, bundle: Bundle) -> Findings:

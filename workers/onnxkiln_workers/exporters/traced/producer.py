@@ -18,6 +18,7 @@ from onnxkiln_workers.exporters.checkpoint.staging import Staged, stage
 from onnxkiln_workers.exporters.inputs.cases import Sampler, case_notes
 from onnxkiln_workers.exporters.inputs.layout import describe_graphs, input_names
 from onnxkiln_workers.exporters.inputs.plan import InputPlan
+from onnxkiln_workers.exporters.inputs.preprocessing import keep_preprocessing
 from onnxkiln_workers.exporters.inputs.signature import signature_of
 from onnxkiln_workers.exporters.pytorch.dropped_weights import account_for_weights
 from onnxkiln_workers.exporters.pytorch.parity import noise_of, write_cases
@@ -73,6 +74,7 @@ def produce(order: ProducerOrder, bundle: Bundle, emit: Emit) -> None:
         manifest = with_towers(source, manifest, bundle, request.provider)
         bundle.write("manifest", manifest, Manifest)
         plan.write(sampler, bundle)
+        keep_preprocessing(request, source, bundle)
 
 
 @quiet()
