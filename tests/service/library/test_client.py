@@ -10,6 +10,8 @@ import pytest
 
 from onnxkiln import Client, Report, errors
 from onnxkiln.library import remote
+from onnxkiln.library.failures import WrongUsage
+from onnxkiln.library.uploads import model_files
 from onnxkiln_workers.samples import from_request, id_of
 from tests.service.cli.test_optimize import ARTIFACT, names
 from tests.service.cli.test_rewrite import weights_in
@@ -136,14 +138,11 @@ onnxkiln.optimize("a/b", "other")
 def test_a_path_with_a_drive_is_uploaded_or_refused(monkeypatch, tmp_path):
     (graph := tmp_path / "model.onnx").write_text("a graph")
 
-    class OnDrive(type(graph)):
-        drive = "C:"
+    def files_on_drive(path, request):
+        return model_files(tmp_path / path.relative_to("C:/mine"), request)
 
-        def as_posix(self):
-            on_drive = PureWindowsPath("C:/", *self.parts[1:])
-            return on_drive.as_posix() if self.is_absolute() else super().as_posix()
-
-    monkeypatch.setattr(remote, "_path_in", OnDrive)
-    assert list(remote.plan(graph, {}).files.values()) == [graph]
-    with pytest.raises(Exception, match="no ONNX model to upload"):
-        remote.plan(tmp_path / "checkpoint", {})
+    monkeypatch.setattr(remote, "_path_in", PureWindowsPath)
+    monkeypatch.setattr(remote, "model_files", files_on_drive)
+    assert list(remote.plan(r"C:\mine\model.onnx", {}).files.values()) == [graph]
+    with pytest.raises(WrongUsage, match="no ONNX model to upload"):
+        remote.plan(r"C:\mine\checkpoint", {})

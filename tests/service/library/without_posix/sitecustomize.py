@@ -12,6 +12,8 @@ import sys
 for name in "fcntl resource pwd grp termios tty pty syslog readline".split():
     sys.modules[name] = None
 
+os.supports_dir_fd.clear()  # By this, shutil chooses how it removes a folder.
+
 ABSENT = {
     os: r"fork\w*|register_at_fork|killpg|[gs]et(e|re|res)?[ug]id|[gs]et(pgid|pgrp|sid|groups)|"
     r"sched_\w+|uname|\w?chown|f?statvfs|sysconf\w*|nice|mkfifo|lockf|p(read|write)v?|sendfile|"
