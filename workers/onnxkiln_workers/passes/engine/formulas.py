@@ -19,11 +19,13 @@ NO_WINDOW = -1
 _HIDES = -1e9
 # More kinds of comparison than this are no plain mask, and the cases multiply.
 _MAX_FORMS = 4
+# 64 MiB. A context of millions of tokens would make tables that outweigh a model.
+_MAX_TABLE = 2**24
 _FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {**FUNCTIONS, "Cos": np.cos, "Sin": np.sin}
 
 
 class Unproven(Exception):
-    """The formula depends on more than was hoped."""
+    """It is no such formula, or cannot be shown to be one."""
 
 
 def window_of(facts: CallFacts, bias: ir.Value | None, is_causal: bool) -> int:
@@ -39,13 +41,22 @@ def window_of(facts: CallFacts, bias: ir.Value | None, is_causal: bool) -> int:
     return int(too_far.min()) if too_far.size else NO_WINDOW
 
 
-def is_all_ones(facts: CallFacts, value: ir.Value) -> bool:
+def sinks_of(facts: CallFacts, bias: ir.Value | None, heads: int) -> np.ndarray:
+    """Each head's bias in a column past the last key."""
+    elements, scores = _Unpadded(facts), (facts.rows, heads, facts.tokens, facts.keys + 1)
+    row, query = elements.index("b", facts.rows), elements.index("i", facts.tokens)
+    places = ((row, head, query, facts.keys) for head in range(heads))
+    terms = (bias and elements.broadcast(bias, place, scores) for place in places)
+    return np.array([_evaluate(term, _unproven, _unproven) for term in terms], np.float32)
+
+
+def is_all(facts: CallFacts, value: ir.Value, number: int) -> bool:
     elements = _Unpadded(facts)
     if (shape := facts.shape(value)) is None:
         return False
     anywhere = tuple(elements.index(str(axis), size) for axis, size in enumerate(shape))
     try:
-        return bool(_evaluate(elements.at(value, anywhere), _unproven, _unproven) == 1)
+        return bool(_evaluate(elements.at(value, anywhere), _unproven, _unproven) == number)
     except Unproven:
         return False
 
@@ -54,6 +65,8 @@ def table_of(facts: CallFacts, value: ir.Value) -> np.ndarray:
     """A tensor of (rows, tokens, columns) as one of (positions, columns), for the whole context."""
     elements, shape = _Unpadded(facts), facts.shape(value) or ()
     if len(shape) != 3 or shape[1] != facts.tokens or not isinstance(shape[2], int):
+        raise Unproven
+    if facts.decoder.context * shape[2] > _MAX_TABLE:
         raise Unproven
     row, token = elements.index("b", shape[0]), elements.index("i", facts.tokens)
     positions = np.arange(facts.decoder.context)
@@ -112,12 +125,11 @@ def _by_distance(facts: CallFacts, bias: ir.Value | None) -> tuple[np.ndarray, n
     """For every way in which its comparisons can turn out: how far the key lies before the query,
     and the bias. Cases that cannot occur may be among them, which only makes a proof harder."""
     elements = _Unpadded(facts)
-    heads = (facts.shape(bias) or ())[-3:-2] or (1,)
-    scores = (facts.rows, *heads, facts.tokens, facts.keys)
+    *_, heads, _, columns = (1, 1, 1, *(facts.shape(bias) or ()))
+    scores = (facts.rows, heads, facts.tokens, facts.keys)
     index = tuple(map(elements.index, "bnij", scores))
-    formula = 0 if bias is None else elements.broadcast(bias, index, scores)
-    if formula is None:
-        raise Unproven
+    frame = (*scores[:3], columns) if columns == facts.keys + 1 else scores  # with sinks
+    formula = 0 if bias is None else elements.broadcast(bias, index, frame)
     ahead = index[3] - index[2] - facts.past
     samples: dict[Dim, np.ndarray] = {ahead: np.zeros(1, int)}
     thresholds = {0}
@@ -142,17 +154,17 @@ def _by_distance(facts: CallFacts, bias: ir.Value | None) -> tuple[np.ndarray, n
 
 
 def _evaluate(
-    formula: Term, size: Callable[[Dim], np.ndarray], excess: Callable[[Dim], np.ndarray]
+    formula: Term | None, size: Callable[[Dim], np.ndarray], excess: Callable[[Dim], np.ndarray]
 ) -> np.ndarray:
     """`size` gives the values of a position, and `excess` those of two that are compared: a - b."""
     known: dict[int, np.ndarray] = {}
 
-    def value(term: Term) -> np.ndarray:
+    def value(term: Term | None) -> np.ndarray:
         if id(term) not in known:
             known[id(term)] = np.asarray(compute(term))
         return known[id(term)]
 
-    def compute(term: Term) -> np.ndarray | int:
+    def compute(term: Term | None) -> np.ndarray | int:
         match term:
             case int():
                 return term

@@ -19,12 +19,14 @@ from onnxkiln_workers.passes.analysis import nodes
 from onnxkiln_workers.passes.attention.block import Refusal
 from onnxkiln_workers.passes.editing.node_builder import NodeBuilder
 from onnxkiln_workers.passes.engine.decoder import CallFacts
-from onnxkiln_workers.passes.engine.formulas import Unproven, is_all_ones, table_of, window_of
+from onnxkiln_workers.passes.engine.formulas import Unproven, is_all, sinks_of, table_of, window_of
 from onnxkiln_workers.passes.engine.packing import packed
+from onnxkiln_workers.passes.engine.sinks import behind_sinks
 
 OPERATOR = "com.microsoft.GroupQueryAttention"
 # The operator takes heads, and the pairs of channels that it rotates, in multiples of this.
 _ALIGNMENT = 8
+_SINKS_INPUT = 11
 _UNDERSTOOD = frozenset(
     "num_heads q_num_heads kv_num_heads scale softcap is_causal unidirectional "
     "mask_filter_value".split()
@@ -36,11 +38,13 @@ class Layer:
     node: ir.Node
     operands: tuple[ir.Value, ...]  # query, key and value, each (rows, tokens, all heads' channels)
     pasts: tuple[ir.Value, ...]
+    outputs: tuple[ir.Value, ...]  # the result, and the presents
     guard: ir.Node | None  # a Mul that zeroes the result where a query is padding
     heads: int
     kv_heads: int
     head_size: int
     window: int
+    sinks: np.ndarray | None
     # Where the operator is to rotate queries and keys itself: the cosines and sines.
     tables: tuple[ir.TensorProtocol, ...] = ()
     interleaved: bool = False
@@ -69,9 +73,12 @@ def lower_layers(
     for layer in layers:
         builder.anchor, whole = layer.node, packed(facts, builder, layer.operands)
         operands = (whole, None, None) if whole else layer.operands
+        inputs = [*operands, *layer.pasts, *lengths, *(stored[id(each)] for each in layer.tables)]
+        if layer.sinks is not None:
+            inputs += [*[None] * (_SINKS_INPUT - len(inputs)), builder.constant(layer.sinks)]
         results = builder.node(
             OPERATOR,
-            [*operands, *layer.pasts, *lengths, *(stored[id(table)] for table in layer.tables)],
+            inputs,
             outputs=3,
             num_heads=layer.heads,
             kv_num_heads=layer.kv_heads,
@@ -81,7 +88,7 @@ def lower_layers(
             do_rotary=int(bool(layer.tables)),
             rotary_interleaved=int(layer.interleaved),
         )
-        for old, new in zip(layer.node.outputs, results, strict=True):
+        for old, new in zip(layer.outputs, results, strict=True):
             facts.record(new, facts.of(old))
             builder.replace(old, new)
         if layer.guard:
@@ -93,36 +100,41 @@ class _Reader:
         self._facts = facts
         # Layers share their masks and tables.
         self._window = cache(partial(window_of, facts))
-        self._is_all_ones = cache(partial(is_all_ones, facts))
+        self._is_all_ones = cache(partial(is_all, facts, number=1))
         self._table = cache(lambda value: ir.Tensor(table_of(facts, value)))
 
     def layer(self, node: ir.Node) -> Layer:
         facts, at = self._facts, nodes.ATTENTION[nodes.kind(node)]
-        pasts = tuple(filter(None, node.inputs[at.past_key :]))
-        presents = [facts.decoder.caches.get(past) for past in pasts]
-        if len(pasts) != 2 or presents != list(node.outputs[1:]):
+        own = nodes.operands(node)[:3], list(filter(None, node.inputs[at.past_key :])), node.outputs
+        with_sinks = None if own[1] else behind_sinks(facts, node)
+        operands, pasts, outputs = map(tuple, with_sinks or own)
+        if len(pasts) != 2 or tuple(map(facts.decoder.caches.get, pasts)) != outputs[1:]:
             raise Refusal("a block does not keep a cache of its own")
-        operands = tuple(nodes.operands(node)[:3])
-        heads = nodes.attribute(node, "num_heads") or nodes.attribute(node, "q_num_heads") or 0
         _, kv_heads, _, size = facts.shape(pasts[0]) or ()
         assert isinstance(kv_heads, int) and isinstance(size, int)
+        heads = nodes.attribute(node, "num_heads") or nodes.attribute(node, "q_num_heads")
+        heads = heads or (facts.shape(node.inputs[0]) or (0, 0))[1]
         shapes = [(facts.rows, facts.tokens, n * size) for n in (heads, kv_heads, kv_heads)]
+        is_causal = any(nodes.attribute(node, name) for name in ("is_causal", "unidirectional"))
         if (
             list(map(facts.shape, operands)) != shapes
             or any(node.inputs[3 : at.bias])
             or not node.attributes.keys() <= _UNDERSTOOD
+            or (with_sinks and is_causal)
         ):
             raise Refusal("its attention has a form that GroupQueryAttention lacks")
         if size % _ALIGNMENT:
             raise Refusal(f"its head size of {size} is no multiple of {_ALIGNMENT}")
-        is_causal = any(nodes.attribute(node, name) for name in ("is_causal", "unidirectional"))
+        bias = nodes.operand(node, at.bias)
         try:
-            window = self._window(node.inputs[at.bias], is_causal)
+            window = self._window(bias, is_causal)
+            sinks = sinks_of(facts, bias, heads) if with_sinks else None
         except Unproven:
             raise Refusal(
                 "its attention adds more to the scores than a causal mask and a window"
             ) from None
-        return Layer(node, operands, pasts, self._guard(node), heads, kv_heads, size, window)
+        guard = self._guard(outputs[0])
+        return Layer(node, operands, pasts, outputs, guard, heads, kv_heads, size, window, sinks)
 
     def with_rotary(self, layer: Layer) -> Layer:
         """The rotation stays outside where its angles depend on more than a token's position."""
@@ -141,8 +153,7 @@ class _Reader:
         interleaved = bool(nodes.attribute(query, "interleaved"))
         return replace(layer, operands=operands, tables=tables, interleaved=interleaved)
 
-    def _guard(self, node: ir.Node) -> ir.Node | None:
-        result = node.outputs[0]
+    def _guard(self, result: ir.Value) -> ir.Node | None:
         if (pick := nodes.only_reader(result)) and nodes.kind(pick) == "Gather":  # of one token
             result = pick.outputs[0]
         times = nodes.only_reader(result)
@@ -161,7 +172,7 @@ def _rotate_alike(query: ir.Node, key: ir.Node, layer: Layer) -> bool:
 
 def _needed(logits: ir.Value, layers: Sequence[Layer]) -> set[ir.Value]:
     """What the logits are computed from, once each layer reads its operands alone."""
-    results = {layer.node.outputs[0] for layer in layers}
+    results = {layer.outputs[0] for layer in layers}
     guards = {layer.guard for layer in layers}
     needed: set[ir.Value] = set()
     waiting = [logits, *(operand for layer in layers for operand in layer.operands)]

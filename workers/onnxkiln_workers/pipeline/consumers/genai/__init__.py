@@ -1,6 +1,7 @@
 """The artifact for onnxruntime-genai: its graph, its config, and its check in the engine."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -42,9 +43,9 @@ def finish(delivery: Delivery) -> None:
 
     with TemporaryDirectory(dir=folder.parent) as scratch:
         try:
-            engine = fetch_engine(delivery.request.min_onnxruntime, Path(scratch))
+            engine = fetch_engine(delivery.verifier.target, Path(scratch))
         except NotInstalled as error:
-            delivery.not_checked_in(RUNTIME, f"it could not be installed: {error}")
+            delivery.not_checked_in(RUNTIME, f"It could not be installed ({error}).")
             _describe_usage(delivery, prompting, None)
             doing("checking in onnxruntime")
             stand_in = f"onnxruntime {onnxruntime.__version__}, fed as {ENGINE} feeds"
@@ -64,7 +65,7 @@ def _check_usage(delivery: Delivery, prompting: Prompting, engine: Engine) -> It
         names = ", ".join(each.name for each in (*prompting.texts, *prompting.chats))
         yield judge("the engine's tokenizer", "token ids", [Finding(0.0, f"Of {names}.")])
     if fault and delivery.report.source.exporter == "traced":
-        engine = engine.beside(environment.prepare())
+        engine = replace(engine, libraries=(*engine.libraries, environment.prepare()))
     yield _describe_usage(delivery, prompting, fault).check(engine, folder)
 
 

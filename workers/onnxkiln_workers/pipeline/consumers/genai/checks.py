@@ -89,7 +89,7 @@ class Checks:
             return []
         wanted = bundle.read(GREEDY, Search)
         ids, mask = wanted.inputs["input_ids"], wanted.inputs["attention_mask"]
-        prompts = padded_right(ids, mask, config.model["pad_token_id"]).tolist()
+        prompts = padded_right(ids, mask, pad := config.model["pad_token_id"]).tolist()
         order = {"threads": cpu_limit(), "prompts": prompts, "count": len(wanted.scores)}
         try:
             found = engine.call("search", self.delivery.build.folder, **order)
@@ -99,8 +99,11 @@ class Checks:
             return [judge(_SEARCH, "tokens", [UNJUDGED])]
         if not config.chooses_alike:
             return []
-        # Both sides count padding into their n-grams, each on its own side of the prompt.
-        counts_padding = config.content["search"]["no_repeat_ngram_size"]
+        # To both sides padding is text, which may then be another, and lie at the other end.
+        search, is_other = config.content["search"], (ids[mask == 0] != pad).any()
+        counts_padding = search["no_repeat_ngram_size"] or (
+            is_other and search["repetition_penalty"] != 1
+        )
         rows = (row for row in range(len(ids)) if mask[row].all() or not counts_padding)
         findings = [_first_difference(wanted, row, found[row]) for row in rows]
         return [judge(_SEARCH, "tokens", findings, MAX_BOUND)]

@@ -80,6 +80,7 @@ def configure(
             f"call sets it. The model takes {context:,} tokens."
         )
     lacking = [n for n in _STEERING + _OTHERS if given.get(n) and given[n] != _NEUTRAL.get(n)]
+    lacking += ["num_beams"] * (search["num_beams"] != given.get("num_beams", 1))
     if lacking:
         costs.append(f"The engine does not follow the generation config's {', '.join(lacking)}.")
     model = {
@@ -110,8 +111,9 @@ def _special_tokens(
 
 def _search(given: dict[str, Any], context: int, vocabulary: int) -> dict[str, Any]:
     search = {name: given.get(name, usual) for name, usual in _FOLLOWED.items()}
+    own = None if "max_new_tokens" in given else given.get("max_length")
     return search | {
-        "max_length": min(context, given.get("max_length") or context),
+        "max_length": min(context, own or context),
         "top_k": min(search["top_k"], vocabulary),
         "num_beams": 1 if search["do_sample"] else search["num_beams"],  # It samples no beams.
         "early_stopping": search["early_stopping"] is True,

@@ -1,10 +1,9 @@
 """Fetch onnxruntime-genai, and call `driver.py` in a process of its own."""
 
 import json
-import os
 import signal
 import subprocess
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,9 @@ from onnxkiln_workers.pipeline.runtime.libraries import (
     variables_with,
 )
 from onnxkiln_workers.pipeline.runtime.machine import release_free_memory
+from onnxkiln_workers.pipeline.runtime.other_runtimes import oldest_runtime
 from onnxkiln_workers.pipeline.runtime.process import Died
+from onnxkiln_workers.targets import Target
 from onnxkiln_workers.targets.genai import ENGINE, ENGINE_RELEASE, OLDEST_ONNXRUNTIME
 
 RUNTIME = f"{ENGINE} {ENGINE_RELEASE}"
@@ -32,12 +33,8 @@ class EngineError(Exception):
 
 @dataclass(frozen=True)
 class Engine:
-    variables: dict[str, str]  # of its process
+    libraries: tuple[Path, ...]
     scratch: Path
-
-    def beside(self, library: Path) -> "Engine":
-        path = os.pathsep.join([str(library), self.variables["PYTHONPATH"]])
-        return replace(self, variables=self.variables | {"PYTHONPATH": path})
 
     def call(self, function: str, folder: Path | None = None, **arguments: Any) -> Any:
         order, answer = self.scratch / "order.json", self.scratch / "answer.json"
@@ -45,7 +42,7 @@ class Engine:
         order.write_text(json.dumps([function, arguments]), "utf-8")
         release_free_memory()
         try:
-            run_python(_DRIVER, order, answer, environment=self.variables)
+            run_python(_DRIVER, order, answer, environment=variables_with(*self.libraries))
         except subprocess.CalledProcessError as error:
             if error.returncode == -signal.SIGKILL:  # for memory, which is no fault of the graph
                 raise Died(error.returncode) from None
@@ -59,14 +56,15 @@ class Engine:
         return result["value"]
 
 
-def fetch_engine(release: str | None, scratch: Path) -> Engine:
-    """With this release of onnxruntime, or else with ours if the engine takes it."""
-    if release is None and minor_of(onnxruntime.__version__) < OLDEST_ONNXRUNTIME:
-        release = f"1.{OLDEST_ONNXRUNTIME}"
-    pins = [f"{ENGINE}=={ENGINE_RELEASE}", *([f"onnxruntime=={release}"] if release else [])]
-    engine = Engine(variables_with(installed(f"{ENGINE}-{ENGINE_RELEASE}", pins)), scratch)
+def fetch_engine(target: Target, scratch: Path) -> Engine:
+    """On the target's oldest onnxruntime, or else on ours if the engine takes that."""
+    if target.release is None and minor_of(onnxruntime.__version__) < OLDEST_ONNXRUNTIME:
+        target = target.down_to(f"1.{OLDEST_ONNXRUNTIME}")
+    oldest = oldest_runtime(target)
+    library = installed(f"{ENGINE}-{ENGINE_RELEASE}", [f"{ENGINE}=={ENGINE_RELEASE}"])
+    engine = Engine((library, *filter(None, [oldest and oldest.folder])), scratch)
     try:
         engine.call("start")
     except EngineError as error:
-        raise NotInstalled(f"it does not start here ({error})") from None
+        raise NotInstalled(f"it does not start here: {error}") from None
     return engine

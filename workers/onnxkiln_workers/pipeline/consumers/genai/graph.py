@@ -113,7 +113,8 @@ def _describe(model: ir.Model, form: Form, report: GraphReport) -> None:
     fused = (block for block in report.attention if block.fused)
     for block, size in zip(fused, form.windows, strict=False):
         window = "" if size == NO_WINDOW else f", in a window of {size}"
-        block.operator, block.mask = OPERATOR, f"causal{window}, by each row's length"
+        sinks = ", with sinks" * ("sinks" in (block.mask or ""))
+        block.operator, block.mask, block.cache = OPERATOR, f"causal{window}{sinks}", "appended"
     left = {nodes.label(node) for node in model.graph.all_nodes()}
     for expand in (each for each in report.expands if not each.removed and each.name not in left):
         expand.removed, expand.reason = True, f"The calls of {ENGINE} do not need it."
