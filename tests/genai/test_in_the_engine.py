@@ -1,6 +1,7 @@
 """Whole jobs on tiny models, and their artifacts in onnxruntime-genai itself."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -81,7 +82,9 @@ def test_a_chat_model_gets_its_settings_its_template_and_the_builders_graph(tmp_
     source = save_model("llama", tmp_path / "source")
     settings = {"do_sample": True, "temperature": 0.7, "top_p": 0.8, "repetition_penalty": 1.3}
     edit_json(source / "generation_config.json", eos_token_id=[2, 1], min_p=0.1, **settings)
-    edit_json(source / "tokenizer_config.json", chat_template=TEMPLATE)
+    edit_json(
+        source / "tokenizer_config.json", chat_template=TEMPLATE, tokenizer_class="BloomTokenizer"
+    )
     folder, report, config = job(source, tmp_path)
 
     assert config["search"].items() >= (settings | {"past_present_share_buffer": True}).items()
@@ -133,9 +136,11 @@ def test_alibi_keeps_a_growing_cache_and_an_unlike_tokenizer_is_not_used(tmp_pat
     assert_generates_as_pytorch(source, folder, tmp_path)
 
 
-def test_quantized_projections_are_packed(tmp_path):
+def test_quantized_projections_of_one_precision_are_packed(tmp_path):
     _, report, _ = job(save_model("qwen2", tmp_path / "source"), tmp_path, **INT4)
-    assert report.graphs[0].operators_after["MatMulNBits"] == 11
+    kinds = [each.precision for each in report.layers if re.search("/[qkv]_proj", each.name)]
+    alike = sum(len(set(kinds[start : start + 3])) == 1 for start in (0, 3))
+    assert report.graphs[0].operators_after["MatMulNBits"] == 15 - 2 * alike < 15
     assert max(case.bound for case in in_the_engine(report)) == 1e-4
 
 
@@ -149,7 +154,7 @@ def test_a_window_one_key_too_long_fails_the_job(request_, has_engine, tmp_path,
     if not has_engine:
         monkeypatch.setattr(engine, "installed", offline)
     with pytest.raises(CheckFailed) as caught:
-        job(save_model("mistral", tmp_path / "source"), tmp_path, **request_)
+        job(save_model("mistral", tmp_path / "source"), tmp_path, exporter="optimum", **request_)
 
     report = caught.value.report
     assert [each.done for each in report.target.checks] == ([True] if has_engine else [False, True])

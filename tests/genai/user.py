@@ -12,7 +12,7 @@ model, tokenizer = og.Model(folder), og.Tokenizer(folder)
 
 def start(rows):
     params = og.GeneratorParams(model)
-    params.set_search_options(batch_size=rows, do_sample=False, min_length=200, max_length=200)
+    params.set_search_options(batch_size=rows, do_sample=False, min_length=120, max_length=120)
     return og.Generator(model, params)
 
 

@@ -18,7 +18,7 @@ from onnxkiln_workers.pipeline.consumers.genai.checks import Checks
 from onnxkiln_workers.pipeline.consumers.genai.config import configure, context_of
 from onnxkiln_workers.pipeline.consumers.genai.engine import RUNTIME, Engine, fetch_engine
 from onnxkiln_workers.pipeline.consumers.genai.graph import admit, rewrite
-from onnxkiln_workers.pipeline.consumers.genai.usage import Snippet, fit_tokenizer, snippet_for
+from onnxkiln_workers.pipeline.consumers.genai.usage import Usage
 from onnxkiln_workers.pipeline.package.report import requirements
 from onnxkiln_workers.pipeline.runtime.graph_files import data_file
 from onnxkiln_workers.pipeline.runtime.libraries import NotInstalled
@@ -40,13 +40,14 @@ def finish(delivery: Delivery) -> None:
     config.write(folder)
     _account_for_graph(delivery, form)
     delivery.account.costs += config.costs
+    usage = Usage(delivery, prompting, config)
 
     with TemporaryDirectory(dir=folder.parent) as scratch:
         try:
             engine = fetch_engine(delivery.verifier.target, Path(scratch))
         except NotInstalled as error:
             delivery.not_checked_in(RUNTIME, f"It could not be installed ({error}).")
-            _describe_usage(delivery, prompting, None)
+            usage.describe(None)
             doing("checking in onnxruntime")
             stand_in = f"onnxruntime {onnxruntime.__version__}, fed as {ENGINE} feeds"
             delivery.checked_in(stand_in, Parity.of(checks.logits(trials, config, None)))
@@ -55,33 +56,8 @@ def finish(delivery: Delivery) -> None:
         report.versions[ENGINE] = ENGINE_RELEASE
         lines = checks.logits(trials, config, engine)
         if Parity.of(lines).passed:
-            lines += [*checks.tokens(config, engine), *_check_usage(delivery, prompting, engine)]
+            lines += [*checks.tokens(config, engine), *usage.check(engine)]
     delivery.checked_in(RUNTIME, Parity.of(lines))
-
-
-def _check_usage(delivery: Delivery, prompting: Prompting, engine: Engine) -> Iterator[ParityCase]:
-    folder, fault = delivery.build.folder, None
-    if prompting.texts and (fault := fit_tokenizer(engine, folder, prompting)) is None:
-        names = ", ".join(each.name for each in (*prompting.texts, *prompting.chats))
-        yield judge("the engine's tokenizer", "token ids", [Finding(0.0, f"Of {names}.")])
-    if fault and delivery.report.source.exporter == "traced":
-        engine = replace(engine, libraries=(*engine.libraries, environment.prepare()))
-    yield _describe_usage(delivery, prompting, fault).check(engine, folder)
-
-
-def _describe_usage(delivery: Delivery, prompting: Prompting, fault: str | None) -> Snippet:
-    """`fault` is that of the engine's tokenizer."""
-    account = delivery.account
-    account.install = f'pip install "{ENGINE}>={ENGINE_RELEASE}"'
-    if fault:
-        is_traced = delivery.report.source.exporter == "traced"
-        account.install += ' "transformers>=5" jinja2' if is_traced else " transformers jinja2"
-        account.costs.append(
-            f"Do not use the engine's own tokenizer: it {fault}. The snippet takes transformers'."
-        )
-    snippet = snippet_for(prompting, context_of(prompting), borrows_tokenizer=bool(fault))
-    delivery.report.usage = snippet.code
-    return snippet
 
 
 def _account_for_graph(delivery: Delivery, form: Form) -> None:

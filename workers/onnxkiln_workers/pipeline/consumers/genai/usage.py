@@ -1,21 +1,62 @@
 """Which tokenizer gives the source's ids, and the model card's snippet with that one."""
 
 import json
-from dataclasses import dataclass
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from onnxkiln_workers.contract.measurements import ParityCase
 from onnxkiln_workers.exporters.bundle.agreement import Finding, judge
 from onnxkiln_workers.exporters.bundle.generation import Prompting, Tokenized
+from onnxkiln_workers.exporters.checkpoint.transformers5 import environment
 from onnxkiln_workers.exporters.inputs.snippets import FOLDER, SNIPPET
+from onnxkiln_workers.pipeline.consumers.delivery import Delivery
+from onnxkiln_workers.pipeline.consumers.genai.config import Config
 from onnxkiln_workers.pipeline.consumers.genai.engine import Engine, EngineError
+from onnxkiln_workers.targets.genai import ENGINE, ENGINE_RELEASE
 
 _NEW_TOKENS = 40
 # transformers and the engine both take this class to mean: as tokenizer.json says.
 _ANY_CLASS = "PreTrainedTokenizerFast"
 
 
-def fit_tokenizer(engine: Engine, folder: Path, prompting: Prompting) -> str | None:
+@dataclass(frozen=True)
+class Usage:
+    delivery: Delivery
+    prompting: Prompting
+    config: Config
+
+    def check(self, engine: Engine) -> Iterator[ParityCase]:
+        """Describe it too, once it is known whose tokenizer serves."""
+        folder, prompting, fault = self.delivery.build.folder, self.prompting, None
+        if prompting.texts and (fault := _fit_tokenizer(engine, folder, prompting)) is None:
+            names = ", ".join(each.name for each in (*prompting.texts, *prompting.chats))
+            yield judge("the engine's tokenizer", "token ids", [Finding(0.0, f"Of {names}.")])
+        if fault and self._is_traced:
+            engine = replace(engine, libraries=(*engine.libraries, environment.prepare()))
+        yield self.describe(fault).check(engine, folder)
+
+    def describe(self, fault: str | None) -> "Snippet":
+        """In the report. `fault` is that of the engine's tokenizer."""
+        account, packages = self.delivery.account, [f"{ENGINE}>={ENGINE_RELEASE}"]
+        if fault:
+            packages += ["transformers>=5" if self._is_traced else "transformers", "jinja2"]
+            account.costs.append(
+                f"Do not use the engine's own tokenizer: it {fault}. The snippet takes that of "
+                "transformers."
+            )
+        account.install = shlex.join(["pip", "install", *packages])
+        snippet = _snippet(self.prompting, self.config, borrows_tokenizer=bool(fault))
+        self.delivery.report.usage = snippet.code
+        return snippet
+
+    @property
+    def _is_traced(self) -> bool:
+        return self.delivery.report.source.exporter == "traced"
+
+
+def _fit_tokenizer(engine: Engine, folder: Path, prompting: Prompting) -> str | None:
     """What is wrong with the engine's tokenizer, if anything. It knows only some classes' names."""
     path = folder / "tokenizer_config.json"
     if (fault := _fault(engine, folder, prompting)) is None or not path.exists():
@@ -57,9 +98,11 @@ class Snippet:
         return judge(SNIPPET, "the run", [finding])
 
 
-def snippet_for(prompting: Prompting, context: int, borrows_tokenizer: bool) -> Snippet:
+def _snippet(prompting: Prompting, config: Config, borrows_tokenizer: bool) -> Snippet:
     """It holds no text of the model's. With `borrows_tokenizer`, it takes transformers'."""
-    fitting = (t for t in prompting.chats[:1] + prompting.texts[:1] if len(t.ids) < context)
+    context, vocabulary = config.model["context_length"], config.model["vocab_size"]
+    examples = prompting.chats[:1] + prompting.texts[:1]
+    fitting = (t for t in examples if 0 < len(t.ids) < context and max(t.ids) < vocabulary)
     imports, shown = ["import onnxruntime_genai as og"], "tokenizer.decode(answer)"
     if (example := next(fitting, None)) is None:
         prompt = prompting.ids[: context - 1]
