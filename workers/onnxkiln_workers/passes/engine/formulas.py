@@ -46,7 +46,7 @@ def sinks_of(facts: CallFacts, bias: ir.Value | None, heads: int) -> np.ndarray:
     elements, scores = _Unpadded(facts), (facts.rows, heads, facts.tokens, facts.keys + 1)
     row, query = elements.index("b", facts.rows), elements.index("i", facts.tokens)
     places = ((row, head, query, facts.keys) for head in range(heads))
-    terms = (bias and elements.broadcast(bias, place, scores) for place in places)
+    terms = (elements.broadcast(bias, place, scores) if bias else None for place in places)
     return np.array([_evaluate(term, _unproven, _unproven) for term in terms], np.float32)
 
 

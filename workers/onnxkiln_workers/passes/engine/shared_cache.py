@@ -112,8 +112,8 @@ class _Reader:
             raise Refusal("a block does not keep a cache of its own")
         _, kv_heads, _, size = facts.shape(pasts[0]) or ()
         assert isinstance(kv_heads, int) and isinstance(size, int)
-        heads = nodes.attribute(node, "num_heads") or nodes.attribute(node, "q_num_heads")
-        heads = heads or (facts.shape(node.inputs[0]) or (0, 0))[1]
+        width = (facts.shape(operands[0]) or (0,))[-1]
+        heads = width // size if isinstance(width, int) else 0
         shapes = [(facts.rows, facts.tokens, n * size) for n in (heads, kv_heads, kv_heads)]
         is_causal = any(nodes.attribute(node, name) for name in ("is_causal", "unidirectional"))
         if (

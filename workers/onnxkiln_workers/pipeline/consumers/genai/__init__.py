@@ -1,22 +1,18 @@
 """The artifact for onnxruntime-genai: its graph, its config, and its check in the engine."""
 
-from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import onnxruntime
 
-from onnxkiln_workers.contract.measurements import Parity, ParityCase
-from onnxkiln_workers.exporters.bundle.agreement import Finding, judge
+from onnxkiln_workers.contract.measurements import Parity
 from onnxkiln_workers.exporters.bundle.generation import LOADER, PROMPTING, Prompting
-from onnxkiln_workers.exporters.checkpoint.transformers5 import environment
 from onnxkiln_workers.exporters.inputs.snippets import SNIPPET
 from onnxkiln_workers.passes.engine.rewrite import Form
 from onnxkiln_workers.pipeline.consumers.delivery import Delivery
 from onnxkiln_workers.pipeline.consumers.genai.checks import Checks
 from onnxkiln_workers.pipeline.consumers.genai.config import configure, context_of
-from onnxkiln_workers.pipeline.consumers.genai.engine import RUNTIME, Engine, fetch_engine
+from onnxkiln_workers.pipeline.consumers.genai.engine import RUNTIME, fetch_engine
 from onnxkiln_workers.pipeline.consumers.genai.graph import admit, rewrite
 from onnxkiln_workers.pipeline.consumers.genai.usage import Usage
 from onnxkiln_workers.pipeline.package.report import requirements

@@ -62,7 +62,7 @@ def fetch_engine(target: Target, scratch: Path) -> Engine:
         target = target.down_to(f"1.{OLDEST_ONNXRUNTIME}")
     oldest = oldest_runtime(target)
     library = installed(f"{ENGINE}-{ENGINE_RELEASE}", [f"{ENGINE}=={ENGINE_RELEASE}"])
-    engine = Engine((library, *filter(None, [oldest and oldest.folder])), scratch)
+    engine = Engine((library, oldest.folder) if oldest and oldest.folder else (library,), scratch)
     try:
         engine.call("start")
     except EngineError as error:
