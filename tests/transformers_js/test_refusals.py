@@ -36,17 +36,20 @@ def test_a_request_that_cannot_work_is_refused(fields, reason):
 
 
 @pytest.mark.parametrize(
-    ("name", "task", "reason"),
+    ("name", "fields", "reason"),
     [
-        ("megatron-bert", None, "no text-classification model of the type 'megatron-bert'"),
-        ("t5", "feature-extraction", "only with its decoder or head"),
+        ("megatron-bert", {}, "no text-classification model of the type 'megatron-bert'"),
+        ("t5", {"task": "feature-extraction"}, "only with its decoder or head"),
+        ("t5", {"exporter": "traced"}, "needs a merged decoder"),
     ],
 )
-def test_a_model_that_it_lacks_is_refused_before_its_weights_are_read(name, task, reason, tmp_path):
+def test_a_model_that_it_lacks_is_refused_before_its_weights_are_read(
+    name, fields, reason, tmp_path
+):
     source = save_model(name, tmp_path / "m")
     (source / "model.safetensors").write_bytes(b"no weights")
     with pytest.raises(KilnError, match=reason) as caught:
-        for_js(source, task=task)
+        for_js(source, **fields)
     assert caught.value.code == ErrorCode.INVALID_VALUE
 
 

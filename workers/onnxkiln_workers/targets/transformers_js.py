@@ -17,7 +17,8 @@ RELEASE = "1.21"  # of onnxruntime, which 3.8 pins
 TABLE = Path(__file__).with_suffix(".json")
 # `AutoModel` takes a type that it does not know as one plain graph, which suits these tasks.
 EMBEDDING_TASKS = ("feature-extraction", "zero-shot-image-classification")
-# For these the library makes caches that no other exporter than its authors' has.
+_ENCODER_DECODER_TASKS = ("text2text-generation", "image-to-text")
+# The library splits their caches into other tensors than transformers has.
 _OWN_CACHES = ("deepseek_v4", "olmo_hybrid", "zaya")
 WAY_OUT = "Ask for the target onnxruntime, whose graphs onnxruntime-node can run."
 
@@ -30,8 +31,17 @@ def transformers_js(base: Target, request: OptimizeRequest) -> Target:
         )
     if request.task:
         _require_pipeline(request.task)
+
+    def admit(task: str, model_type: str) -> None:
+        versions_for(task, model_type)
+        if task in _ENCODER_DECODER_TASKS and (request.exporter == "traced" or request.outputs):
+            raise cannot_work(
+                "transformers.js needs a merged decoder, which the trace does not make. Leave out "
+                "--exporter and --outputs (exporter and outputs in a request)."
+            )
+
     release = min(RELEASE, base.release or RELEASE, key=minor_of)
-    return replace(base.down_to(release), consumer="transformers.js", admit=_admit)
+    return replace(base.down_to(release), consumer="transformers.js", admit=admit)
 
 
 def versions_for(task: str, model_type: str) -> tuple[str, ...]:
@@ -59,10 +69,6 @@ def versions_with(topic: str, name: str) -> tuple[str, ...]:
     """The table lists a name under the first version that has it."""
     since = (n for n, version in enumerate(VERSIONS) if name in _table()[topic][version].split())
     return VERSIONS[next(since, len(VERSIONS)) :]
-
-
-def _admit(task: str, model_type: str) -> None:
-    versions_for(task, model_type)
 
 
 def _require_pipeline(task: str) -> None:

@@ -50,7 +50,7 @@ def lay_out(folder: Path, model: Model, precision: Precision) -> dict[str, Graph
         _write(path := folder / "generation_config.json", _generation_config(read_json(path)))
     if model.tokenizer:
         _write_tokenizer(folder, model, model.tokenizer)
-    if model.processor:
+    if model.processor and model.reads != {"text"}:
         _write(folder / "preprocessor_config.json", _processor_config(model, model.processor))
     return graphs
 
@@ -87,9 +87,9 @@ def _write_tokenizer(folder: Path, model: Model, tokenizer: Tokenizer) -> None:
         config["tokenizer_class"] = "PreTrainedTokenizerFast" if gives_types else "BertTokenizer"
     # Its generation pipeline adds a prompt's special tokens only where this says so.
     for _, encoding in tokenizer.encoded[:1] if model.task == "text-generation" else ():
-        definition = tokenizer.definition or {}
-        special = {token["id"] for token in definition.get("added_tokens", ()) if token["special"]}
-        config["add_bos_token"] = encoding["input_ids"][0] in special
+        added = (tokenizer.definition or read_json(folder / "tokenizer.json"))["added_tokens"]
+        config["add_bos_token"] = any(t["id"] == encoding["input_ids"][0] for t in added)
+    config.pop("target_lang", None)  # tokenizer.json holds that language's vocabulary alone.
     _write(folder / "tokenizer_config.json", config)
     if not (path := folder / "special_tokens_map.json").exists():  # fastembed reads it.
         _write(path, tokenizer.special_tokens)
