@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError, one_line
-from onnxkiln_workers.contract.measurements import Parity
+from onnxkiln_workers.contract.measurements import Parity, ParityCase
 from onnxkiln_workers.contract.report import CheckFailed
 from onnxkiln_workers.exporters.bundle import agreement
 from onnxkiln_workers.exporters.bundle.agreement import Expected, Finding, compare, judge
@@ -69,7 +69,16 @@ def finish(delivery: Delivery) -> None:
         except NotInstalled as reason:
             delivery.not_checked_in(runtime, f"It could not be installed or started ({reason}).")
         else:
-            delivery.checked_in(runtime, Parity.of(lines))
+            is_exact = delivery.build.precision == "fp32"
+            delivery.checked_in(runtime, Parity.of(lines if is_exact else map(_in_words, lines)))
+
+
+def _in_words(line: ParityCase) -> ParityCase:
+    """Parity's own figures are those of fp32."""
+    if not line.passed or not line.error:
+        return line
+    detail = f"In the lower precision, {line.error:.1e} where {line.bound:.1e} is allowed."
+    return judge(line.name, line.output, [Finding(0.0, detail)])
 
 
 def _check_layout(

@@ -61,8 +61,8 @@ def _probe(model: Model, reference: Reference) -> Probe | None:
     case, graph = reference.case, model.manifest.graphs[0]
     calls = [{n: o.expected for n, o in call.items() if o.expected} for _, call in reference.calls]
     ids = case.inputs.get("input_ids")
-    if ids is not None and ids.shape[-1] > _MOST_TOKENS:
-        return None
+    if ids is not None and not 1 < ids.shape[-1] <= _MOST_TOKENS:
+        return None  # One token shows no feed, and its large rounding would widen the bound.
     if not graph.logits:
         needed = model.fed_to(graph) & {each.name for each in graph.inputs}
         if not needed <= set(case.inputs) or _has_own_positions(case):
