@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 from sentence_transformers.sentence_transformer import modules
+from transformers import AutoTokenizer
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.request import OptimizeRequest
@@ -13,7 +14,7 @@ from onnxkiln_workers.pipeline.runtime.libraries import NotInstalled
 from onnxkiln_workers.targets import target_for
 from onnxkiln_workers.targets.transformers_js import NEWEST, VERSIONS, versions_for
 from tests.checkpoints import edit_json
-from tests.transformers_js.sources import for_js, sentences
+from tests.transformers_js.sources import TEXTS, for_js, sentences
 from tests.zoo import save_model
 
 
@@ -77,6 +78,8 @@ def test_without_node_the_folder_is_laid_out_and_called_unchecked(tmp_path, monk
     assert any("under onnx/" in case.name for case in report.parity.cases)
     assert "onnx/model.onnx" in {file.path for file in report.files}
     assert json.loads((folder / "tokenizer_config.json").read_text())["model_max_length"] == 40
+    packaged, own = (AutoTokenizer.from_pretrained(each) for each in (folder, source))
+    assert packaged(*TEXTS[:2]) == own(*TEXTS[:2])
     # The pipeline's pooling would leave the dense layer out.
     assert ".sentence_embedding" in report.usage and "pooling:" not in report.usage
 

@@ -21,6 +21,9 @@ DTYPES: dict[Precision, tuple[str, str]] = {
     "int4": ("q4", "_q4"),
 }
 LOADER = "onnx_generation.py"  # It would not find the graphs.
+# The library gives token types by the class's name alone. This name changes nothing else there,
+# and unlike BERT's it lets transformers read any tokenizer.json.
+_WITH_TYPES = "DebertaV2Tokenizer"
 
 
 def lay_out(folder: Path, model: Model, precision: Precision) -> dict[str, Graph]:
@@ -79,12 +82,11 @@ def _write_tokenizer(folder: Path, model: Model, tokenizer: Tokenizer) -> None:
     config |= {name: value for name, value in tokenizer.settings.items() if value is not None}
     if limit := read_json(folder / "sentence_bert_config.json").get("max_seq_length"):
         config["model_max_length"] = limit
-    # The library gives token types by the class's name alone, and that name changes nothing else.
     kind = config["tokenizer_class"].removesuffix("Fast")
     gives_types = versions_with("tokenizers with token types", kind) == VERSIONS
     takes_types = any(each.meaning == "token types" for each in model.manifest.graphs[0].inputs)
     if takes_types and gives_types != tokenizer.gives_token_types:
-        config["tokenizer_class"] = "PreTrainedTokenizerFast" if gives_types else "BertTokenizer"
+        config["tokenizer_class"] = "PreTrainedTokenizerFast" if gives_types else _WITH_TYPES
     # Its generation pipeline adds a prompt's special tokens only where this says so.
     for _, encoding in tokenizer.encoded[:1] if model.task == "text-generation" else ():
         added = (tokenizer.definition or read_json(folder / "tokenizer.json"))["added_tokens"]
