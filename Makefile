@@ -7,8 +7,8 @@ BIN := $(VENV)/bin
 OLD_TRANSFORMERS := $(VENV)/transformers-4.49
 OLD_RUNTIME := $(VENV)/onnxruntime-1.30.0
 # Those that load an artifact: a few for every run, and then the rest.
-SOME_RELEASES := $(addprefix $(VENV)/onnxruntime-,1.20.1 1.23.0 1.23.2 1.26.0)
-ALL_RELEASES := $(SOME_RELEASES) $(OLD_RUNTIME) $(addprefix $(VENV)/onnxruntime-,1.20.0 1.21.0 1.21.1 \
+SOME_RELEASES := $(addprefix $(VENV)/onnxruntime-,1.20.1 1.21.0 1.23.0 1.23.2 1.26.0)
+ALL_RELEASES := $(SOME_RELEASES) $(OLD_RUNTIME) $(addprefix $(VENV)/onnxruntime-,1.20.0 1.21.1 \
 	1.22.0 1.22.1 1.23.1 1.24.1 1.24.2 1.24.3 1.24.4 1.25.0 1.25.1 1.27.0 1.28.0 1.29.0 1.31.0 1.31.1)
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 TEST_TOOLS := $(VENV)/.installed-test

@@ -54,7 +54,7 @@ SCAN = """(float[b, s, 16] x, float[b, 2, 8, 8] past, float[b, s, 2] g) => (floa
     y, present = com.microsoft.LinearAttention <q_num_heads = 2, kv_num_heads = 2, scale = 0.5,
         update_rule = "gated_delta"> (x, x, x, past, g, g)
 }"""
-IN_CI = {"1.20", "1.23", "1.26"}
+IN_CI = {"1.20", "1.21", "1.23", "1.26"}
 FOLDERS = sorted(Path(sys.prefix).glob("onnxruntime-1.*.?"))
 
 

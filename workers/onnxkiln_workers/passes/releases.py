@@ -18,18 +18,28 @@ from onnxkiln_workers.passes.editing.prune import discard
 from onnxkiln_workers.targets import since
 
 DOMAIN = "onnxkiln"
-# No opset is new in that release, so this tries the kernel. If the second key leaks through the
-# mask, the index is out of range, and the session meets that as it folds constants.
-_TRY_THE_CAP = f"""
-<domain: "{DOMAIN}", opset_import: ["": 23]> NeedsOnnxruntime_1_{since.CAP_BEFORE_MASK} () => (y) {{
-    q = Constant <value = float[1, 1, 1, 1] {{0}}> ()
-    v = Constant <value = float[1, 1, 2, 1] {{0, 100}}> ()
-    mask = Constant <value = float[1, 2] {{0, -1e9}}> ()
-    one = Constant <value = float[1] {{0}}> ()
-    leak = Attention <softcap = 1.0> (q, v, v, mask)
-    index = Cast <to = 7> (leak)
-    y = Gather(one, index)
-}}"""
+# No opset is new in these releases, so the function tries a kernel, on constants.
+_TRIALS = {
+    # It does not exist before.
+    since.BLOCKS_OF_8_BITS: f"""
+        x = Constant <value = float[1, 16] {{{", ".join("0" * 16)}}}> ()
+        codes = Constant <value = uint8[1, 1, 16] {{{", ".join("0" * 16)}}}> ()
+        scale = Constant <value = float[1] {{1}}> ()
+        y = com.microsoft.MatMulNBits
+            <K = 16, N = 1, bits = 8, block_size = 16, accuracy_level = 4> (x, codes, scale)
+    """,
+    # If the second key leaks through the mask, the index is out of range, and the session meets
+    # that as it folds constants.
+    since.CAP_BEFORE_MASK: """
+        q = Constant <value = float[1, 1, 1, 1] {0}> ()
+        v = Constant <value = float[1, 1, 2, 1] {0, 100}> ()
+        mask = Constant <value = float[1, 2] {0, -1e9}> ()
+        one = Constant <value = float[1] {0}> ()
+        leak = Attention <softcap = 1.0> (q, v, v, mask)
+        index = Cast <to = 7> (leak)
+        y = Gather(one, index)
+    """,
+}
 
 
 def oldest_release(model: ir.Model) -> int:
@@ -60,9 +70,12 @@ def bar_wrong_releases(model: ir.Model) -> None:
     if needed <= oldest_release(model):
         return
     name = f"NeedsOnnxruntime_1_{needed}"
-    if needed == since.CAP_BEFORE_MASK:
-        function = onnx.parser.parse_function(_TRY_THE_CAP)
-        function.opset_import[0].version = model.opset_imports[""]
+    if needed in _TRIALS:
+        text = f'<domain: "{DOMAIN}"> {name} () => (y) {{{_TRIALS[needed]}}}'
+        function = onnx.parser.parse_function(text)
+        function.opset_import.extend(
+            onnx.helper.make_opsetid(*each) for each in model.opset_imports.items()
+        )
         model.graph.append(ir.node(name, [], domain=DOMAIN, outputs=[ir.val(name)], name=name))
         model.opset_imports[DOMAIN] = 1
     else:
@@ -97,7 +110,7 @@ def _right_from(model: ir.Model) -> Iterator[int]:
         at = nodes.ATTENTION[nodes.kind(node)].bias
         has_bias = nodes.operand(node, at) is not None
         if node.domain:
-            # 1.20 reads past the end of a bias that all heads share, from the second row on.
+            # Up to 1.21.0 it reads past the end of a bias that all heads share, after one row.
             if has_bias and heads(node, at) != nodes.attribute(node, "num_heads"):
                 yield since.SHARED_BIAS
             continue

@@ -2,8 +2,8 @@
 
 MultiHeadAttention takes what it can. The standard Attention takes the rest: grouped keys, soft
 caps, and what the target asks for. Where it is out of reach, MultiHeadAttention takes all but soft
-caps. GroupQueryAttention is not used: it fails on several new tokens over a cache in a batch, and
-with a growing cache it is the slowest of the three on a CPU.
+caps. GroupQueryAttention is left to `engine`: it fails on several new tokens over a cache in a
+batch, and with a growing cache it is the slowest of the three on a CPU.
 """
 
 import math
