@@ -68,7 +68,6 @@ def run_pipeline(
                 raise
             bundle = Bundle(bundle.folder.with_name("traced") / "bundle")
             build, report = _run_traced(repository, order, bundle, stages, failure)
-        stages.enter("package")
         with heavy_work(emit):
             report.fallbacks = cpu_fallbacks(build, request.provider)
             write_card(report, build.folder)
@@ -179,6 +178,8 @@ def _run(order: ProducerOrder, stages: Stages) -> tuple[Build, Report]:
             emit(Log(level="warning", message=f"Left out {dropped.name}: {dropped.reason}"))
         report.requires = requirements(chosen.folder, report.graphs, target)
         shared(add_towers)(chosen, report, verifier)
+        if order.graph is None:
+            stages.enter("package")
         shared(finish)(Delivery(request, chosen, report, verifier, emit))
         return chosen, report
 
