@@ -1,4 +1,4 @@
-"""The Python recipes of docs/deploying.md, run as they stand."""
+"""The recipes of docs/deploying.md that embed in Python, run as they stand."""
 
 import re
 import subprocess
