@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from onnxkiln_workers.contract.report import Report
+from onnxkiln_workers.exporters.bundle.generation import LOADER
 from onnxkiln_workers.exporters.bundle.manifest import Graph
 from onnxkiln_workers.exporters.inputs.snippets import SNIPPET
-from onnxkiln_workers.pipeline.consumers.transformers_js.layout import LOADER
 from onnxkiln_workers.pipeline.consumers.transformers_js.model import Model, read_json
 from onnxkiln_workers.pipeline.consumers.transformers_js.snippet import embeds_sentences
 from onnxkiln_workers.pipeline.runtime.graph_files import data_file

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxkiln_workers.contract.accuracy import Precision
+from onnxkiln_workers.exporters.bundle.generation import LOADER
 from onnxkiln_workers.exporters.bundle.manifest import Graph
 from onnxkiln_workers.exporters.bundle.preprocessing import Tokenizer
 from onnxkiln_workers.pipeline.consumers.transformers_js.interface import adapt
@@ -20,7 +21,6 @@ DTYPES: dict[Precision, tuple[str, str]] = {
     "int8": ("q8", "_quantized"),
     "int4": ("q4", "_q4"),
 }
-LOADER = "onnx_generation.py"  # It would not find the graphs.
 # The library gives token types by the class's name alone. This name changes nothing else there,
 # and unlike BERT's it lets transformers read any tokenizer.json.
 _WITH_TYPES = "DebertaV2Tokenizer"
@@ -38,7 +38,7 @@ def lay_out(folder: Path, model: Model, precision: Precision) -> dict[str, Graph
         save_graph(loaded, folder / file)
         del loaded
     former = [folder / file for file in graphs]
-    for path in (*former, *map(data_file, former), folder / LOADER):
+    for path in (*former, *map(data_file, former), folder / LOADER):  # It would find no graph.
         path.unlink(missing_ok=True)
 
     # Without a dtype, Node looks for fp32 and a browser for q8.
