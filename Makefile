@@ -22,7 +22,7 @@ endef
 
 # Two installs into one environment must not overlap.
 .NOTPARALLEL:
-.PHONY: help install install-cuda run test test-wide test-oldest test-releases test-cuda lint format docs coverage bench bench-job bench-load
+.PHONY: help install install-cuda run bytecode test test-wide test-oldest test-releases test-cuda lint format docs coverage bench bench-job bench-load
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-18s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -51,10 +51,14 @@ install-cuda: install ## Install for an NVIDIA GPU, in place of the CPU's onnxru
 run: install ## Start the service with one worker (flags: ARGS="--port 9000")
 	$(BIN)/onnxkiln serve $(ARGS)
 
-test: $(TEST_TOOLS) ## Run the quick tests
+# The tests start hundreds of processes. Where Python may write no bytecode, each would compile anew.
+bytecode: install
+	@$(BIN)/python -m compileall -q service workers
+
+test: $(TEST_TOOLS) bytecode ## Run the quick tests
 	$(PYTEST) -m 'not wide' $(ARGS)
 
-test-wide: $(TEST_TOOLS) $(LINT_TOOLS) $(SOME_RELEASES) ## Run the slow tests, beside PostgreSQL and SeaweedFS; .ci/run lists what they need
+test-wide: $(TEST_TOOLS) $(LINT_TOOLS) $(SOME_RELEASES) bytecode ## Run the slow tests, beside PostgreSQL and SeaweedFS; .ci/run lists what they need
 	$(BIN)/python -m tests.servers $(PYTEST) -m wide $(ARGS)
 
 test-oldest: $(TEST_TOOLS) $(OLD_TRANSFORMERS) $(OLD_RUNTIME) ## Test under the oldest transformers and onnxruntime
