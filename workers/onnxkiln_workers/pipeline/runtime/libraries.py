@@ -13,7 +13,7 @@ from onnxkiln_workers.contract.urls import hide_credentials
 from onnxkiln_workers.pipeline.runtime.progress import doing
 
 # An index's address may hold a password.
-_WITHHELD = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "PIP_")
+_WITHHELD = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "PIP_", "NPM_", "npm_")
 
 
 class NotInstalled(Exception):

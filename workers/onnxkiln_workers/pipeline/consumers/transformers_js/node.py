@@ -1,7 +1,9 @@
 """Install a package from npm into a folder of its own, and run a script beside it."""
 
+import os
 import shutil
 import subprocess
+from collections.abc import Mapping
 from pathlib import Path
 
 from onnxkiln_workers.pipeline.runtime.libraries import NotInstalled, folder_of, variables_with
@@ -27,7 +29,7 @@ def installed(version: str, package: str = PACKAGE) -> Path:
         folder.mkdir()
         (folder / "package.json").write_text("{}\n")
         flags = *_QUIET, "--fetch-retries=1", "--loglevel=error"
-        done = _run([*_INSTALL, *flags, f"{package}@{version}"], folder)
+        done = _run([*_INSTALL, *flags, f"{package}@{version}"], folder, os.environ)
         if done.returncode:  # Its first line has the cause, and its last the path of a log.
             cause = done.stderr.strip().partition("\n")[0]
             raise subprocess.CalledProcessError(done.returncode, "npm", stderr=cause)
@@ -38,14 +40,16 @@ def installed(version: str, package: str = PACKAGE) -> Path:
 def run_script(script: Path, library: Path, folder: Path) -> subprocess.CompletedProcess[str]:
     """In `folder`. The script's own folder gets a link to the library's packages."""
     (script.parent / "node_modules").symlink_to(library / "node_modules")
-    return _run(["node", str(script)], folder)
+    return _run(["node", str(script)], folder, variables_with())
 
 
-def _run(command: list[str], folder: Path) -> subprocess.CompletedProcess[str]:
+def _run(
+    command: list[str], folder: Path, variables: Mapping[str, str]
+) -> subprocess.CompletedProcess[str]:
     return subprocess.run(
         command,
         cwd=folder,
-        env=variables_with(folder),
+        env=variables,
         input="",
         capture_output=True,
         encoding="utf-8",
