@@ -113,8 +113,8 @@ def test_a_release_that_cannot_be_fetched_is_said_to_be_unchecked(tmp_path, monk
     assert any(note.startswith("The artifact was not checked in") for note in report.notes)
 
 
-def lone_graph(folder, body):
-    model = parse(f"(float[b, 4] x) => (float[b, 4] y) {{ y = {body} }}", 23)
+def lone_graph(folder, body, before=""):
+    model = parse(f"(float[b, 4] x) => (float[b, 4] y) {{ {before} y = {body} }}", 23)
     onnx.save(model, path := folder / "x.onnx")
     return path
 
@@ -171,3 +171,27 @@ def test_experts_and_recurrences_are_right_in_1_20(tmp_path):
     assert operators(report) >= {"Scan", "Loop", "MultiHeadAttention"}
     assert report.target.checks[0].passed
     assert {"Recurrences", "Experts"} <= {cost.split()[0] for cost in report.target.costs}
+
+
+def test_a_kernel_that_the_release_lacks_is_blamed_on_the_release(tmp_path):
+    source = lone_graph(tmp_path, "Cast <to = 1> (b)", "a = Cast <to = 3> (x) b = Add(a, a)")
+    with pytest.raises(KilnError, match=r"not right in onnxruntime 1\.20\.0.*a later release"):
+        rewrite(source, tmp_path / "out/y.onnx", min_onnxruntime="1.20")
+
+
+@pytest.mark.parametrize(
+    ("text", "is_standard"),
+    [
+        ("(float[b, 4] x) => (float[b, 4] y) { y = ai.onnx.ml.Normalizer(x) }", True),
+        ("(float[b, 4] x) => (float[b, 4] y) { unread = Mish(x) y = Relu(x) }", True),
+        ("(float[b, 4] x) => (float[] y) { y = Relu(x) }", False),
+    ],
+    ids=["another standard domain", "a dead operator of opset 18", "an output without a shape"],
+)
+def test_the_target_onnx_takes_unusual_graphs(tmp_path, text, is_standard):
+    model = parse(text)
+    model.opset_import.append(onnx.helper.make_opsetid("ai.onnx.ml", 1))
+    onnx.save(model, tmp_path / "x.onnx")
+    report = rewrite(tmp_path / "x.onnx", tmp_path / "out/y.onnx", consumer="onnx")
+    assert (report.requires.opsets["ai.onnx"], report.target.costs) == (17, [])
+    assert report.target.checks[0].passed == is_standard

@@ -64,10 +64,14 @@ def oldest_release(model: ir.Model) -> int:
     return max(found, default=OLDEST_RELEASE)
 
 
+def right_from(model: ir.Model) -> int:
+    """Where it is later than `oldest_release`, those between load the graph and are wrong."""
+    return max([oldest_release(model), *_right_from(model)])
+
+
 def bar_wrong_releases(model: ir.Model) -> None:
     remove_bar(model)
-    needed = max(_right_from(model), default=OLDEST_RELEASE)
-    if needed <= oldest_release(model):
+    if (needed := right_from(model)) == oldest_release(model):
         return
     name = f"NeedsOnnxruntime_1_{needed}"
     if needed in _TRIALS:

@@ -105,6 +105,8 @@ def run_passes(
         reports = [report for name, report in account.reports.items() if name in names]
         if has_changed := any(report.changes for report in reports):
             hide_shared_names(model, options.caches)
+    if has_changed and model.opset_imports.get("", 0) > target.max_opset and target.max_ir_version:
+        fit_opset(model, target)  # What stood in the way may be gone.
     if not target.has_own_operators:
         compute_empty_results(model)
     if not target.has_own(since.LINEAR_ATTENTION):

@@ -29,13 +29,14 @@ from onnxkiln_workers.pipeline.package.towers import add_towers
 from onnxkiln_workers.pipeline.producer import ProducerProcess
 from onnxkiln_workers.pipeline.quantize.builds import quantize
 from onnxkiln_workers.pipeline.runtime.host_lock import heavy_work
+from onnxkiln_workers.pipeline.runtime.other_runtimes import oldest_runtime
 from onnxkiln_workers.pipeline.runtime.progress import Stages, telling_steps
 from onnxkiln_workers.pipeline.runtime.sessions import require_provider
 from onnxkiln_workers.pipeline.search import Search, choose
 from onnxkiln_workers.pipeline.verify.parity import Verifier
 from onnxkiln_workers.reporting.model_card import write_card
 from onnxkiln_workers.samples import load, require_labels
-from onnxkiln_workers.targets import target_for
+from onnxkiln_workers.targets import Target, target_for
 
 
 def run_pipeline(
@@ -189,7 +190,7 @@ def _run(order: ProducerOrder, stages: Stages) -> tuple[Build, Report]:
     stages.enter("verify")
     base = search.verified(first)
     if not base.parity.passed:
-        return conclude([replace(base, error=_disagreement(bundle.manifest.source, base))])
+        return conclude([replace(base, error=_disagreement(bundle.manifest.source, base, target))])
     builds = search.quantize(base)
 
     if not choose(builds).error and order.graph is None:
@@ -198,8 +199,12 @@ def _run(order: ProducerOrder, stages: Stages) -> tuple[Build, Report]:
     return conclude(builds)
 
 
-def _disagreement(source: Source, build: Build) -> KilnError:
-    if source.format == "onnx":
+def _disagreement(source: Source, build: Build, target: Target) -> KilnError:
+    first = next((case.name for case in build.parity.cases if not case.passed), "")
+    if (oldest := oldest_runtime(target)) and first.endswith(oldest.name):
+        cause = f"{source.model_id} is not right in {oldest.name}, even before any pass."
+        advice = "Ask for a later release, or for another target."
+    elif source.format == "onnx":
         cause = f"{source.model_id} differs from its own copy, so no change to it can be checked."
         advice = "Check that onnxruntime gives the same result in every run of it."
     else:

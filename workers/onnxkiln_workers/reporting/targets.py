@@ -49,7 +49,8 @@ def runs_on(report: Report | RewriteReport) -> str:
     runtime = f"onnxruntime {requires.min_onnxruntime} or later"
     match target_of(report):
         case "onnx":
-            return f"a runtime for opset {requires.opsets['ai.onnx']}, such as {runtime}"
+            opset = requires.opsets.get("ai.onnx")
+            return f"any ONNX runtime{f' with opset {opset}' if opset else ''}, such as {runtime}"
         case "transformers.js" | "genai" as name:
             return TITLES[name]
     return runtime

@@ -2,12 +2,15 @@
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import onnxruntime
 import pytest
 
 from onnxkiln_workers.exporters.bundle.manifest import Graph, Input
 from onnxkiln_workers.exporters.inputs.towers import towers_of
+from onnxkiln_workers.passes.releases import bar_wrong_releases
 from onnxkiln_workers.pipeline.package.towers import cut_towers
+from tests.workers.passes.graphs import parse
 
 # The image and one of its weights are read only inside a branch; `shift` is optional.
 TEXT = """
@@ -76,3 +79,15 @@ def test_an_image_embedding_that_reads_the_text_is_no_tower(tmp_path):
     save(tmp_path, seen="moved")
 
     assert towers_of(tmp_path, WHOLE) == ()
+
+
+def test_a_tower_keeps_out_the_releases_that_would_be_wrong(tmp_path):
+    text = """(float[b,t,8] x, float[b,1,t,t] bias) => (float[b,t,8] text_embeds, float[] y) {
+        text_embeds = com.microsoft.MultiHeadAttention <num_heads = 2> (x, x, x, "", "", bias)
+        y = Relu(x)
+    }"""
+    bar_wrong_releases(model := ir.from_proto(parse(text)))
+    ir.save(model, tmp_path / WHOLE.file)
+    cut_towers(tmp_path / WHOLE.file, [Graph("text_model.onnx", "model", (), ("text_embeds",))])
+    kinds = [node.op_type for node in onnx.load(tmp_path / "text_model.onnx").graph.node]
+    assert kinds == ["MultiHeadAttention", "NeedsOnnxruntime_1_22"]

@@ -189,3 +189,12 @@ def test_a_traced_model_has_towers_too(tmp_path):
         ("images", "vision_model.onnx", {"pixel_values": given["pixel_values"], **layout}),
     ):
         assert np.allclose(embedded(folder / file, feed), unit(given[side]), atol=1e-5)
+
+
+@pytest.mark.wide
+def test_towers_are_tried_in_openvino_too(tmp_path):
+    saved("clip", tmp_path / "clip")
+    _, report = optimized(tmp_path / "clip", tmp_path, target="onnx")
+    assert (report.target.checks[-1].passed, report.dropped_passes) == (True, [])
+    there = {case.name.split(",")[0] for case in report.parity.cases if "OpenVINO" in case.name}
+    assert there >= {"text_model.onnx", "vision_model.onnx"}

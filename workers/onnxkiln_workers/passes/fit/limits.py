@@ -7,7 +7,7 @@ from onnxkiln_workers.passes.analysis import nodes
 from onnxkiln_workers.passes.analysis.facts import Facts
 from onnxkiln_workers.passes.editing import opset
 from onnxkiln_workers.passes.fit.older_opset import goes_back, lower_opset
-from onnxkiln_workers.passes.releases import DOMAIN, bar_wrong_releases, oldest_release
+from onnxkiln_workers.passes.releases import bar_wrong_releases, remove_bar, right_from
 from onnxkiln_workers.targets import Target
 
 _MOST_NAMED = 5
@@ -27,6 +27,7 @@ def fit_opset(model: ir.Model, target: Target) -> None:
 
 def seal(model: ir.Model, target: Target) -> None:
     """The last step before a graph is saved."""
+    remove_bar(model)
     if target.max_ir_version is not None:
         used = {"", *(node.domain for node in model.graph.all_nodes())}
         for domain in model.opset_imports.keys() - used:
@@ -34,13 +35,14 @@ def seal(model: ir.Model, target: Target) -> None:
         imports = [onnx.helper.make_opsetid(*each) for each in model.opset_imports.items()]
         least = onnx.helper.find_min_ir_version_for(imports, ignore_unknown=True)
         model.ir_version = max(min(model.ir_version, target.max_ir_version), least)
-    bar_wrong_releases(model)
-    if not target.has_own_operators and (own := _own_operators(model)):
+    if target.has_own_operators:  # Other runtimes would stumble over the bar.
+        bar_wrong_releases(model)
+    elif own := _own_operators(model):
         raise Unfit(
             f"It holds {_listed(own)}, which standard ONNX lacks. Give the graph from before "
             "it was optimized, or ask for the target onnxruntime."
         )
-    if not target.has(needed := oldest_release(model)):
+    if target.release and not target.has(needed := right_from(model)):
         newer = too_new(model, target.max_opset)
         cause = f", for {_listed(newer)} in opset {model.opset_imports['']}" if newer else ""
         raise Unfit(
@@ -58,8 +60,7 @@ def too_new(model: ir.Model, wanted: int) -> list[str]:
 
 
 def _own_operators(model: ir.Model) -> list[str]:
-    found = (node for node in model.graph.all_nodes() if node.domain != DOMAIN)
-    opsets = model.opset_imports
+    found, opsets = model.graph.all_nodes(), model.opset_imports
     return sorted(
         {nodes.kind(n) for n in found if not onnx.defs.has(n.op_type, opsets[n.domain], n.domain)}
     )

@@ -9,7 +9,6 @@ from onnxkiln_workers.targets import Target, since
 
 def costs_of(report: Report, target: Target) -> Iterator[str]:
     blocks = [block for graph in report.graphs for block in graph.attention]
-    operators = {name for graph in report.graphs for name in graph.operators_after}
     is_limited = not target.has_own_operators or not target.has(since.CAP_BEFORE_MASK)
     marks = target.name, f"opset {target.max_opset}"
     left = [b.reason for b in blocks if not b.fused and any(m in (b.reason or "") for m in marks)]
@@ -23,10 +22,12 @@ def costs_of(report: Report, target: Target) -> Iterator[str]:
         )
     if not target.has(since.SHARED_BIAS) and any("bias" in (block.mask or "") for block in older):
         yield f"The attention mask is copied for each head: {target.name} misreads a shared one."
-    if "Scan" in operators and not target.has_own(since.LINEAR_ATTENTION):
+    before = {name for graph in report.graphs for name in graph.operators_before}
+    if "LinearAttention" in before and not target.has_own(since.LINEAR_ATTENTION):
         yield "Recurrences run one token at a time in a Scan, which is slower on a prompt."
-    if "ConcatFromSequence" in operators and not target.has_own(since.EXPERTS):
-        yield "Experts run in a Loop, which is slower than onnxruntime's MoE."
+    has_experts = report.source.exporter == "traced" and before >= {"Loop", "ConcatFromSequence"}
+    if has_experts and not target.has_own(since.EXPERTS):
+        yield f"Experts run in a Loop: {target.name} cannot have the faster MoE operator."
     precisions = {layer.precision for layer in report.layers}
     if not target.has_own_operators and "int8" in precisions:
         yield (

@@ -41,9 +41,15 @@ class Delivery:
             raise CheckFailed(
                 ErrorCode.PARITY_FAILED,
                 f"{self.report.source.model_id} is not right in {runtime}, so there is no "
-                f"artifact. {parity.failure} Ask for a later release or for another target.",
+                f"artifact. {parity.failure} Ask for another target.",
                 self.report,
             )
+
+    def failed_in(self, runtime: str, failure: str | None, advice: str) -> None:
+        """For a fault that the source has there too, and which does not stop the delivery."""
+        check = RuntimeCheck(runtime=runtime, done=True, passed=False, reason=failure)
+        self.account.checks.append(check)
+        self.report.notes.append(f"{advice} {failure}")
 
     def not_checked_in(self, runtime: str, reason: str) -> None:
         """`reason` is a sentence."""

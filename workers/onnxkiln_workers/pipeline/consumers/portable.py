@@ -1,6 +1,7 @@
 """The artifact for any runtime: checked by onnx, tried in OpenVINO, and with a snippet for that."""
 
 import subprocess
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +11,6 @@ import onnx
 
 from onnxkiln_workers.contract.errors import one_line
 from onnxkiln_workers.contract.measurements import Parity
-from onnxkiln_workers.contract.targets import RuntimeCheck
 from onnxkiln_workers.exporters.bundle.agreement import Finding, Tensors, judge
 from onnxkiln_workers.exporters.bundle.folder import Bundle
 from onnxkiln_workers.exporters.bundle.manifest import Graph
@@ -18,6 +18,7 @@ from onnxkiln_workers.exporters.checkpoint.transformers5 import environment
 from onnxkiln_workers.exporters.inputs.snippets import bare_sessions, preparation, session_call
 from onnxkiln_workers.passes.fit.limits import too_new
 from onnxkiln_workers.pipeline.consumers.delivery import Delivery
+from onnxkiln_workers.pipeline.package.towers import towers_in
 from onnxkiln_workers.pipeline.runtime import libraries
 from onnxkiln_workers.pipeline.runtime.graph_files import change_in_place, load_graph
 from onnxkiln_workers.pipeline.runtime.other_runtimes import Runtime, openvino
@@ -47,8 +48,12 @@ def finish(delivery: Delivery) -> None:
         names = ", ".join(defaults)
         delivery.account.costs.append(f"Other runtimes have no optional inputs: feed {names}.")
         delivery.checked_in("onnxruntime", verifier.check_graphs(folder, exact)[0])
-    lines = (judge("the graph", graph.file, [_standard(folder / graph.file)]) for graph in graphs)
-    delivery.checked_in(f"the checker of onnx {onnx.__version__}", Parity.of(lines))
+    checker, standard = f"the checker of onnx {onnx.__version__}", _standard(folder, graphs)
+    if standard.passed or _standard(delivery.bundle.plain, manifest.graphs).passed:
+        delivery.checked_in(checker, standard)
+    else:
+        advice = "Like its source, it fails onnx's checker, and a strict runtime may refuse it."
+        delivery.failed_in(checker, standard.failure, advice)
     for each in delivery.report.graphs:
         if (opset := each.opsets.get("ai.onnx", OPSET)) > OPSET:
             newer = ", ".join(too_new(load_graph(folder / each.file), OPSET))
@@ -56,14 +61,14 @@ def finish(delivery: Delivery) -> None:
 
     runtime = openvino()
     parity = None if runtime.missing else verifier.check_graphs(folder, exact, runtime)[0]
+    if parity and parity.passed:
+        parity = Parity.of([*parity.cases, *towers_in(runtime, delivery.build, verifier)])
     if parity is None:
         delivery.not_checked_in(runtime.name, str(runtime.missing))
     elif parity.passed:
         delivery.checked_in(runtime.name, parity)
     else:  # It is one runtime of many, and the graph is right by the standard.
-        check = RuntimeCheck(runtime=runtime.name, done=True, passed=False, reason=parity.failure)
-        delivery.account.checks.append(check)
-        delivery.report.notes.append(f"Do not deploy it in {runtime.name}. {parity.failure}")
+        delivery.failed_in(runtime.name, parity.failure, f"Do not deploy it in {runtime.name}.")
     if manifest.snippet and not manifest.graphs[-1].logits:
         works = runtime if parity and parity.passed else None
         delivery.report.usage = _snippet(delivery, works, is_stale=bool(defaults))
@@ -84,12 +89,15 @@ def _require_inputs(folder: Path, graph: Graph) -> Tensors:
     return defaults
 
 
-def _standard(path: Path) -> Finding:
-    try:
-        onnx.checker.check_model(path)
-    except onnx.checker.ValidationError as error:
-        return Finding(None, one_line(error))
-    return Finding(0.0)
+def _standard(folder: Path, graphs: Sequence[Graph]) -> Parity:
+    def finding(path: Path) -> Finding:
+        try:
+            onnx.checker.check_model(path)
+        except onnx.checker.ValidationError as error:
+            return Finding(None, one_line(error).replace(f"{folder}/", ""))
+        return Finding(0.0)
+
+    return Parity.of(judge("the graph", g.file, [finding(folder / g.file)]) for g in graphs)
 
 
 def _snippet(delivery: Delivery, runtime: Runtime | None, is_stale: bool) -> str:

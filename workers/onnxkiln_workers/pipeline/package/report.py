@@ -11,7 +11,7 @@ from onnxkiln_workers.contract.graphs import GraphReport
 from onnxkiln_workers.contract.report import Candidate, FileEntry, Report, Requirements
 from onnxkiln_workers.contract.targets import TargetReport
 from onnxkiln_workers.exporters.bundle.manifest import Manifest
-from onnxkiln_workers.passes.releases import oldest_release
+from onnxkiln_workers.passes.releases import oldest_release, right_from
 from onnxkiln_workers.passes.run import describe_result
 from onnxkiln_workers.passes.tokens.padding import ZEROED
 from onnxkiln_workers.pipeline.benchmark.slowdown import slowdown
@@ -45,7 +45,8 @@ def requirements(folder: Path, graphs: Sequence[GraphReport], target: Target) ->
     for graph in graphs:
         for domain, version in graph.opsets.items():
             opsets[domain] = max(version, opsets.get(domain, 0))
-    own = (oldest_release(load_graph(folder / graph.file)) for graph in graphs)
+    floor = oldest_release if target.has_own_operators else right_from  # The former has a bar.
+    own = (floor(load_graph(folder / graph.file)) for graph in graphs)
     oldest = f"1.{max(target.oldest_release, *own)}"
     return Requirements(provider=target.provider, opsets=opsets, min_onnxruntime=oldest)
 

@@ -1,6 +1,6 @@
 """Cut each tower out of the build that is delivered, and check it against the whole graph."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -20,20 +20,24 @@ from onnxkiln_workers.exporters.bundle.agreement import (
 )
 from onnxkiln_workers.exporters.bundle.cases import Case
 from onnxkiln_workers.exporters.bundle.manifest import Graph
+from onnxkiln_workers.passes.fit.limits import seal
 from onnxkiln_workers.pipeline.build import Build
 from onnxkiln_workers.pipeline.runtime.cuts import keep_only
 from onnxkiln_workers.pipeline.runtime.graph_files import data_file, load_graph
 from onnxkiln_workers.pipeline.runtime.machine import release_free_memory
-from onnxkiln_workers.pipeline.runtime.other_runtimes import oldest_runtime
+from onnxkiln_workers.pipeline.runtime.other_runtimes import Runtime, oldest_runtime
 from onnxkiln_workers.pipeline.runtime.progress import counted, doing
 from onnxkiln_workers.pipeline.runtime.runner import GraphRunner
 from onnxkiln_workers.pipeline.verify.parity import Verifier
-from onnxkiln_workers.targets import Target
+from onnxkiln_workers.targets import CPU, Target
 
 # Shape inference cannot read another file. It reads sizes, which are int64, and a few scales.
 _MOST_SIZES, _MOST_SCALES = 128, 8
 # onnxruntime maps the weights into memory as they lie.
 _ALIGNMENT = 64
+
+# A graph's outputs on each parity case.
+_Run = Callable[[Graph], list[Tensors]]
 
 
 def add_towers(build: Build, report: Report, verifier: Verifier) -> None:
@@ -42,16 +46,16 @@ def add_towers(build: Build, report: Report, verifier: Verifier) -> None:
     if not (towers := bundle.manifest.towers):
         return
     (whole,) = bundle.manifest.graphs
-    cases = [Case("", bundle.reference(key).case.inputs) for key in bundle.manifest.cases]
-    wanted = _outputs(build.folder, whole, cases, target)
+    run = _runner(build.folder, verifier, oldest_runtime(target))
+    wanted = run(whole)
     doing("cutting out the towers")
-    cut_towers(build.folder / whole.file, towers)
+    cut_towers(build.folder / whole.file, towers, target)
     # On a GPU, two sessions may choose kernels that round half precision differently.
     bound = BOUND if exact or target.provider == "cpu" else TF32_BOUND
     parity = Parity.of(
         line
         for graph in counted((whole, *towers), "checking graph")
-        for line in _compared(build.folder, graph, cases, wanted, target, bound)
+        for line in _compared(build.folder, graph, run, wanted, bound)
     )
     if parity.passed:
         usage, notes = verifier.check_usage(build.folder, exact)
@@ -71,12 +75,23 @@ def add_towers(build: Build, report: Report, verifier: Verifier) -> None:
     )
 
 
-def cut_towers(path: Path, towers: Sequence[Graph]) -> None:
+def towers_in(runtime: Runtime, build: Build, verifier: Verifier) -> list[ParityCase]:
+    """Against the whole graph, which has run there."""
+    manifest, run = verifier.bundle.manifest, _runner(build.folder, verifier, runtime)
+    bound = BOUND if build.precision == "fp32" else TF32_BOUND
+    wanted = run(manifest.graphs[0]) if manifest.towers else []
+    return [
+        line for t in manifest.towers for line in _compared(build.folder, t, run, wanted, bound)
+    ]
+
+
+def cut_towers(path: Path, towers: Sequence[Graph], target: Target = CPU) -> None:
     """Write them beside the graph at `path`. Its weights move to a data file, which all name."""
     _move_weights_out(path)
     for tower in towers:
         model = load_graph(path)
         keep_only(model.graph, tower.outputs[0])
+        seal(model, target)  # The cut took away what keeps a wrong release from loading it.
         ir.save(model, path.with_name(tower.file))
 
 
@@ -103,23 +118,25 @@ def _move_weights_out(path: Path) -> None:
             written.replace(path.with_name(written.name))
 
 
-def _outputs(folder: Path, graph: Graph, cases: list[Case], target: Target) -> list[Tensors]:
-    release_free_memory()
-    runner = GraphRunner(folder, [graph], target, runtime=oldest_runtime(target))
-    return [call.outputs for case in cases for call in runner.run(case)]
+def _runner(folder: Path, verifier: Verifier, runtime: Runtime | None) -> _Run:
+    bundle = verifier.bundle
+    cases = [Case("", bundle.reference(key).case.inputs) for key in bundle.manifest.cases]
+
+    def run(graph: Graph) -> list[Tensors]:
+        release_free_memory()
+        runner = GraphRunner(folder, [graph], verifier.target, runtime=runtime)
+        runner.defaults = verifier.defaults
+        return [call.outputs for case in cases for call in runner.run(case)]
+
+    return run
 
 
 def _compared(
-    folder: Path,
-    graph: Graph,
-    cases: list[Case],
-    wanted: list[Tensors],
-    target: Target,
-    bound: float,
+    folder: Path, graph: Graph, run: _Run, wanted: list[Tensors], bound: float
 ) -> Iterator[ParityCase]:
     label = f"{graph.file}, against the graph before the cut"
     try:
-        got = _outputs(folder, graph, cases, target)
+        got = run(graph)
     except (KilnError, MemoryError):
         raise
     except Exception as error:  # onnxruntime's errors share no other base.

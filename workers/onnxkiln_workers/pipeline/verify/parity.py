@@ -26,6 +26,7 @@ TF32_NOTE = (
     "it on, as a default session does."
 )
 UNUSUAL = "axes of 1, and of sizes of their own"
+_LOADING = "loading"
 PADDING_NOTE = "Outputs at padded positions differ from the input graph's; no others do."
 
 # The outputs of each of a case's calls.
@@ -78,8 +79,11 @@ class Verifier:
         """Only what the passes did counts: that runtime has faults of its own."""
         if runtime.missing or (found := self.check_graphs(folder, True, runtime)[0]).passed:
             return None
-        was_right = self.check_graphs(self.bundle.plain, True, runtime)[0].passed
-        return found_in(runtime.name, found) if was_right else None
+        plain, _ = self.check_graphs(self.bundle.plain, True, runtime)
+        were_right = {c.name for c in plain.cases} - {c.name for c in plain.cases if not c.passed}
+        blamed = were_right | {_LOADING} if were_right else were_right
+        broken = [case for case in found.cases if not case.passed and case.name in blamed]
+        return found_in(runtime.name, Parity.of(broken)) if broken else None
 
     def check_graphs(
         self, folder: Path, exact: bool = True, runtime: Runtime | None = None
@@ -98,7 +102,7 @@ class Verifier:
             raise
         except Exception as error:
             cause = one_line(error).replace(f"{folder}/", "")
-            return Parity.of([judge("loading", "the graph", [Finding(None, cause)])]), []
+            return Parity.of([judge(_LOADING, "the graph", [Finding(None, cause)])]), []
 
         def examine(keys: Sequence[str], step: str) -> dict[str, _Findings]:
             def run(case: Case) -> Iterator[Tensors]:
