@@ -63,6 +63,9 @@ def finish(delivery: Delivery) -> None:
     parity = None if runtime.missing else verifier.check_graphs(folder, exact, runtime)[0]
     if parity and parity.passed:
         parity = Parity.of([*parity.cases, *towers_in(runtime, delivery.build, verifier)])
+    # A lower precision is only run there, so a fault that fp32 showed still stands.
+    if not (exact or defaults) and (plain := verifier.plain_elsewhere) and not plain.passed:
+        parity = plain
     if parity is None:
         delivery.not_checked_in(runtime.name, str(runtime.missing))
     elif parity.passed:

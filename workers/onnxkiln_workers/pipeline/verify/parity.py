@@ -57,6 +57,8 @@ class Verifier:
     target: Target
     producer: ProducerProcess
     defaults: Tensors = field(default_factory=dict)  # as `GraphRunner`'s
+    # Of the plain graphs in OpenVINO, once a build has failed there.
+    plain_elsewhere: Parity | None = None
     _noise: Noise = field(default_factory=dict)
     _unusual: list[str] | None = None  # the keys of those cases
 
@@ -79,7 +81,8 @@ class Verifier:
         """Only what the passes did counts: that runtime has faults of its own."""
         if runtime.missing or (found := self.check_graphs(folder, True, runtime)[0]).passed:
             return None
-        plain, _ = self.check_graphs(self.bundle.plain, True, runtime)
+        plain = self.plain_elsewhere or self.check_graphs(self.bundle.plain, True, runtime)[0]
+        self.plain_elsewhere = plain
         were_right = {c.name for c in plain.cases} - {c.name for c in plain.cases if not c.passed}
         blamed = were_right | {_LOADING} if were_right else were_right
         broken = [case for case in found.cases if not case.passed and case.name in blamed]
