@@ -8,6 +8,7 @@ from markdown_it import MarkdownIt
 from onnxkiln_workers.contract.measurements import Parity
 from onnxkiln_workers.contract.report import Machine, Report, Requirements, Source
 from onnxkiln_workers.reporting.model_card import model_card, write_card
+from onnxkiln_workers.reporting.targets import pip_command
 from tests.lowered import candidate, lowered, result
 
 JOINER = "\u2060"  # Unseen; it keeps a host from making a link.
@@ -96,8 +97,9 @@ def test_the_names_of_layers_stay_text_in_their_own_cells():
 def test_the_card_asks_only_for_the_packages_that_its_snippet_imports():
     report = a_report()
     report.usage = "import onnxruntime"
-    assert "For the snippet" not in model_card(report)
+    runtime = f"pip install 'onnxruntime>={report.requires.min_onnxruntime}'"
+    assert pip_command(report) == runtime
     assert ModelCard(model_card(report)).data.library_name == "onnx"
     report.usage = "from optimum.onnxruntime import ORTModel\nfrom transformers import pipeline"
-    assert "For the snippet: `optimum-onnx`, `transformers`." in model_card(report)
+    assert pip_command(report) == f"{runtime} optimum-onnx transformers"
     assert ModelCard(model_card(report)).data.library_name == "optimum"
