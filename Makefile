@@ -58,8 +58,9 @@ bytecode: install
 test: $(TEST_TOOLS) bytecode ## Run the quick tests
 	$(PYTEST) -m 'not wide' $(ARGS)
 
+# Three at a time, as many of them wait for a server or a time-out.
 test-wide: $(TEST_TOOLS) $(LINT_TOOLS) $(SOME_RELEASES) bytecode ## Run the slow tests, beside PostgreSQL and SeaweedFS; .ci/run lists what they need
-	$(BIN)/python -m tests.servers $(PYTEST) -m wide $(ARGS)
+	$(BIN)/python -m tests.servers $(PYTEST) -n 3 -m wide $(ARGS)
 
 test-oldest: $(TEST_TOOLS) $(OLD_TRANSFORMERS) $(OLD_RUNTIME) ## Test under the oldest transformers and onnxruntime
 	PYTHONPATH=$(abspath $(OLD_TRANSFORMERS)) $(BIN)/pytest -n 2 \
