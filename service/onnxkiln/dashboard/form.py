@@ -17,6 +17,7 @@ from onnxkiln_workers.contract.graphs import PASS_NAMES
 from onnxkiln_workers.contract.request import OptimizeRequest, Workload
 from onnxkiln_workers.contract.validation import InvalidInput, validate
 from onnxkiln_workers.reporting.captions import plural
+from onnxkiln_workers.targets import target_for
 
 Values = Mapping[str, str]
 
@@ -130,6 +131,10 @@ def read_form(values: Values) -> Submission:
         request = validate(OptimizeRequest, body)
     except InvalidInput as error:
         return Submission(body, mistakes=mistakes_in(error) | mistakes)
+    try:
+        target_for(request)
+    except KilnError as error:
+        mistakes["target" if "target" in body else "min_onnxruntime"] = error.message
     return Submission(body, None if mistakes else request, mistakes)
 
 

@@ -100,3 +100,15 @@ def test_pasted_lines_are_texts_or_pairs(text, samples):
 
 def test_texts_beside_an_upload_are_a_mistake_since_one_would_be_ignored():
     assert list(read_form({**MODEL, "samples": "One.", "upload": "ab"}).mistakes) == ["samples"]
+
+
+@pytest.mark.parametrize(
+    ("values", "beside"),
+    [
+        ({"target": "onnx", "precision": "int4"}, "target"),
+        ({"min_onnxruntime": "1.20", "provider": "cuda"}, "min_onnxruntime"),
+    ],
+)
+def test_choices_that_cannot_work_together_are_marked_at_the_target(values, beside):
+    submission = read_form(MODEL | values)
+    assert (submission.request, list(submission.mistakes)) == (None, [beside])
