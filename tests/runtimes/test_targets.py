@@ -11,8 +11,8 @@ import transformers
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.exporters.checkpoint.transformers5 import environment
+from onnxkiln_workers.passes import releases
 from onnxkiln_workers.passes.attention import groups
-from onnxkiln_workers.passes.fit import limits
 from onnxkiln_workers.pipeline.runtime import other_runtimes
 from onnxkiln_workers.pipeline.runtime.other_runtimes import RemoteSession, oldest_runtime, openvino
 from onnxkiln_workers.pipeline.runtime.sessions import open_session
@@ -95,7 +95,7 @@ def test_for_1_20_it_stays_fused_and_quantized(tmp_path, name, precision, kept):
 def test_a_pass_that_is_wrong_only_in_that_release_is_left_out(tmp_path, monkeypatch):
     """1.20 misreads a bias that the heads share, and here no rule knows of it."""
     monkeypatch.setattr(groups, "for_heads", lambda builder, bias, heads: bias)
-    monkeypatch.setattr(limits, "bar_wrong_releases", lambda model: None)
+    monkeypatch.setattr(releases, "_right_from", lambda model: ())
     _, report = optimized(save_model("gpt2", tmp_path / "gpt2"), tmp_path, min_onnxruntime="1.20")
     (dropped,) = report.dropped_passes
     assert dropped.name == "attention-fusion" and "in onnxruntime 1.20.0" in dropped.reason
