@@ -10,7 +10,8 @@ OLD_RUNTIME := $(VENV)/onnxruntime-1.30.0
 SOME_RELEASES := $(addprefix $(VENV)/onnxruntime-,1.20.1 1.21.0 1.23.0 1.23.2 1.26.0)
 ALL_RELEASES := $(SOME_RELEASES) $(OLD_RUNTIME) $(addprefix $(VENV)/onnxruntime-,1.20.0 1.21.1 \
 	1.22.0 1.22.1 1.23.1 1.24.1 1.24.2 1.24.3 1.24.4 1.25.0 1.25.1 1.27.0 1.28.0 1.29.0 1.31.0 1.31.1)
-PYTEST := $(BIN)/pytest -n 2 --dist loadfile
+# Three at a time on two cores, as many tests wait for a server or a time-out.
+PYTEST := $(BIN)/pytest -n 3 --dist loadfile
 TEST_TOOLS := $(VENV)/.installed-test
 LINT_TOOLS := $(VENV)/.installed-lint
 FOR_CUDA := $(wildcard $(VENV)/.cuda)
@@ -58,9 +59,8 @@ bytecode: install
 test: $(TEST_TOOLS) bytecode ## Run the quick tests
 	$(PYTEST) -m 'not wide' $(ARGS)
 
-# Three at a time, as many of them wait for a server or a time-out.
 test-wide: $(TEST_TOOLS) $(LINT_TOOLS) $(SOME_RELEASES) bytecode ## Run the slow tests, beside PostgreSQL and SeaweedFS; .ci/run lists what they need
-	$(BIN)/python -m tests.servers $(PYTEST) -n 3 -m wide $(ARGS)
+	$(BIN)/python -m tests.servers $(PYTEST) -m wide $(ARGS)
 
 test-oldest: $(TEST_TOOLS) $(OLD_TRANSFORMERS) $(OLD_RUNTIME) ## Test under the oldest transformers and onnxruntime
 	PYTHONPATH=$(abspath $(OLD_TRANSFORMERS)) $(BIN)/pytest -n 2 \
