@@ -181,7 +181,7 @@ def _run(order: ProducerOrder, stages: Stages) -> tuple[Build, Report]:
         shared(add_towers)(chosen, report, verifier)
         if order.graph is None:
             stages.enter("package")
-        shared(finish)(Delivery(request, chosen, report, verifier, emit))
+        shared(finish)(Delivery(request, chosen, report, verifier))
         return chosen, report
 
     stages.enter("optimize")

@@ -1,5 +1,6 @@
 """Values that hold tensors, as two files: JSON for their structure, and an .npz for the tensors."""
 
+import json
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -42,3 +43,8 @@ def write(path: Path, value: T, kind: type[T]) -> None:
 def read(path: Path, kind: type[T]) -> T:
     with np.load(path.with_suffix(".npz")) as arrays:
         return _adapter(kind).validate_json(path.with_suffix(".json").read_bytes(), context=arrays)
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """Plain JSON that travels with a model, which may lack the file."""
+    return json.loads(path.read_bytes()) if path.exists() else {}

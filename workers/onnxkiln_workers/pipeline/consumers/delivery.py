@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from onnxkiln_workers.contract.errors import ErrorCode
 from onnxkiln_workers.contract.measurements import Parity
-from onnxkiln_workers.contract.progress import Emit
 from onnxkiln_workers.contract.report import CheckFailed, Report
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.contract.targets import RuntimeCheck, TargetReport
@@ -21,7 +20,6 @@ class Delivery:
     build: Build
     report: Report
     verifier: Verifier
-    emit: Emit
 
     @property
     def bundle(self) -> Bundle:

@@ -77,9 +77,11 @@ def add_towers(build: Build, report: Report, verifier: Verifier) -> None:
 
 def towers_in(runtime: Runtime, build: Build, verifier: Verifier) -> list[ParityCase]:
     """Against the whole graph, which has run there."""
-    manifest, run = verifier.bundle.manifest, _runner(build.folder, verifier, runtime)
+    if not (manifest := verifier.bundle.manifest).towers:
+        return []
+    run = _runner(build.folder, verifier, runtime)
     bound = BOUND if build.precision == "fp32" else TF32_BOUND
-    wanted = run(manifest.graphs[0]) if manifest.towers else []
+    wanted = run(manifest.graphs[0])
     return [
         line for t in manifest.towers for line in _compared(build.folder, t, run, wanted, bound)
     ]

@@ -1,6 +1,5 @@
 """Have a speech model's graphs write whole transcripts, as the artifact's own loader does."""
 
-import json
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -11,6 +10,8 @@ from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.graphs import Provider
 from onnxkiln_workers.exporters.bundle.accuracy import AccuracySet
 from onnxkiln_workers.exporters.bundle.cases import Feed
+from onnxkiln_workers.exporters.bundle.generation import LOADER
+from onnxkiln_workers.exporters.bundle.stored import read_config
 from onnxkiln_workers.exporters.generation import onnx_generation
 from onnxkiln_workers.pipeline.runtime.progress import counted
 from onnxkiln_workers.pipeline.runtime.sessions import CPU, CUDA, within_the_cpu_limit
@@ -25,9 +26,9 @@ def transcribe(
     """Each row's greedy tokens. The configs lie in `files`, as the plain graphs have none."""
     with within_the_cpu_limit():
         model = onnx_generation.load(folder, [CUDA if provider == "cuda" else CPU])
-    model.config = _read(files / "config.json")
+    model.config = read_config(files / "config.json")
     in_config = {name: v for name, v in model.config.items() if name in onnx_generation.DEFAULTS}
-    model.generation_config = _read(files / "generation_config.json") or in_config
+    model.generation_config = read_config(files / "generation_config.json") or in_config
     settings: dict[str, Any] = {
         "do_sample": False,
         "max_new_tokens": None,
@@ -46,16 +47,12 @@ def transcribe(
 
 def without_scores_out_of_reach(samples: AccuracySet, files: Path) -> AccuracySet:
     """An ONNX source gets the loader only if that works on its graphs."""
-    scoring, loader = samples.scoring, Path(onnx_generation.__file__).name
-    if not scoring or scoring.head != "generated" or (files / loader).exists():
+    scoring = samples.scoring
+    if not scoring or scoring.head != "generated" or (files / LOADER).exists():
         return samples
-    cause = f"A word error rate needs {loader}, which cannot run these graphs."
+    cause = f"A word error rate needs {LOADER}, which cannot run these graphs."
     if scoring.max_drop is not None:
         message = f"max_score_drop cannot be judged. {cause} Leave the bound out."
         raise KilnError(ErrorCode.INVALID_VALUE, message)
     note = f"The labels were not used. {cause}"
     return replace(samples, scoring=None, notes=(note, *samples.notes))
-
-
-def _read(path: Path) -> dict[str, Any]:
-    return json.loads(path.read_bytes()) if path.exists() else {}

@@ -1,6 +1,5 @@
 """Translate a tokenizer's, a processor's and the generation config's files, in place."""
 
-import json
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
+from onnxkiln_workers.exporters.bundle.stored import read_config
 from onnxkiln_workers.exporters.checkpoint.repository import write_json
 from onnxkiln_workers.exporters.checkpoint.transformers5.config import saved_by_version_5
 
@@ -18,14 +18,14 @@ _PROBES = ("Hello, wörld  123.", " a\nB")
 
 def translate_preprocessors(folder: Path) -> None:
     """Files of version 4 stay as they are."""
-    generation = _read(folder / "generation_config.json")
+    generation = read_config(folder / "generation_config.json")
     if saved_by_version_5(generation):
         # Null means the default. And version 4 would rebuild a config that came from the model's.
         generation.pop("_from_model_config", None)
         kept = {key: value for key, value in generation.items() if value is not None}
         write_json(folder / "generation_config.json", kept)
     _unnest_processor(folder)
-    tokenizer = _read(folder / "tokenizer_config.json")
+    tokenizer = read_config(folder / "tokenizer_config.json")
     if (
         "backend" in tokenizer
         or tokenizer.get("tokenizer_class") == "TokenizersBackend"
@@ -35,13 +35,13 @@ def translate_preprocessors(folder: Path) -> None:
 
 
 def _unnest_processor(folder: Path) -> None:
-    processor = _read(folder / "processor_config.json")
+    processor = read_config(folder / "processor_config.json")
     nested = [processor.pop(key, None) for key in ("image_processor", "feature_extractor")]
     if settings := next(filter(None, nested), None):
         name = {key: processor[key] for key in ("processor_class",) if key in processor}
         write_json(folder / "preprocessor_config.json", settings | name)
         write_json(folder / "processor_config.json", processor)
-    settings = _read(folder / "preprocessor_config.json")
+    settings = read_config(folder / "preprocessor_config.json")
     if (kind := str(settings.get("image_processor_type"))).endswith("Pil"):
         settings["image_processor_type"] = kind.removesuffix("Pil")
         write_json(folder / "preprocessor_config.json", settings)
@@ -64,7 +64,7 @@ def _translate_tokenizer(folder: Path, settings: dict[str, Any]) -> None:
     truth = Tokenizer.from_file(str(folder / "tokenizer.json"))
     truth.no_padding()
     truth.no_truncation()
-    added = _read(folder / "tokenizer.json").get("added_tokens", [])
+    added = read_config(folder / "tokenizer.json").get("added_tokens", [])
     settings.setdefault("added_tokens_decoder", {str(token.pop("id")): token for token in added})
     if settings.get("tokenizer_class") == "WhisperTokenizer":
         truth.model.save(str(folder))  # Its processor loads the slow class, which needs these.
@@ -84,7 +84,3 @@ def _gives_the_ids_of(truth: Tokenizer, folder: Path) -> bool:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         return all(tokenizer(text).input_ids == truth.encode(text).ids for text in _PROBES)
     return False
-
-
-def _read(path: Path) -> dict[str, Any]:
-    return json.loads(path.read_bytes()) if path.exists() else {}

@@ -7,6 +7,7 @@ from typing import Any
 
 from onnxkiln_workers.exporters.bundle.generation import Prompting
 from onnxkiln_workers.exporters.bundle.manifest import Graph
+from onnxkiln_workers.exporters.bundle.stored import read_config
 from onnxkiln_workers.passes.engine.rewrite import Form
 
 # The engine runs these as it runs a "decoder", and applications choose their prompts by the name.
@@ -68,7 +69,7 @@ def configure(
     folder: Path, graph: Graph, form: Form, prompting: Prompting, model_type: str, vocabulary: int
 ) -> Config:
     # As in transformers, the model's config serves only where there is no generation config.
-    own = _read(folder / "generation_config.json") or _read(folder / "config.json")
+    own = read_config(folder / "generation_config.json") or read_config(folder / "config.json")
     given = {name: value for name, value in own.items() if value is not None}
     tokens, costs = _special_tokens(given, prompting, vocabulary)
     context = context_of(prompting)
@@ -151,7 +152,3 @@ def _decoder(graph: Graph) -> dict[str, Any]:
             "present_value_names": "present.%d.value",
         },
     }
-
-
-def _read(path: Path) -> dict[str, Any]:
-    return json.loads(path.read_text("utf-8")) if path.exists() else {}
