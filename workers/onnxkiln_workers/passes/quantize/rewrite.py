@@ -80,14 +80,15 @@ def _replace_readers(
             if switches is None:
                 new = rebuild(builder)
             else:
-                new = _switched(builder, node, rebuild, switches[owners[node]])
+                new = switched(builder, node, rebuild, switches[owners[node]])
             new.type, new.shape = old.type, old.shape
             builder.replace(old, new)
 
 
-def _switched(
+def switched(
     builder: NodeBuilder, node: ir.Node, rebuild: Callable[[NodeBuilder], ir.Value], number: int
 ) -> ir.Value:
+    """The rebuilt node's result in the runs that give this number, and else its own."""
     inputs = builder.model.graph.inputs
     if inputs[-1].name != SWITCH:
         inputs.append(ir.val(SWITCH, ir.DataType.INT64, [1]))

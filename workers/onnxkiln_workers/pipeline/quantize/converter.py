@@ -24,6 +24,7 @@ from onnxkiln_workers.passes.quantize.watching import watch
 from onnxkiln_workers.passes.quantize.weights import Weight, find_weights
 from onnxkiln_workers.passes.releases import remove_bar
 from onnxkiln_workers.pipeline.quantize.accuracy import AccuracyCheck
+from onnxkiln_workers.pipeline.quantize.convolutions import Convolutions
 from onnxkiln_workers.pipeline.runtime.graph_files import MIN_EXTERNAL_BYTES, load_graph, save_graph
 from onnxkiln_workers.pipeline.runtime.machine import release_free_memory
 from onnxkiln_workers.pipeline.runtime.progress import counted, doing
@@ -48,16 +49,17 @@ class Converter:
         self._activations: dict[Key, Activations] = {}
         self._grams: dict[Key, Path] = {}
         self._encoded: dict[tuple[Key, Precision], Encoded | EncodedExperts] = {}
+        self._convolutions = Convolutions(check.target)
 
     @cached_property
     def sizes(self) -> dict[Key, tuple[int, bool]]:
         """For each weight that can be quantized: its parameters, and whether it is multiplied."""
-        return {
-            key: (weight.parameters, bool(weight.products))
-            for _, _, weights in self._graphs()
-            for key, weight in weights.items()
-            if weight.obstacle is None
-        }
+        sizes: dict[Key, tuple[int, bool]] = {}
+        for file, model, weights in self._graphs():
+            free = {key: weight for key, weight in weights.items() if weight.obstacle is None}
+            sizes |= {key: (each.parameters, bool(each.products)) for key, each in free.items()}
+            sizes |= self._convolutions.sizes(file, model)
+        return sizes
 
     def build(self, precision: Precision, plan: Plan, folder: Path) -> list[Layer]:
         layers, peaks = [], self._peaks if precision == "fp16" else {}
@@ -66,16 +68,18 @@ class Converter:
             release_free_memory()
         for file, model, weights in self._graphs():
             raised = {key for key in weights if plan.get(key, precision) != precision}
+            kernels = self._convolutions.outcomes(file, model, plan)
             if precision == "fp16":
                 keep = [name for key in raised for name in weights[key].readers]
                 to_half(model, keep, peaks[file], self._check.target)
             else:
+                self._convolutions.lower(file, model, plan)
                 quantize(model, self._codes(plan, weights), target=self._check.target)
             seal(model, self._check.target)
             doing(f"writing {file}")
             save_graph(model, folder / file)
             for key, weight in weights.items():
-                own, reason = plan.get(key, "fp32"), weight.obstacle
+                own, reason = kernels.get(key) or (plan.get(key, "fp32"), weight.obstacle)
                 if precision == "fp16":
                     is_half = weight.value.dtype == ir.DataType.FLOAT16
                     own, reason = ("fp16", None) if is_half else ("fp32", _OUT_OF_RANGE)
@@ -98,6 +102,8 @@ class Converter:
             if "fp16" in plan.values():
                 imitate_half(model, switches)
             else:
+                self._convolutions.lower(file, model, plan, numbers)
+                switches = {each: n for each, n in switches.items() if each.obstacle is None}
                 quantize(model, self._codes(plan, weights), switches, self._check.target)
             _save_mapped(model, folder / file)
         return numbers
@@ -124,16 +130,24 @@ class Converter:
         self, plan: Plan, weights: Weights
     ) -> dict[Weight | Experts, Encoded | EncodedExperts]:
         lowered = (key for key in weights if plan.get(key, "fp32") != "fp32")
-        return {weights[key]: self._encoded[key, plan[key]] for key in lowered}
+        return {
+            weights[key]: self._encoded[key, plan[key]]
+            for key in lowered
+            if not weights[key].obstacle
+        }
 
     def _round(self, plan: Plan) -> None:
         """The weights that have no codes yet at their planned precision."""
+        self._convolutions.calibrate(plan, self._observe)
         weights = {key: weight for _, _, each in self._graphs() for key, weight in each.items()}
         formats = {
             key: self._format(key[0], weights[key], precision)
             for key, precision in plan.items()
             if precision != "fp32" and (key, precision) not in self._encoded
+            if weights[key].obstacle is None  # A convolution's kernel is no matrix.
         }
+        if not formats:
+            return
         with_gram = any(format.uses_gptq(weights[key]) for key, format in formats.items())
         has_gram = any(each.with_gram for each in self._activations.values())
         if not self._activations or (with_gram and not has_gram):
