@@ -53,6 +53,25 @@ def test_a_checkpoint_gets_the_file_its_check_and_a_note_on_beams(plain_export, 
     assert not (tmp_path / "artifact" / "__pycache__").exists()
 
 
+def test_the_loader_asks_for_the_last_logits_and_other_callers_get_all(plain_export, tmp_path):
+    bundled = Bundled(*plain_export("gpt2"))
+    bundled.optimize(tmp_path / "artifact")
+    model = onnx_generation.load(tmp_path / "artifact")
+    session, lengths = model.decoders[0].session, []
+
+    def spy(outputs, feed):
+        found = type(session).run(session, outputs, feed)
+        unasked = {name: value for name, value in feed.items() if name != "logits_from"}
+        (whole,) = type(session).run(session, ["logits"], unasked)
+        np.testing.assert_allclose(found[0], whole[:, -1:], atol=1e-4)
+        lengths.append((found[0].shape[1], whole.shape[1]))
+        return found
+
+    session.run = spy
+    model.generate([[5, 9, 4, 7]], max_new_tokens=2, min_new_tokens=2)
+    assert lengths == [(1, 4), (1, 1)]
+
+
 def test_a_model_that_does_not_generate_gets_no_file(plain_export):
     assert not (Bundled(*plain_export("bert")).bundle.files / LOADER).exists()
 

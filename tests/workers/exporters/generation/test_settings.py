@@ -5,11 +5,12 @@ import shutil
 from copy import deepcopy
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from transformers import GenerationConfig
 
-from onnxkiln_workers.exporters.generation.onnx_generation import load
+from onnxkiln_workers.exporters.generation.onnx_generation import STOP_SPINNING, Graph, load
 from onnxkiln_workers.exporters.pytorch.model import as_torch, generate
 from tests.zoo.table import BOS, PAD
 
@@ -109,5 +110,32 @@ def test_whisper_gets_its_language_and_task(plain_export, tmp_path, given):
     clips = {"input_features": np.random.default_rng(0).normal(size=shape).astype(np.float32)}
     given = given | {"max_new_tokens": 5}
 
-    tokens = load(tmp_path / "whisper").generate(**clips, **given)
-    assert tokens.tolist() == generate(model, clips, given).tolist()
+    ours, branches = load(tmp_path / "whisper"), []
+    run = ours.decoders[0].run
+
+    def spy(feed, outputs):
+        branches.extend(feed["use_cache_branch"])
+        return run(feed, outputs)
+
+    ours.decoders[0].run = spy
+    assert ours.generate(**clips, **given).tolist() == generate(model, clips, given).tolist()
+    assert branches.count(False) == 1  # Only that call computes the cross-attention's keys.
+
+
+@pytest.mark.parametrize("name", ["gpt2", "bart"])
+def test_the_binding_that_a_gpu_gets_gives_the_same_tokens(plain_export, monkeypatch, name):
+    model = load(plain_export(name)[1])
+    wanted = model.generate(**BATCH, max_new_tokens=4)
+    monkeypatch.setattr(Graph, "run", Graph._run_bound)
+    assert model.generate(**BATCH, max_new_tokens=4).tolist() == wanted.tolist()
+
+
+@pytest.mark.parametrize("own", [None, "0"])
+def test_idle_sessions_do_not_spin_unless_their_options_say_so(plain_export, own):
+    options = onnxruntime.SessionOptions()
+    if own:
+        options.add_session_config_entry(STOP_SPINNING, own)
+    model = load(plain_export("bart")[1], session_options=options)
+    for graph in (model.encoder, *model.decoders):
+        found = graph.session.get_session_options().get_session_config_entry(STOP_SPINNING)
+        assert found == (own or "1")

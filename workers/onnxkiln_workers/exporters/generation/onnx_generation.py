@@ -61,8 +61,12 @@ DECODERS = ("decoder_model_merged.onnx", "decoder_model.onnx", "model.onnx")
 ENCODER, LATER_STEPS = "encoder_model.onnx", "decoder_with_past_model.onnx"
 USUAL_NEW_TOKENS = 20  # as in transformers, where no length is set
 CUDA = "CUDAExecutionProvider"
+STOP_SPINNING = "session.force_spinning_stop"
+ERRORS_ONLY = 3
 
 Values = dict[str, Any]
+# By the number of tokens that must come before, and by those tokens: a token and its bias.
+Biases = dict[int, dict[tuple[int, ...], list[tuple[int, float]]]]
 
 
 def load(
@@ -78,9 +82,10 @@ def load(
     names = [first]
     if first == "decoder_model.onnx" and (folder / LATER_STEPS).exists():
         names.append(LATER_STEPS)
-    decoders, encoder = [Graph(folder / name, providers, session_options) for name in names], None
+    options = _options(session_options)
+    decoders, encoder = [Graph(folder / name, providers, options) for name in names], None
     if first != "model.onnx" and (folder / ENCODER).exists():
-        encoder = Graph(folder / ENCODER, providers, session_options)
+        encoder = Graph(folder / ENCODER, providers, options)
     config = _read(folder / "config.json")
     settings = _read(folder / "generation_config.json")
     return Model(decoders, encoder, config, settings or _among(config, DEFAULTS))
@@ -94,6 +99,17 @@ def not_followed(settings: Values, config: Values) -> list[str]:
         for name, value in settings.items()
         if name not in known and name[0] != "_" and value not in (None, NOT_FOLLOWED.get(name))
     )
+
+
+def _options(options: ort.SessionOptions | None) -> ort.SessionOptions:
+    if options is None:
+        options = ort.SessionOptions()
+        options.log_severity_level = ERRORS_ONLY  # It would warn of each optional input.
+    try:
+        options.get_session_config_entry(STOP_SPINNING)
+    except RuntimeError:  # A session's threads would spin on, on the cores that the next one needs.
+        options.add_session_config_entry(STOP_SPINNING, "1")
+    return options
 
 
 class Graph:
@@ -112,46 +128,63 @@ class Graph:
         self.required = {item.name: item for item in self.session.get_inputs()}
         optional = {item.name: item for item in self.session.get_overridable_initializers()}
         self.inputs = self.required | optional
+        self.types = {name: TYPES.get(item.type) for name, item in self.inputs.items()}
         self.outputs = [item.name for item in self.session.get_outputs()]
 
-    def run(self, offered: Values, outputs: Sequence[str]) -> Values:
-        """It takes from `offered` what it has an input for."""
-        if missing := sorted(self.required.keys() - offered.keys()):
+    def taken(self, offered: Values) -> Values:
+        """What it has an input for, in that input's type."""
+        return {
+            name: value
+            if isinstance(value, ort.OrtValue)
+            else np.ascontiguousarray(value, self.types[name])
+            for name, value in _among(offered, self.inputs).items()
+        }
+
+    def run(self, feed: Values, outputs: list[str]) -> list[Any]:
+        """Arrays on a CPU, where they are the session's own buffers. On a GPU, the logits alone."""
+        if missing := sorted(self.required.keys() - feed.keys()):
             raise ValueError(f"The model needs {', '.join(missing)}.")
-        binding, arrays = self.session.io_binding(), []  # A binding keeps no array alive.
-        for name, value in _among(offered, self.inputs).items():
+        if self.device[0] == "cpu":
+            return self.session.run(outputs, feed)
+        return self._run_bound(feed, outputs)
+
+    def _run_bound(self, feed: Values, outputs: list[str]) -> list[Any]:
+        binding = self.session.io_binding()
+        for name, value in feed.items():
             if isinstance(value, ort.OrtValue):
                 binding.bind_ortvalue_input(name, value)
             else:
-                arrays.append(np.ascontiguousarray(value, TYPES[self.inputs[name].type]))
-                binding.bind_cpu_input(name, arrays[-1])
+                binding.bind_cpu_input(name, value)
         for name in outputs:
             binding.bind_output(name, *(("cpu", 0) if name == "logits" else self.device))
         binding.synchronize_inputs()
         self.session.run_with_iobinding(binding)
         binding.synchronize_outputs()
         binding.clear_binding_inputs()  # The outputs keep the binding, and it would the old cache.
-        return dict(zip(outputs, binding.get_outputs()))  # noqa: B905 (Python 3.9 has no `strict`)
+        found = enumerate(binding.get_outputs())
+        return [value.numpy() if outputs[at] == "logits" else value for at, value in found]
 
 
 class Decoding:
     """One batch on its way through the decoder, with its cache."""
 
     def __init__(self, graphs: Sequence[Graph], encoded: Values, batch: int) -> None:
-        self.graphs, self.values, self.read = graphs, dict(encoded), 0
+        self.graphs, self.read = graphs, 0
         graph = graphs[-1]  # Of two, the first reads the prompt and takes no cache.
+        values = encoded | {"logits_from": [-1]}
         self.renewed = {}  # by output: the input that it feeds in the next step
         for name in (name for name in graph.inputs if name.startswith("past_")):
             output = name.replace("past_key_values.", "present.").replace("past_", "present_", 1)
             if output in encoded:
-                self.values[name] = encoded[output]
+                values[name] = encoded[output]
                 continue
             shape = [size if isinstance(size, int) else None for size in graph.inputs[name].shape]
             if name.startswith("past_key_values."):
                 shape = [size or 1 for size in shape]  # Free heads: any empty cache will do.
                 shape[-2] = 0
-            self.values[name] = np.zeros([batch, *(size or 0 for size in shape[1:])], np.float32)
+            values[name] = np.zeros([batch, *(size or 0 for size in shape[1:])], np.float32)
             self.renewed[output] = name
+        self.feeds = [each.taken(values) for each in graphs]
 
     def scores(self, ids: np.ndarray, mask: np.ndarray) -> np.ndarray:
         """Of the token after `ids`, which is the whole sequence so far."""
@@ -165,14 +198,20 @@ class Decoding:
             "cache_position": np.arange(ids.shape[1])[new],
             "use_cache_branch": [self.read > 0],
         }
-        graph = self.graphs[-1 if self.read else 0]
-        outputs = graph.run(self.values | step, ["logits", *self.renewed])
-        self.values |= {name: outputs[output] for output, name in self.renewed.items()}
+        at = -1 if self.read else 0
+        graph = self.graphs[at]
+        logits, *cache = graph.run(self.feeds[at] | graph.taken(step), ["logits", *self.renewed])
+        self.feeds[-1].update(zip(self.renewed.values(), cache))  # noqa: B905 (for Python 3.9)
         if self.renewed:  # A graph without a cache reads everything again.
+            if not self.read:  # The cross-attention's keys and values are those of the first step.
+                self.renewed = {o: n for o, n in self.renewed.items() if ".encoder." not in n}
             self.read = ids.shape[1]
-        # The cross-attention's keys and values are those of the first step.
-        self.renewed = {out: name for out, name in self.renewed.items() if ".encoder." not in name}
-        return outputs["logits"].numpy()[:, -1].astype(np.float32)
+        return np.ascontiguousarray(logits[:, -1], np.float32)
+
+    def catch_up(self, ids: np.ndarray, mask: np.ndarray) -> None:
+        """Read all but the last of `ids`. On a cache, a graph may take only one token at a time."""
+        while 0 < self.read < ids.shape[1] - 1:
+            self.scores(ids[:, : self.read + 1], mask[:, : self.read + 1])
 
 
 class Model:
@@ -221,17 +260,18 @@ class Model:
             inputs["attention_mask"] = _mask_of(inputs, settings)
         if self.encoder:
             batch, encoded = self._encode(self.encoder, inputs)
-            prompt, mask = self._decoder_prompt(inputs, encoded, batch, settings)
+            decoding = Decoding(self.decoders, encoded, batch)
+            prompt, mask = self._decoder_prompt(inputs, decoding, batch, settings)
         elif "input_ids" not in inputs:
             raise ValueError("The model needs input_ids.")
         else:
-            encoded, prompt, mask = {}, inputs["input_ids"], inputs["attention_mask"]
+            prompt, mask = inputs["input_ids"], inputs["attention_mask"]
+            decoding = Decoding(self.decoders, {}, len(prompt))
             if not mask[:, -1].all():
                 message = 'A row ends in padding. Give the tokenizer padding_side="left".'
                 warnings.warn(message, stacklevel=3)
         prompt = prompt.astype(np.int64)
         settings |= self._lengths(settings, prompt.shape[1])
-        decoding = Decoding(self.decoders, encoded, len(prompt))
         return prompt, settings, _steps(decoding, prompt, mask, inputs.get("input_ids"), settings)
 
     def _settings(self, given: Values) -> Values:
@@ -248,6 +288,7 @@ class Model:
         ends = settings["eos_token_id"] = _listed(settings["eos_token_id"])
         if settings["pad_token_id"] is None and ends:
             settings["pad_token_id"] = ends[0]
+        settings["suppress_tokens"] = np.array(list(settings["suppress_tokens"]), np.int64)
         if settings["do_sample"] and settings["temperature"] <= 0:
             raise ValueError("temperature must be above 0. For greedy search, set do_sample=False.")
         return settings
@@ -270,14 +311,15 @@ class Model:
         main = next((inputs[name] for name in encoder.required if name in inputs), None)
         if main is not None and "attention_mask" in encoder.required:
             inputs = {"attention_mask": np.ones(main.shape[:2], np.int64)} | inputs
-        encoded = encoder.run(inputs, encoder.outputs)
+        found = encoder.run(encoder.taken(inputs), encoder.outputs)
+        encoded = dict(zip(encoder.outputs, found))  # noqa: B905 (for Python 3.9)
         states = encoded["encoder_hidden_states"] = encoded["last_hidden_state"]
-        batch, length = states.shape()[:2]
+        batch, length = (states.shape() if isinstance(states, ort.OrtValue) else states.shape)[:2]
         mask = inputs.get("attention_mask", np.ones((batch, length), np.int64))
         return batch, {"encoder_attention_mask": mask} | encoded
 
     def _decoder_prompt(
-        self, inputs: Values, encoded: Values, batch: int, settings: Values
+        self, inputs: Values, decoding: Decoding, batch: int, settings: Values
     ) -> tuple[np.ndarray, np.ndarray]:
         start = _listed(settings["decoder_start_token_id"]) or _listed(settings["bos_token_id"])
         first = np.broadcast_to(np.reshape(start, (-1, 1)), (batch, 1)) if start else None
@@ -285,7 +327,7 @@ class Model:
             if first is None:
                 raise ValueError("The model needs decoder_input_ids or decoder_start_token_id.")
             if _is_whisper(self.config):
-                first = self._whisper_prompt(first, encoded, settings)
+                first = self._whisper_prompt(first, decoding, settings)
             return first, np.ones_like(first)
         if prompt.ndim != 2 or len(prompt) != batch:
             raise ValueError(f"decoder_input_ids must be ({batch}, length), not {prompt.shape}.")
@@ -296,7 +338,9 @@ class Model:
             return prompt, mask
         return np.hstack([first, prompt]), np.hstack([np.ones_like(first), mask])
 
-    def _whisper_prompt(self, first: np.ndarray, encoded: Values, settings: Values) -> np.ndarray:
+    def _whisper_prompt(
+        self, first: np.ndarray, decoding: Decoding, settings: Values
+    ) -> np.ndarray:
         """The start token, the language (detected unless it is named), the task, no timestamps."""
         language, task, languages = settings["language"], settings["task"], settings["lang_to_id"]
         tokens = []
@@ -308,7 +352,8 @@ class Model:
             tokens = [[_look_up("language", code, languages) for code in codes]]
             task = task or ("transcribe" if settings["task_to_id"] else None)
         elif languages and (not tokens or tokens[0] is None):
-            scores = Decoding(self.decoders, encoded, len(first)).scores(first, np.ones_like(first))
+            # The search goes on from this step, whose cross-attention's keys are costly.
+            scores = decoding.scores(first, np.ones_like(first))
             choices = np.array(sorted(languages.values()))
             tokens[:1] = [choices[scores[:, choices].argmax(-1)]]
         if task is not None:
@@ -325,9 +370,12 @@ def _steps(
     random, ended = np.random.default_rng(settings["seed"]), np.zeros(len(ids), bool)
     prompt = ids.shape[1]
     processors: Sequence[Callable] = settings["logits_processor"]
+    ends, biases = np.array(settings["eos_token_id"], np.int64), _biases(settings)
+    decoding.catch_up(ids, mask)
     while ids.shape[1] < settings["max_length"] and not ended.all():
         scores = decoding.scores(ids, mask)
         for row, tokens in enumerate(ids):
+            _add_biases(scores[row], tokens, biases)
             _discourage(scores[row], tokens, None if source is None else source[row], settings)
         _constrain(scores, ids.shape[1], prompt, settings)
         for process in processors:
@@ -338,19 +386,33 @@ def _steps(
             tokens = scores.argmax(-1)
         if ended.any():
             tokens[ended] = settings["pad_token_id"]
-        ended |= np.isin(tokens, settings["eos_token_id"])
-        ids, mask = np.column_stack([ids, tokens]), np.column_stack([mask, np.ones_like(tokens)])
+        new = tokens[:, None]
+        ended |= (new == ends).any(1)
+        ids, mask = np.concatenate([ids, new], 1), np.concatenate([mask, np.ones_like(new)], 1)
         yield tokens
+
+
+def _biases(settings: Values) -> Biases:
+    ends = [[token] for token in settings["eos_token_id"]]
+    banned = [(words, -np.inf) for words in settings["bad_words_ids"] if list(words) not in ends]
+    given = settings["sequence_bias"]
+    table: Biases = {}
+    for words, bias in [*(given.items() if isinstance(given, dict) else given), *banned]:
+        table.setdefault(len(words) - 1, {}).setdefault(tuple(words[:-1]), []).append(
+            (words[-1], bias)
+        )
+    return table
+
+
+def _add_biases(scores: np.ndarray, ids: np.ndarray, biases: Biases) -> None:
+    for length, table in biases.items():
+        if length < len(ids):
+            for token, bias in table.get(tuple(ids[len(ids) - length :].tolist()), ()):
+                scores[token] += bias
 
 
 def _discourage(scores: np.ndarray, ids: np.ndarray, source: Any, settings: Values) -> None:
     """Change one row's scores by what it holds so far, and by what its encoder read."""
-    ends = [[token] for token in settings["eos_token_id"]]
-    banned = [(words, -np.inf) for words in settings["bad_words_ids"] if list(words) not in ends]
-    biases = settings["sequence_bias"]
-    for words, bias in [*(biases.items() if isinstance(biases, dict) else biases), *banned]:
-        if len(words) <= len(ids) and list(ids[len(ids) - len(words) + 1 :]) == list(words[:-1]):
-            scores[words[-1]] += bias
     for seen, penalty, size in (
         (source, 1 / settings["encoder_repetition_penalty"], "encoder_no_repeat_ngram_size"),
         (ids, settings["repetition_penalty"], "no_repeat_ngram_size"),
@@ -367,7 +429,9 @@ def _constrain(scores: np.ndarray, length: int, prompt: int, settings: Values) -
     """Forbid and force tokens by their place in the sequence."""
 
     def forbid(tokens: Any) -> None:
-        scores[:, [token for token in tokens if 0 <= token < scores.shape[1]]] = -np.inf
+        if len(tokens):
+            tokens = np.asarray(tokens)
+            scores[:, tokens[(tokens >= 0) & (tokens < scores.shape[1])]] = -np.inf
 
     if length < settings["min_length"]:
         forbid(settings["eos_token_id"])

@@ -6,11 +6,12 @@ from pathlib import Path
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError, one_line
 from onnxkiln_workers.contract.graphs import GraphReport
 from onnxkiln_workers.exporters.bundle.folder import Bundle
-from onnxkiln_workers.exporters.bundle.manifest import Graph
+from onnxkiln_workers.exporters.bundle.manifest import Graph, Manifest
 from onnxkiln_workers.passes.fit.limits import Unfit, seal
 from onnxkiln_workers.passes.options import PassOptions
 from onnxkiln_workers.passes.releases import remove_bar
 from onnxkiln_workers.passes.run import describe_result, run_passes
+from onnxkiln_workers.passes.tokens.kept_logits import offer_logits_from, remove_logits_from
 from onnxkiln_workers.passes.tokens.unread import keep_last_token
 from onnxkiln_workers.pipeline.build import Build, Passes
 from onnxkiln_workers.pipeline.optimize.first_cache import accept_the_loaders_cache
@@ -45,6 +46,9 @@ def _optimize(
     doing(f"reading {graph.file}")
     model = load_graph(bundle.plain / graph.file)
     remove_bar(model)  # The graph may be an artifact.
+    has_optional_inputs = target.consumer == "onnxruntime"
+    if graph.logits and not has_optional_inputs:
+        remove_logits_from(model)
     if bundle.manifest.last_logits and graph.logits:
         keep_last_token(model, graph.logits)
     caches = frozenset(each.name for each in graph.inputs if each.holds_keys)
@@ -56,6 +60,10 @@ def _optimize(
         graph.file,
         on_pass=lambda name: doing("pass", passes.index(name) + 1, len(passes)),
     )
+    if graph.logits and has_optional_inputs and _reads_long_prompts(bundle.manifest):
+        for each in (each for each in report.passes if each.name == "skip-unread-tokens"):
+            if reached := offer_logits_from(model, graph.logits):
+                each.changes["nodes run from logits_from on"] = reached
     # After the passes, which learn the head count from the cache's declared shape.
     accept_the_loaders_cache(model, graph)
     seal(model, target)
@@ -63,3 +71,8 @@ def _optimize(
     doing(f"saving {graph.file}")
     save_graph(model, folder / graph.file)
     return report
+
+
+def _reads_long_prompts(manifest: Manifest) -> bool:
+    """And returns all their logits. Behind an encoder, a prompt is a token or four."""
+    return not manifest.last_logits and all(graph.role != "encoder" for graph in manifest.graphs)

@@ -19,6 +19,7 @@ from onnxkiln_workers.pipeline.runtime.machine import cpu_limit, gpu_name
 CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
 OVER_MAX_BYTES = "is smaller than requested bytes"
+_STOP_SPINNING = "session.force_spinning_stop"
 FATAL_ONLY = 4  # errors arrive as exceptions; the log would repeat them in red
 
 
@@ -107,7 +108,10 @@ def _limited(options: ort.SessionOptions) -> ort.SessionOptions:
     options.intra_op_num_threads = cpu_limit()
     options.log_severity_level = FATAL_ONLY
     # By default threads spin on after a run, and take the cores from whatever runs next.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
+    try:
+        options.get_session_config_entry(_STOP_SPINNING)
+    except RuntimeError:  # To set it twice would print a warning.
+        options.add_session_config_entry(_STOP_SPINNING, "1")
     return options
 
 
