@@ -28,6 +28,7 @@ from onnxkiln_workers.exporters.checkpoint.transformers5.catalog import classes_
 from onnxkiln_workers.exporters.resolve import choose_producer
 from onnxkiln_workers.pipeline import producer
 from onnxkiln_workers.pipeline.run import run_pipeline
+from onnxkiln_workers.startup import loading_libraries
 
 SECONDS = 90
 
@@ -94,7 +95,8 @@ def main(root: Path, core: int) -> None:
     os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[core]])
     results = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # Some models print.
-    prepare()
+    with loading_libraries():
+        prepare()
     for model_type in map(str.strip, sys.stdin):
         folder = root / model_type
         result = in_a_fork(lambda: trial(model_type, folder))  # noqa: B023

@@ -2,8 +2,11 @@
 
 from onnxkiln_workers.contract.orders import ORDER, Optimized, OptimizeOrder, Result, Rewritten
 from onnxkiln_workers.contract.progress import Emit
-from onnxkiln_workers.pipeline.run import rewrite_file, run_pipeline
 from onnxkiln_workers.pipeline.runtime.process import serve
+from onnxkiln_workers.startup import loading_libraries
+
+with loading_libraries():
+    from onnxkiln_workers.pipeline.run import rewrite_file, run_pipeline
 
 
 def carry_out(text: bytes, emit: Emit) -> Result:

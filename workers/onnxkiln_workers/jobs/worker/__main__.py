@@ -9,7 +9,10 @@ from onnxkiln_workers.contract.errors import KilnError
 from onnxkiln_workers.contract.settings import load_settings
 from onnxkiln_workers.jobs.logs import start_logging
 from onnxkiln_workers.jobs.worker.environment import hide_secrets
-from onnxkiln_workers.jobs.worker.loop import run_worker
+from onnxkiln_workers.startup import loading_libraries
+
+with loading_libraries():
+    from onnxkiln_workers.jobs.worker.loop import run_worker
 
 
 def main() -> None:
