@@ -30,11 +30,17 @@ def library_versions(names: Iterable[str] = GRAPH_LIBRARIES) -> dict[str, str]:
 
 
 def cpu_limit() -> int:
-    """The number of threads worth running: physical cores, within affinity and quota."""
+    """The number of threads worth running: physical cores, within affinity, quota and limit."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     # onnxruntime's default is a thread per physical core; two on one core only compete.
-    limits = (allowed, psutil.cpu_count(logical=False), cpu_quota())
+    limits = (allowed, psutil.cpu_count(logical=False), cpu_quota(), _thread_limit())
     return min((limit for limit in limits if limit), default=1)
+
+
+def _thread_limit() -> int | None:
+    """OpenMP's, which PyTorch cannot exceed. `nproc` keeps to it too."""
+    text = os.environ.get("OMP_THREAD_LIMIT", "").strip()
+    return int(text) if text.isdecimal() else None
 
 
 def cpu_quota(root: Path = ROOT) -> int | None:
