@@ -11,9 +11,12 @@ SOME_RELEASES := $(addprefix $(VENV)/onnxruntime-,1.20.1 1.21.0 1.23.0 1.23.2 1.
 ALL_RELEASES := $(SOME_RELEASES) $(OLD_RUNTIME) $(addprefix $(VENV)/onnxruntime-,1.20.0 1.21.1 \
 	1.22.0 1.22.1 1.23.1 1.24.1 1.24.2 1.24.3 1.24.4 1.25.0 1.25.1 1.27.0 1.28.0 1.29.0 1.31.0 1.31.1)
 # Three at a time on two cores, as many tests wait for a server or a time-out.
-PYTEST := $(BIN)/pytest -n 3 --dist loadfile
+PYTEST := $(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder
+# They fill the cores, and further threads would only spin. The fixture `every_core` lifts this.
+ONE_THREAD := OMP_THREAD_LIMIT=1 OMP_NUM_THREADS=1
 TEST_TOOLS := $(VENV)/.installed-test
 LINT_TOOLS := $(VENV)/.installed-lint
+FOR_WIDE := $(TEST_TOOLS) $(LINT_TOOLS) $(SOME_RELEASES) bytecode
 FOR_CUDA := $(wildcard $(VENV)/.cuda)
 
 define pip_install
@@ -23,7 +26,7 @@ endef
 
 # Two installs into one environment must not overlap.
 .NOTPARALLEL:
-.PHONY: help install install-cuda run bytecode test test-wide test-oldest test-releases test-cuda lint format docs coverage bench bench-job bench-load
+.PHONY: help install install-cuda run bytecode test test-wide test-all test-oldest test-releases test-cuda lint format docs coverage bench bench-job bench-load
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-18s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -54,16 +57,20 @@ run: install ## Start the service with one worker (flags: ARGS="--port 9000")
 
 # The tests start hundreds of processes. Where Python may write no bytecode, each would compile anew.
 bytecode: install
-	@$(BIN)/python -m compileall -q service workers
+	@$(BIN)/python -m compileall -q service workers benchmarks
 
 test: $(TEST_TOOLS) bytecode ## Run the quick tests
-	$(PYTEST) -m 'not wide' $(ARGS)
+	$(ONE_THREAD) $(PYTEST) -m 'not wide' $(ARGS)
 
-test-wide: $(TEST_TOOLS) $(LINT_TOOLS) $(SOME_RELEASES) bytecode ## Run the slow tests, beside PostgreSQL and SeaweedFS; .ci/run lists what they need
-	$(BIN)/python -m tests.servers $(PYTEST) -m wide $(ARGS)
+test-wide: $(FOR_WIDE) ## Run the slow tests, beside PostgreSQL and SeaweedFS; .ci/run lists what they need
+	$(ONE_THREAD) $(BIN)/python -m tests.servers $(PYTEST) -m wide $(ARGS)
 
-test-oldest: $(TEST_TOOLS) $(OLD_TRANSFORMERS) $(OLD_RUNTIME) ## Test under the oldest transformers and onnxruntime
-	PYTHONPATH=$(abspath $(OLD_TRANSFORMERS)) $(BIN)/pytest -n 2 \
+test-all: $(FOR_WIDE) ## Run both sets at once, which is faster than in turn
+	$(ONE_THREAD) $(BIN)/python -m tests.servers $(PYTEST) $(ARGS)
+
+# The passes run on every core here, as onnxruntime then takes other paths.
+test-oldest: $(TEST_TOOLS) $(OLD_TRANSFORMERS) $(OLD_RUNTIME) bytecode ## Test under the oldest transformers and onnxruntime
+	$(ONE_THREAD) PYTHONPATH=$(abspath $(OLD_TRANSFORMERS)) $(BIN)/pytest -n 2 \
 		tests/workers/passes/test_architectures.py tests/workers/pipeline/test_bart.py
 	PYTHONPATH=$(abspath $(OLD_RUNTIME)) $(PYTEST) -m 'not wide' tests/workers/passes
 

@@ -1,5 +1,6 @@
 import gc
 import os
+from contextlib import closing
 
 import pytest
 
@@ -10,10 +11,31 @@ from tests.service.processes import HOME_NAME
 
 # Read when torch is imported. Its idle threads otherwise spin, and starve the other test process.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# As in a producer's process: importing and tracing make millions of objects, and little garbage.
+gc.set_threshold(200_000, 20)
 
 
-def pytest_collection_finish():
-    gc.freeze()  # The stages collect garbage, which takes long among all that PyTorch imports.
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Files with wide tests go first, so that no long one is left to run alone at the end."""
+    long = {item.path for item in items if item.get_closest_marker("wide")}
+    items.sort(key=lambda item: item.path not in long)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """The stages collect garbage, which takes long among all that earlier tests have imported."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="module")
+def every_core():
+    """Lifts the limit of one thread that the Makefile sets, for sessions and for new processes."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("OMP_THREAD_LIMIT", "OMP_NUM_THREADS"):
+            patch.delenv(name, raising=False)
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -38,13 +60,14 @@ def producer_process():
     PyTorch for every order. The fixture's value is the function that starts the real process."""
     from onnxkiln_workers.exporters.__main__ import carry_out
     from onnxkiln_workers.pipeline import producer
+    from tests.warm_producer import WarmProducer
 
-    real = producer.carry_out
+    real, warm = producer.carry_out, WarmProducer()
 
     def here_or_apart(order, emit):
-        (real if order.producer == "traced" else carry_out)(order, emit)
+        (warm.carry_out if order.producer == "traced" else carry_out)(order, emit)
 
-    with pytest.MonkeyPatch.context() as patch:
+    with closing(warm), pytest.MonkeyPatch.context() as patch:
         patch.setattr(producer, "carry_out", here_or_apart)
         yield real
 

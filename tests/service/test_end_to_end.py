@@ -13,6 +13,8 @@ from onnxkiln_workers.contract.progress import STAGES
 from tests.service.processes import assert_refused, onnxkiln, serving
 from tests.zoo import save_model
 
+pytestmark = pytest.mark.usefixtures("every_core")
+
 WORKLOAD = {"name": "pair", "lengths": [9, 4]}
 
 

@@ -6,6 +6,8 @@ import pytest
 
 from onnxkiln_workers.pipeline.runtime import machine
 
+pytestmark = pytest.mark.usefixtures("every_core")
+
 V1 = "4:cpu,cpuacct:/docker/abc\n3:memory:/docker/abc\n0::/\n"
 
 
@@ -51,6 +53,15 @@ def test_a_container_limited_to_2_of_64_cores_gets_2_threads(monkeypatch):
     monkeypatch.setattr(machine.psutil, "cpu_count", lambda logical: 64)
     monkeypatch.setattr(machine, "cpu_quota", lambda: 2)
     assert machine.cpu_limit() == machine.describe_machine().cores == 2
+
+
+@pytest.mark.parametrize(("limit", "threads"), [("3", 3), ("99", 8), ("0", 8), ("-1", 8), ("a", 8)])
+def test_openmps_limit_lowers_the_threads_and_never_raises_them(monkeypatch, limit, threads):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    monkeypatch.setattr(machine.psutil, "cpu_count", lambda logical: 64)
+    monkeypatch.setattr(machine, "cpu_quota", lambda: 8)
+    monkeypatch.setenv("OMP_THREAD_LIMIT", limit)
+    assert machine.cpu_limit() == threads
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="no affinity on this system")
