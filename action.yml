@@ -42,6 +42,10 @@ inputs:
     description: The least speed-up over the plain export, or over the input graph.
   max-latency-ms:
     description: The highest median latency.
+  max-first-token-ms:
+    description: The longest time to a generation's first token.
+  min-tokens-per-second:
+    description: The lowest rate of a generation, after its first token.
   max-size-bytes:
     description: The artifact's largest size.
   min-fused-share:
@@ -108,6 +112,8 @@ runs:
         OUTPUT: ${{ inputs.output }}
         MIN_SPEEDUP: ${{ inputs.min-speedup }}
         MAX_LATENCY_MS: ${{ inputs.max-latency-ms }}
+        MAX_FIRST_TOKEN_MS: ${{ inputs.max-first-token-ms }}
+        MIN_TOKENS_PER_SECOND: ${{ inputs.min-tokens-per-second }}
         MAX_SIZE_BYTES: ${{ inputs.max-size-bytes }}
         MIN_FUSED_SHARE: ${{ inputs.min-fused-share }}
         MAX_REGRESSION: ${{ inputs.max-regression }}
@@ -142,6 +148,8 @@ runs:
         add output "$OUTPUT"
         add min-speedup "$MIN_SPEEDUP"
         add max-latency-ms "$MAX_LATENCY_MS"
+        add max-first-token-ms "$MAX_FIRST_TOKEN_MS"
+        add min-tokens-per-second "$MIN_TOKENS_PER_SECOND"
         add max-size-bytes "$MAX_SIZE_BYTES"
         add min-fused-share "$MIN_FUSED_SHARE"
         add max-regression "$MAX_REGRESSION"

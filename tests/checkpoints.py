@@ -31,8 +31,8 @@ def refusal(model, tmp_path, **request):
 
 
 def optimized(model, tmp_path, **request):
-    """The artifact and its report, from every stage but the benchmark, which takes seconds."""
+    """The artifact and its report, from every stage but the benchmark, unless it is asked for."""
     output = tmp_path / "artifact"
-    asked = OptimizeRequest(model_id=str(model), benchmark=False, **request)
+    asked = OptimizeRequest(model_id=str(model), **{"benchmark": False} | request)
     report = run.run_pipeline(asked, output, tmp_path / "scratch", lambda event: None)
     return output, report

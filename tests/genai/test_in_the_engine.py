@@ -10,6 +10,7 @@ import transformers
 
 from onnxkiln_workers.contract.report import CheckFailed
 from onnxkiln_workers.passes.engine import shared_cache
+from onnxkiln_workers.pipeline.benchmark import measure
 from onnxkiln_workers.pipeline.consumers.genai import engine
 from onnxkiln_workers.pipeline.runtime import libraries
 from onnxkiln_workers.targets import CPU
@@ -78,15 +79,20 @@ def save_with_sinks(folder):
     return folder
 
 
-def test_a_chat_model_gets_its_settings_its_template_and_the_builders_graph(tmp_path):
+def test_a_chat_model_gets_its_settings_its_template_and_the_builders_graph(tmp_path, monkeypatch):
     source = save_model("llama", tmp_path / "source")
     settings = {"do_sample": True, "temperature": 0.7, "top_p": 0.8, "repetition_penalty": 1.3}
     edit_json(source / "generation_config.json", eos_token_id=[2, 1], min_p=0.1, **settings)
     edit_json(
         source / "tokenizer_config.json", chat_template=TEMPLATE, tokenizer_class="BloomTokenizer"
     )
-    folder, report, config = job(source, tmp_path)
+    monkeypatch.setattr(measure, "MAX_SECONDS", 0.05)
+    folder, report, config = job(source, tmp_path, benchmark=True)
 
+    timed = report.benchmark.generation
+    assert (timed.loader, timed.new_tokens) == ("onnxruntime-genai", 32)
+    for side in (timed.baseline, timed.optimized):
+        assert side.runs >= 3 and 0 < side.first_token_ms.value < side.total_ms.value
     assert config["search"].items() >= (settings | {"past_present_share_buffer": True}).items()
     assert (config["model"]["type"], config["model"]["eos_token_id"]) == ("llama", [2, 1])
     assert report.target.costs[-1].endswith("generation config's min_p.")

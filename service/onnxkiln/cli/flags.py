@@ -124,6 +124,14 @@ def request_fields(
         float | None,
         Option(metavar="MS", help="Gate: the highest median latency, in milliseconds."),
     ] = None,
+    max_first_token_ms: Annotated[
+        float | None,
+        Option(metavar="MS", help="Gate: the longest time to a generation's first token."),
+    ] = None,
+    min_tokens_per_second: Annotated[
+        float | None,
+        Option(metavar="N", help="Gate: the lowest rate of a generation, after its first token."),
+    ] = None,
     max_size_bytes: Annotated[
         int | None, Option(metavar="N", help="Gate: the artifact's largest size.")
     ] = None,
@@ -163,6 +171,8 @@ def request_fields(
         "gates": gates(
             min_speedup=min_speedup,
             max_latency_ms=max_latency_ms,
+            max_first_token_ms=max_first_token_ms,
+            min_tokens_per_second=min_tokens_per_second,
             max_size_bytes=max_size_bytes,
             min_fused_share=min_fused_share,
             workload=gate_workload,

@@ -6,7 +6,7 @@ from typing import Any
 
 from onnxkiln_workers.contract.job import Job
 from onnxkiln_workers.contract.request import Workload
-from onnxkiln_workers.reporting import captions, targets
+from onnxkiln_workers.reporting import captions, generation, targets
 from onnxkiln_workers.reporting.captions import plural
 
 MINUS = "\N{MINUS SIGN}"
@@ -85,6 +85,10 @@ _CAPTIONS = (
 FILTERS: dict[str, Callable[..., Any]] = {
     **{function.__name__: function for function in _OWN},
     **{name: getattr(captions, name) for name in _CAPTIONS.split()},
+    "generation_lengths": generation.lengths,
+    "generation_line": generation.in_a_line,
+    "generation_rows": generation.rows,
+    "generation_setting": generation.setting,
     "runs_on": targets.runs_on,
     "checked_in": targets.checked_in,
     "metric_label": captions.METRIC_LABELS.get,

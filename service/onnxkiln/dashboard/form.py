@@ -63,6 +63,8 @@ GATE_FIELDS = (
     ),
     _percent_field("min_fused_share", "Minimum blocks fused", "100"),
     _percent_field("max_regression", "Maximum regression", "5"),
+    GateField("max_first_token_ms", "Maximum time to the first token", "ms", "200"),
+    GateField("min_tokens_per_second", "Minimum rate of generation", "tokens/s", "30"),
 )
 BLANK: Values = _CHOICES | {f"pass.{name}": "on" for name in PASS_NAMES}
 _NESTED_FIELDS = {

@@ -15,6 +15,7 @@ from fastapi.routing import APIRoute
 from onnxkiln.api.problems import status_of
 from onnxkiln.dashboard import figures
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
+from onnxkiln_workers.reporting.targets import IN_OPTIMUM
 
 _FOLDER = Path(__file__).parent
 
@@ -39,7 +40,7 @@ _templates = jinja2.Environment(
     lstrip_blocks=True,
 )
 _templates.filters.update(figures.FILTERS)
-_templates.globals.update(static=static_address, address=address)
+_templates.globals.update(static=static_address, address=address, in_optimum=IN_OPTIMUM)
 
 
 def render(request: Request, template: str, status: int = 200, /, **values: Any) -> Response:

@@ -43,6 +43,8 @@ def test_every_field_of_a_request_survives_the_form():
             "max_size_bytes": 123_456_789,
             "min_fused_share": 1.0,
             "max_regression": 0.07,
+            "max_first_token_ms": 250,
+            "min_tokens_per_second": 7.5,
             "workload": "images",
         },
         "callback_url": "https://ci.example/done?run=1",

@@ -9,6 +9,7 @@ from onnxkiln.dashboard.form import BLANK
 from onnxkiln.dashboard.pages.home import PAGE_SIZE
 from onnxkiln_workers.contract.progress import Download, StageFinished, StageStarted
 from tests.service.dashboard.staged import a_report, of_a_graph
+from tests.service.scripted.scripted_figures import generation
 
 
 def text(stage, path, **query):
@@ -112,6 +113,18 @@ def test_a_report_with_every_list_empty_is_still_shown(stage):
     assert "No pass ran." in text(stage, f"/ui/jobs/{bare}")
     assert bare in text(stage, "/ui/history", model="test/bare")
     assert 'id="sides"' in text(stage, "/ui/compare", job=[bare, stage.succeeded()])
+
+
+def test_a_generation_is_shown_judged_and_compared(stage):
+    report = a_report()
+    report.benchmark.generation, report.usage_in_optimum = generation(), "ORTModelForCausalLM"
+    job = stage.succeeded("test/writer", report, gates={"min_tokens_per_second": 60.0})
+    page = text(stage, f"/ui/jobs/{job}")
+    for words in ("40.0 ms (36.0 to 44.0)", "25.0 (22.5 to", "60.0 tokens/s", "ORTModelFor"):
+        assert words in page
+    other = stage.succeeded()
+    assert 'id="generation"' not in text(stage, f"/ui/jobs/{other}")
+    assert "first token in 40.0 ms, then 50.0" in text(stage, "/ui/compare", job=[other, job])
 
 
 def test_a_job_with_nothing_to_compare_says_so(stage):

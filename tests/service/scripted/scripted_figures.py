@@ -6,6 +6,8 @@ from onnxkiln_workers.contract.graphs import AttentionBlock, GraphReport
 from onnxkiln_workers.contract.measurements import (
     Benchmark,
     Footprint,
+    Generation,
+    GenerationTiming,
     Interval,
     Parity,
     Timing,
@@ -39,6 +41,26 @@ def benchmark(**latencies):
         speedup=results[0].speedup,
         baseline=Footprint(size_bytes=2000, load_ms=1, nodes=9),
         optimized=Footprint(size_bytes=900, load_ms=1, nodes=3),
+    )
+
+
+def generation():
+    """The artifact's first token takes 40 ms and the rest come at 50 a second, give or take 10%."""
+
+    def around(value):
+        return Interval(value=value, low=0.9 * value, high=1.1 * value)
+
+    def timing(ms, rate):
+        figures = {"first_token_ms": ms, "tokens_per_second": rate, "total_ms": ms + 31_000 / rate}
+        return GenerationTiming(runs=5, **{name: around(v) for name, v in figures.items()})
+
+    return Generation(
+        loader="onnx_generation.py",
+        prompt_tokens=128,
+        new_tokens=32,
+        baseline=timing(80, 25),
+        optimized=timing(40, 50),
+        speedup=around(2),
     )
 
 

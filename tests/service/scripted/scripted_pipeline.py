@@ -13,7 +13,7 @@ import time
 from datetime import UTC, datetime
 from pathlib import Path
 
-from scripted_figures import attention, benchmark
+from scripted_figures import attention, benchmark, generation
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.graphs import EXACT_PASSES
@@ -80,6 +80,7 @@ def run_pipeline(request, output, scratch, emit, samples=None, base_roots=None, 
         report.source.commit = request.revision
         report.graphs = attention(fused=3, left=1)
         report.benchmark = benchmark(single=(int((request.revision or "5")[0]), 0.1))
+        report.benchmark.generation = generation() if request.task == "text-generation" else None
     if not report.parity.passed:
         raise CheckFailed(ErrorCode.PARITY_FAILED, "The export disagrees with PyTorch.", report)
     large = {"model.onnx_data": os.urandom(LARGE_BYTES)} if name.startswith("large") else {}

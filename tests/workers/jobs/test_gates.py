@@ -9,7 +9,7 @@ from onnxkiln_workers.contract.validation import InvalidInput, validate
 from onnxkiln_workers.jobs.queue.attempts import begin_attempt
 from onnxkiln_workers.jobs.submit.submission import Submission
 from onnxkiln_workers.reporting.gates import Baseline, judge
-from tests.service.scripted.scripted_figures import attention, benchmark, report
+from tests.service.scripted.scripted_figures import attention, benchmark, generation, report
 from tests.workers.jobs.runs import hire
 
 # Against a plain export of 10 ms. The noisy one has the worse median, and the better best case.
@@ -47,6 +47,35 @@ def test_a_gate_fails_only_beyond_its_interval(gates, verdict, measured, workloa
 def test_a_gate_on_a_workload_that_was_not_measured_fails(gate):
     [result] = judge(Gates(**{gate: 1}, workload="stedy"), REPORT)
     assert result.verdict == "failed" and "fast, steady, noisy" in result.message
+
+
+@pytest.mark.parametrize(
+    ("gate", "limit", "verdict", "measured"),
+    [
+        ("max_first_token_ms", 37, "passed", 40),
+        ("max_first_token_ms", 35, "failed", 40),
+        ("min_tokens_per_second", 54, "passed", 50),
+        ("min_tokens_per_second", 56, "failed", 50),
+    ],
+)
+def test_a_generations_gate_judges_the_artifact_and_needs_one(gate, limit, verdict, measured):
+    timed, gates = report(), Gates(**{gate: limit})
+    [untimed] = judge(gates, timed)
+    assert (untimed.verdict, untimed.measured) == ("failed", None)
+    timed.benchmark.generation = generation()
+    [result] = judge(gates, timed)
+    assert (result.verdict, result.measured) == (verdict, measured)
+
+
+@pytest.mark.parametrize("fields", [{"benchmark": False}, {"target": "transformers.js"}])
+def test_a_generations_gate_is_refused_where_none_is_timed(fields):
+    body = {"model_id": "a/b", "gates": {"max_first_token_ms": 9}, **fields}
+    with pytest.raises(InvalidInput, match="max_first_token_ms judges"):
+        validate(OptimizeRequest, body)
+
+
+def test_the_released_client_is_sent_no_gate_that_it_would_refuse():
+    assert not {"max_first_token_ms", "min_tokens_per_second"} & {*Gates().model_dump()}
 
 
 def test_a_gate_with_nothing_to_judge_is_skipped_and_fails_nothing():

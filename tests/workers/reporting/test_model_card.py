@@ -100,6 +100,8 @@ def test_the_card_asks_only_for_the_packages_that_its_snippet_imports():
     runtime = f"pip install 'onnxruntime>={report.requires.min_onnxruntime}'"
     assert pip_command(report) == runtime
     assert ModelCard(model_card(report)).data.library_name == "onnx"
+    report.usage = "import transformers\ntokenizer.apply_chat_template(messages)"
+    assert pip_command(report) == f"{runtime} transformers jinja2"
     report.usage = "from optimum.onnxruntime import ORTModel\nfrom transformers import pipeline"
     assert pip_command(report) == f"{runtime} optimum-onnx transformers"
     assert ModelCard(model_card(report)).data.library_name == "optimum"

@@ -9,6 +9,7 @@ from onnxkiln_workers.contract.report import FileEntry, Requirements
 from onnxkiln_workers.reporting.markdown import render
 from onnxkiln_workers.reporting.model_card import model_card
 from onnxkiln_workers.reporting.summary import summarize
+from tests.service.scripted.scripted_figures import generation
 from tests.service.scripted.scripted_figures import report as fp32_report
 from tests.workers.reporting.lower_precision import lowered_report
 
@@ -35,6 +36,16 @@ def test_it_shows_accuracy_layers_candidates_reuse_and_what_ran_on_the_cpu(show)
         "the run of job first",
     ):
         assert expected in text
+
+
+@pytest.mark.parametrize("show", SHOWN.values(), ids=SHOWN)
+def test_it_shows_a_generation_on_both_sides(show):
+    report = fp32_report()
+    assert "first token" not in show(report)
+    report.benchmark.generation = generation()
+    text = show(report)
+    assert "32 new tokens after a prompt of 128 tokens" in text
+    assert all(figure in text for figure in ("40.0 ms", "50.0", "80.0 ms", "25.0"))
 
 
 def test_a_failed_check_shows_its_figures_without_a_benchmark():

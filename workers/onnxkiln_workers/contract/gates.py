@@ -17,6 +17,11 @@ def _readable(name: str) -> str:
 WorkloadName = Annotated[str, Field(min_length=1, max_length=64), AfterValidator(_readable)]
 
 
+def _is_unset(limit: float | None) -> bool:
+    """An older client or service refuses a gate that it does not know, even as null."""
+    return limit is None
+
+
 class Gates(BaseModel):
     """A missed gate leaves the artifact in place, and makes the job's verdict `failed`."""
 
@@ -40,6 +45,20 @@ class Gates(BaseModel):
         ge=0,
         description="How much the median latency may exceed the baseline job's: 0.05 is 5%.",
     )
+    max_first_token_ms: float | None = Field(
+        None,
+        strict=True,
+        gt=0,
+        exclude_if=_is_unset,
+        description="The median time to a generation's first token.",
+    )
+    min_tokens_per_second: float | None = Field(
+        None,
+        strict=True,
+        gt=0,
+        exclude_if=_is_unset,
+        description="The median rate of a generation, after its first token.",
+    )
     workload: WorkloadName | None = Field(
         None, description="The one workload that the speed gates judge. Default: every workload."
     )
@@ -50,11 +69,17 @@ class Gates(BaseModel):
         names = ("min_speedup", "max_latency_ms", "max_regression")
         return [name for name in names if getattr(self, name) is not None]
 
+    @property
+    def generation_gates(self) -> list[str]:
+        """Those that are set."""
+        names = ("max_first_token_ms", "min_tokens_per_second")
+        return [name for name in names if getattr(self, name) is not None]
+
     @model_validator(mode="after")
     def _workload_is_judged(self) -> Self:
         if self.workload is not None and not self.speed_gates:
             raise ValueError(
-                "A workload is named, but no speed gate is set. Add min_speedup, max_latency_ms "
+                "A workload is named, but no gate judges one. Add min_speedup, max_latency_ms "
                 "or max_regression, or leave the workload out."
             )
         return self

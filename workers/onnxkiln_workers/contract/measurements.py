@@ -73,6 +73,26 @@ class Footprint(BaseModel):
     nodes: int
 
 
+class GenerationTiming(BaseModel):
+    """Each figure is the median of the runs."""
+
+    runs: int
+    first_token_ms: Interval = Field(description="From the prepared inputs, with any encoder.")
+    tokens_per_second: Interval = Field(description="Of the tokens after the first.")
+    total_ms: Interval
+
+
+class Generation(BaseModel):
+    """A greedy search on one row. Both sides run in one loader, so the gain is the graphs'."""
+
+    loader: str = Field(description="That of the model card's snippet.")
+    prompt_tokens: int | None = Field(description="Null for a model that reads no text.")
+    new_tokens: int
+    baseline: GenerationTiming
+    optimized: GenerationTiming
+    speedup: Interval = Field(description="Of the whole generation.")
+
+
 class Benchmark(BaseModel):
     provider: Provider
     threads: int
@@ -81,3 +101,4 @@ class Benchmark(BaseModel):
     speedup: Interval = Field(description="The geometric mean over the workloads.")
     baseline: Footprint
     optimized: Footprint
+    generation: Generation | None = Field(None, description="For a model that generates.")

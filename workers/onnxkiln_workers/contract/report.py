@@ -101,6 +101,9 @@ class Report(BaseModel):
     requires: Requirements | None = None
     target: TargetReport | None = Field(None, description="Null in older reports.")
     usage: str | None = Field(None, description="The model card's snippet.")
+    usage_in_optimum: str | None = Field(
+        None, description="The card's second snippet, for a model that generates in Optimum too."
+    )
     files: list[FileEntry] = Field([], description="Every file of the artifact but this report.")
     stage_seconds: dict[Stage, float] = {}
     notes: list[str] = []

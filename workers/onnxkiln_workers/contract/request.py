@@ -298,10 +298,16 @@ class OptimizeRequest(_Strict):
     @field_validator("gates")
     @classmethod
     def _can_be_judged(cls, gates: Gates | None, info: ValidationInfo) -> Gates | None:
-        if gates and gates.speed_gates and info.data.get("benchmark") is False:
+        timed = [*gates.speed_gates, *gates.generation_gates] if gates else []
+        if timed and info.data.get("benchmark") is False:
             raise ValueError(
-                f"{gates.speed_gates[0]} judges the benchmark, which is switched off. Drop that "
+                f"{timed[0]} judges the benchmark, which is switched off. Drop that "
                 "gate, or leave out --no-benchmark (benchmark in a request)."
+            )
+        if gates and gates.generation_gates and info.data.get("target") == "transformers.js":
+            raise ValueError(
+                f"{gates.generation_gates[0]} judges a generation, and none is timed in "
+                "transformers.js. Drop that gate, or use max_latency_ms."
             )
         # The default workloads depend on the model; a gate that names none of them fails later.
         names = [workload.name for workload in info.data.get("workloads") or ()]

@@ -22,6 +22,7 @@ from onnxkiln_workers.pipeline.benchmark.measure import benchmark, may_be_slower
 from onnxkiln_workers.pipeline.build import Build
 from onnxkiln_workers.pipeline.consumers.delivery import Delivery
 from onnxkiln_workers.pipeline.consumers.finish import admit, finish
+from onnxkiln_workers.pipeline.consumers.generation_speed import time_generation
 from onnxkiln_workers.pipeline.optimize.graphs import optimize
 from onnxkiln_workers.pipeline.package.fallbacks import cpu_fallbacks
 from onnxkiln_workers.pipeline.package.report import deliver, list_files, report_on, requirements
@@ -181,7 +182,8 @@ def _run(order: ProducerOrder, stages: Stages) -> tuple[Build, Report]:
         shared(add_towers)(chosen, report, verifier)
         if order.graph is None:
             stages.enter("package")
-        shared(finish)(Delivery(request, chosen, report, verifier))
+        shared(finish)(delivery := Delivery(request, chosen, report, verifier))
+        time_generation(delivery, emit)
         return chosen, report
 
     stages.enter("optimize")

@@ -12,6 +12,7 @@ from onnxkiln_workers.contract.gates import GateResult, Gates
 from onnxkiln_workers.contract.measurements import Interval, WorkloadResult
 from onnxkiln_workers.contract.report import Report
 from onnxkiln_workers.reporting.captions import artifact_bytes, fused_count
+from onnxkiln_workers.reporting.generation import generation_in
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ _SCALES = {
     "min_speedup": _Scale("speed-up", "{:.3f}x", at_least=True),
     "max_latency_ms": _Scale("median latency", "{:.3f} ms"),
     "max_regression": _Scale("change in median latency", "{:+.1%}"),
+    "max_first_token_ms": _Scale("time to the first token", "{:.3f} ms"),
+    "min_tokens_per_second": _Scale("rate of generation", "{:.2f} tokens/s", at_least=True),
 }
 
 
@@ -44,7 +47,9 @@ def judge(
         return []
     results = []
     for gate, limit in gates.model_dump(exclude_none=True, exclude={"workload"}).items():
-        if gate in _SCALES:
+        if gate in gates.generation_gates:
+            results.append(_generation(gate, limit, report))
+        elif gate in _SCALES:
             results.append(_speed(gate, limit, gates.workload, report, baseline))
         else:
             check = {"max_size_bytes": _size, "min_fused_share": _fused_share}[gate]
@@ -98,6 +103,15 @@ def _speed(
     return _worst(gate, limit, figures)
 
 
+def _generation(gate: str, limit: float, report: Report) -> GateResult:
+    if (generation := generation_in(report)) is None:
+        message = "No generation was timed: the model does not generate, or a note says why."
+        return GateResult(gate=gate, verdict="failed", limit=limit, message=message)
+    timing = generation.optimized
+    figure = timing.first_token_ms if gate == "max_first_token_ms" else timing.tokens_per_second
+    return _judged(gate, limit, figure, f"in {generation.loader}")
+
+
 def _regression(
     limit: float, chosen: Sequence[WorkloadResult], baseline: Baseline | None
 ) -> GateResult:
@@ -130,27 +144,31 @@ def _change(then: Interval, now: Interval) -> Interval:
 
 
 def _worst(gate: str, limit: float, figures: dict[str, Interval]) -> GateResult:
+    sign = -1 if _SCALES[gate].at_least else 1
+    results = (
+        _judged(gate, limit, figure, f"on {name!r}").model_copy(update={"workload": name})
+        for name, figure in figures.items()
+    )
+    return max(results, key=lambda each: (each.verdict == "failed", sign * (each.measured or 0)))
+
+
+def _judged(gate: str, limit: float, figure: Interval, where: str) -> GateResult:
     scale = _SCALES[gate]
-    sign = -1 if scale.at_least else 1
 
     def beyond(value: float) -> bool:
-        return sign * value > sign * limit
+        return value < limit if scale.at_least else value > limit
 
-    def missed(figure: Interval) -> bool:
-        return beyond(figure.low) and beyond(figure.high)
-
-    name, figure = max(figures.items(), key=lambda entry: (missed(entry[1]), sign * entry[1].value))
+    missed = beyond(figure.low) and beyond(figure.high)
     value, low, high, bound = map(scale.form.format, (figure.value, figure.low, figure.high, limit))
-    noise = ", which is within the noise" if beyond(figure.value) and not missed(figure) else ""
+    noise = ", which is within the noise" if beyond(figure.value) and not missed else ""
     return GateResult(
         gate=gate,
-        verdict=_verdict(not missed(figure)),
+        verdict=_verdict(not missed),
         limit=limit,
         measured=figure.value,
         low=figure.low,
         high=figure.high,
-        workload=name,
-        message=f"The {scale.noun} on {name!r} is {value} ({low} to {high}); "
+        message=f"The {scale.noun} {where} is {value} ({low} to {high}); "
         f"the {'least' if scale.at_least else 'most'} allowed is {bound}{noise}.",
     )
 

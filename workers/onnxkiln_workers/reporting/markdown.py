@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from onnxkiln_workers.contract.accuracy import Accuracy, ScoreResult
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.gates import GateResult
-from onnxkiln_workers.contract.measurements import Benchmark
+from onnxkiln_workers.contract.measurements import Benchmark, Generation
 from onnxkiln_workers.contract.report import Candidate, Report, Source
-from onnxkiln_workers.reporting import captions, summary
+from onnxkiln_workers.reporting import captions, generation, summary
 from onnxkiln_workers.reporting.captions import allowed, measured
 
 # GitHub refuses a comment of over 65,536 characters.
@@ -78,6 +78,12 @@ def workload_table(benchmark: Benchmark, source: Source) -> str:
     return table(("Workload", captions.reference(source).heading, "Optimized", speedup), rows)
 
 
+def generation_table(report: Report, timed: Generation) -> str:
+    head = ("Generation", captions.reference(report.source).heading, "Optimized")
+    rows = [*generation.rows(timed), ("Speed-up of the whole", "", captions.gain(timed.speedup))]
+    return f"One generation is {plain(generation.setting(report, timed))}.\n\n{table(head, rows)}"
+
+
 def render(
     model_id: str,
     report: Report | None,
@@ -104,6 +110,8 @@ def render(
         blocks.append(candidate_table(report.candidates))
     if report and report.benchmark:
         blocks.append(workload_table(report.benchmark, report.source))
+    if report and (timed := generation.generation_in(report)):
+        blocks.append(generation_table(report, timed))
     if job_url:
         blocks.append(f"[The job in the dashboard](<{job_url}>)")
     return "\n\n".join(blocks) + "\n"

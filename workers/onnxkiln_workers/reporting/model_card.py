@@ -45,6 +45,8 @@ def _blocks(report: Report) -> Iterator[str]:
         device = plain(captions.device(report, benchmark))
         yield from ("## Speed", f"Median latency beside {reference.speed}, on {device}.")
         yield markdown.workload_table(benchmark, source)
+        if benchmark.generation:
+            yield markdown.generation_table(report, benchmark.generation)
     if report.accuracy:
         yield from ("## Accuracy", markdown.accuracy_table(report.accuracy, source))
     if report.layers:
@@ -67,7 +69,8 @@ def _blocks(report: Report) -> Iterator[str]:
 
 def _metadata(report: Report) -> str:
     source = report.source
-    library = "optimum" if "optimum-onnx" in targets.packages(report) else "onnx"
+    in_optimum = report.usage_in_optimum or "optimum-onnx" in targets.packages(report)
+    library = "optimum" if in_optimum else "onnx"
     data: dict[str, object] = {
         "library_name": _LIBRARIES.get(targets.target_of(report), library),
         "tags": ["onnx", "onnxkiln", *([] if source.task == "unknown" else [source.task])],
@@ -102,6 +105,9 @@ def _usage(report: Report, usage: str) -> Iterator[str]:
     if report.target and report.target.install:
         yield f"```sh\n{report.target.install}\n```"
     yield f"```{report.target.language if report.target else 'python'}\n{usage.strip()}\n```"
+    if report.usage_in_optimum:
+        yield targets.IN_OPTIMUM
+        yield f"```python\n{report.usage_in_optimum.strip()}\n```"
 
 
 def _requirements(report: Report, needs: Requirements) -> Iterator[str]:

@@ -9,7 +9,7 @@ from onnxkiln_workers.contract.graphs import GraphReport
 from onnxkiln_workers.contract.job import Job
 from onnxkiln_workers.contract.measurements import Benchmark, Parity
 from onnxkiln_workers.contract.report import Report, RewriteReport
-from onnxkiln_workers.reporting import targets
+from onnxkiln_workers.reporting import generation, targets
 from onnxkiln_workers.reporting.captions import (
     against_bound,
     artifact_bytes,
@@ -172,6 +172,10 @@ def _speed(report: Report) -> Iterator[Line]:
         for result in benchmark.workloads:
             times = f"{result.baseline.p50_ms.value:.2f} -> {result.optimized.p50_ms.value:.2f} ms"
             yield "", f"{result.workload.name}: {times}, {gain(result.speedup)}"
+    if timed := generation.generation_in(report):
+        yield "Generation", f"{generation.in_a_line(timed.optimized)}; {gain(timed.speedup)} in all"
+        yield "", f"{reference(report.source).speed}: {generation.in_a_line(timed.baseline)}"
+        yield "", generation.setting(report, timed)
 
 
 def status_line(job: Job) -> str:

@@ -12,6 +12,10 @@ TITLES: dict[TargetName, str] = {
     "transformers.js": "transformers.js",
     "genai": "onnxruntime-genai",
 }
+IN_OPTIMUM = (
+    "Optimum loads it too, after pip install optimum-onnx. It is slower, and has beam search and "
+    "the other settings of transformers."
+)
 # By the module that a snippet imports.
 _PACKAGES = {
     "openvino": "openvino",
@@ -30,7 +34,10 @@ def packages(report: Report) -> list[str]:
     """What a Python snippet imports beside onnxruntime."""
     imported = re.findall(r"^(?:from|import) (\w+)", report.usage or "", re.MULTILINE)
     later = {"transformers": "transformers>=5"} if report.source.exporter == "traced" else {}
-    return [package for module, package in (_PACKAGES | later).items() if module in imported]
+    found = [package for module, package in (_PACKAGES | later).items() if module in imported]
+    # transformers needs it for a chat template, and only PyTorch would bring it along.
+    has_template = "transformers" in imported and "apply_chat_template" in (report.usage or "")
+    return [*found, "jinja2"] if has_template and "optimum" not in imported else found
 
 
 def pip_command(report: Report) -> str:

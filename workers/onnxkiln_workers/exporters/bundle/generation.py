@@ -7,8 +7,8 @@ from onnxkiln_workers.exporters.bundle.agreement import Tensors
 from onnxkiln_workers.exporters.bundle.stored import Array
 
 LOADER = "onnx_generation.py"
-# Keys in the bundle: a `Search` on a padded batch, and a `Prompting`.
-GREEDY, PROMPTING = "loader-search", "prompting"
+# Keys in the bundle: a `Search` on a padded batch, a `Prompting`, and a `Prompt`.
+GREEDY, PROMPTING, TIMED = "loader-search", "prompting", "timed-prompt"
 SENTENCE, QUESTION = "The kiln was lit at dawn, and", "Why is clay fired?"
 
 
@@ -20,6 +20,14 @@ class Search:
     settings: dict[str, Any]
     scores: list[Array]
     tokens: Array
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """The one row whose generation is timed."""
+
+    inputs: Tensors
+    new_tokens: int
 
 
 @dataclass(frozen=True)

@@ -81,6 +81,8 @@ class Manifest:
     # The model card's Python snippet; empty where no card is written.
     snippet: str
     bound: float = BOUND
+    # Where `snippet` generates in the artifact's own loader: the same in Optimum's class.
+    optimum_snippet: str = ""
     # Whether the cases expect the logits of each call's last token alone.
     last_logits: bool = False
     passes: tuple[PassName, ...] = PASS_NAMES  # that run unless the request names others

@@ -18,7 +18,7 @@ from onnxkiln_workers.exporters.bundle.folder import Bundle
 from onnxkiln_workers.exporters.bundle.generation import GREEDY, LOADER, Search
 from onnxkiln_workers.exporters.bundle.manifest import Graph
 from onnxkiln_workers.exporters.generation import onnx_generation
-from onnxkiln_workers.exporters.generation.prompting import record_prompting
+from onnxkiln_workers.exporters.generation.prompting import record_prompting, record_timed_prompt
 from onnxkiln_workers.exporters.generation.searches import (
     NEW_TOKENS,
     Generator,
@@ -61,6 +61,8 @@ def record(source: LoadedModel, graphs: tuple[Graph, ...], bundle: Bundle) -> li
     with if_pytorch_takes(f"check '{CHECK}'", notes), unchanged(source.model):
         found = search(torch_generator(source.model), inputs, settings)
         bundle.write(GREEDY, _first_pass(found), Search)
+    if bundle.has(GREEDY):
+        record_timed_prompt(sampler, bundle)
     return notes
 
 
@@ -76,16 +78,22 @@ def record_graphs(folder: Path, sampler: Sampler, provider: Provider, bundle: Bu
     if not all((scores < np.inf).all() for scores in found.scores):
         raise ValueError("the scores of a padded batch are not finite")
     bundle.write(GREEDY, found, Search)
+    record_timed_prompt(sampler, bundle)
     return _notes_on(onnx_generation.not_followed(model.generation_config, model.config))
 
 
-def compare(bundle: Bundle, folder: Path, provider: Provider, exact: bool) -> list[ParityCase]:
-    """Run the folder's own loader. Unless `exact`, the tokens may differ from the source's."""
+def compare(
+    bundle: Bundle, folder: Path, provider: Provider, exact: bool, loaded: Any = None
+) -> list[ParityCase]:
+    """Run the folder's own loader, which a snippet may have `loaded` already.
+
+    Unless `exact`, the tokens may differ from the source's.
+    """
     if not bundle.has(GREEDY):
         return []
     doing(f"generating with {LOADER}")
     try:
-        model = _load(folder, provider)
+        model = loaded or _load(folder, provider)
     except MemoryError:
         raise
     except Exception as error:

@@ -1,4 +1,4 @@
-"""Keep the ids that a decoder's tokenizer gives, for a consumer that has a tokenizer of its own."""
+"""Keep a model's prompts: one to time, and its tokenizer's ids for a consumer that has its own."""
 
 from contextlib import suppress
 from copy import deepcopy
@@ -12,11 +12,14 @@ from onnxkiln_workers.exporters.bundle.generation import (
     PROMPTING,
     QUESTION,
     SENTENCE,
+    TIMED,
+    Prompt,
     Prompting,
     Tokenized,
 )
 from onnxkiln_workers.exporters.inputs.cases import Sampler
 from onnxkiln_workers.exporters.inputs.text import PROSE, token_ids
+from onnxkiln_workers.exporters.inputs.workloads import CLIP_SECONDS, LENGTH
 
 _TEXTS = {
     "a sentence": SENTENCE,
@@ -35,6 +38,7 @@ _CHATS = {
     "a chat with a system message": [{"role": "system", "content": "Be brief."}, *_ASKED],
 }
 _PROMPT_IDS = 5
+_TIMED_TOKENS = 32
 
 
 def record_prompting(sampler: Sampler, bundle: Bundle) -> None:
@@ -52,6 +56,22 @@ def record_prompting(sampler: Sampler, bundle: Bundle) -> None:
             end_token=tokenizer.eos_token_id,
         )
     bundle.write(PROMPTING, found, Prompting)
+
+
+def record_timed_prompt(sampler: Sampler, bundle: Bundle) -> None:
+    """A model with few positions keeps half of them for the prompt, and gets none if too few."""
+    signature, room = sampler.signature, sampler.signature.max_decoder_length
+    if (count := min(_TIMED_TOKENS, room // 2) if room else _TIMED_TOKENS) < 2:
+        return
+    longest = signature.max_length or LENGTH + count
+    if signature.decoder == "causal":
+        mask = np.ones((1, min(LENGTH, max(1, longest - count))), np.int64)
+        inputs = {"input_ids": sampler.decoder_vocabulary.fill(mask), "attention_mask": mask}
+    elif signature.reads == "text":
+        inputs = sampler.text(np.ones((1, min(LENGTH, longest)), np.int64))
+    else:
+        inputs = sampler.media(1, CLIP_SECONDS)
+    bundle.write(TIMED, Prompt(inputs, count), Prompt)
 
 
 def _tokenized(tokenizer: Any, sources: dict[str, Any]) -> list[Tokenized]:

@@ -12,6 +12,7 @@ from onnxkiln_workers.exporters.generation.check import add_loader, record_graph
 from onnxkiln_workers.exporters.generation.snippet import generation_snippet
 from onnxkiln_workers.exporters.inputs.snippets import run_snippet
 from onnxkiln_workers.exporters.onnx_source.graph_model import GraphModel
+from onnxkiln_workers.pipeline.runtime.graph_files import link_or_copy
 from onnxkiln_workers.pipeline.runtime.progress import doing
 
 
@@ -25,7 +26,7 @@ def offer_loader(
     doing(f"generating with {LOADER}")
     with TemporaryDirectory(dir=bundle.folder) as scratch:
         folder = shutil.copytree(bundle.files, Path(scratch, "source"))
-        shutil.copytree(bundle.plain, folder, copy_function=_link, dirs_exist_ok=True)
+        shutil.copytree(bundle.plain, folder, copy_function=link_or_copy, dirs_exist_ok=True)
         add_loader(folder)
         try:
             notes = record_graphs(folder, model.sampler, provider, bundle)
@@ -41,11 +42,3 @@ def offer_loader(
         return snippet, notes
     why = f"The snippet only opens the graphs, as one that generates fails ({trial.detail})."
     return None, [*notes, why]
-
-
-def _link(source: str, target: str) -> None:
-    """onnxruntime refuses weights behind a symbolic link that leaves the graph's folder."""
-    try:
-        Path(target).hardlink_to(source)
-    except OSError:
-        shutil.copyfile(source, target)

@@ -28,9 +28,9 @@ from onnxkiln_workers.exporters.optimum.loader_cache import guessed_cache
 from onnxkiln_workers.exporters.optimum.resolve import Checkpoint, resolve
 from onnxkiln_workers.exporters.optimum.rotary import rotary_switches
 from onnxkiln_workers.exporters.optimum.sentence_library import SentenceModel
-from onnxkiln_workers.exporters.optimum.snippet import usage_signature, usage_snippet
+from onnxkiln_workers.exporters.optimum.snippet import usage_signature
 from onnxkiln_workers.exporters.optimum.torch_model import TorchModel
-from onnxkiln_workers.exporters.optimum.usage import prepare_usage, use_folder
+from onnxkiln_workers.exporters.optimum.usage import prepare_usage, snippets, use_folder
 from onnxkiln_workers.exporters.pytorch.decisions import Findings
 from onnxkiln_workers.exporters.pytorch.dropped_weights import account_for_weights
 from onnxkiln_workers.exporters.pytorch.model import require_gpu
@@ -110,13 +110,15 @@ def describe(
     switches = sizes, rotary_switches(source.model)
     cases, peaks = write_cases(source, sampler, bundle, switches, export_copy, notes)
     notes += prepare_usage(source, graphs, bundle)
+    snippet, optimum_snippet = snippets(source, bundle, provider)
     manifest = Manifest(
         "optimum",
         origin,
         graphs,
         cases,
         peaks,
-        usage_snippet(source, provider),
+        snippet,
+        optimum_snippet=optimum_snippet,
         last_logits=source.last_logits,
         versions=library_versions(EXPORT_LIBRARIES),
         notes=tuple(notes),

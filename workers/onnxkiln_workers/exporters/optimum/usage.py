@@ -15,7 +15,7 @@ from onnxkiln_workers.exporters.bundle.agreement import (
 )
 from onnxkiln_workers.exporters.bundle.cases import Case, Reference
 from onnxkiln_workers.exporters.bundle.folder import SNIPPET_CASE, Bundle
-from onnxkiln_workers.exporters.bundle.generation import Search
+from onnxkiln_workers.exporters.bundle.generation import GREEDY, LOADER, Search
 from onnxkiln_workers.exporters.bundle.manifest import Graph
 from onnxkiln_workers.exporters.bundle.orders import Usage
 from onnxkiln_workers.exporters.generation import check as loader
@@ -26,6 +26,7 @@ from onnxkiln_workers.exporters.generation.searches import (
     search,
     torch_generator,
 )
+from onnxkiln_workers.exporters.generation.snippet import generation_snippet
 from onnxkiln_workers.exporters.inputs.cases import Sampler
 from onnxkiln_workers.exporters.inputs.layout import input_names
 from onnxkiln_workers.exporters.inputs.snippets import SNIPPET, run_snippet
@@ -84,11 +85,19 @@ def prepare_usage(source: TorchModel, graphs: tuple[Graph, ...], bundle: Bundle)
     return notes
 
 
+def snippets(source: TorchModel, bundle: Bundle, provider: Provider) -> tuple[str, str]:
+    """The card's, and Optimum's where that comes second: the artifact's own loader is faster."""
+    in_optimum = usage_snippet(source, provider)
+    if bundle.has(GREEDY) and usage_signature(source).reads != "dummy":
+        return generation_snippet(source, provider), in_optimum
+    return in_optimum, ""
+
+
 def use_folder(bundle: Bundle, folder: Path, provider: Provider, exact: bool) -> Usage:
     """Unless `exact`, the tokens may differ from PyTorch's."""
-    plan = bundle.read(_PLAN, _Plan)
+    plan, manifest = bundle.read(_PLAN, _Plan), bundle.manifest
     with seeded(0):
-        line, names = run_snippet(bundle.manifest.snippet, folder)
+        line, names = run_snippet(manifest.optimum_snippet or manifest.snippet, folder)
     lines, outputs = [line], None
     if plan.token_ids is not None and "tokenizer" in names:
         same = _token_ids(names["tokenizer"]) == plan.token_ids
@@ -105,7 +114,10 @@ def use_folder(bundle: Bundle, folder: Path, provider: Provider, exact: bool) ->
                 judge_search(torch_generator(names["model"]), name, wanted, provider, exact)
             )
     names.clear()  # The snippet's sessions go before others come.
-    lines += loader.compare(bundle, folder, provider, exact)
+    if manifest.optimum_snippet:
+        line, names = run_snippet(manifest.snippet, folder)
+        lines.append(line.model_copy(update={"output": f"the run of {LOADER}"}))
+    lines += loader.compare(bundle, folder, provider, exact, names.get("model"))
     if plan.library:
         lines += compare_library(plan.library, folder, provider, exact)
     return Usage(lines, outputs)

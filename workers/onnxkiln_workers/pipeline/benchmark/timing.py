@@ -93,11 +93,15 @@ def timing_of(seconds: np.ndarray, items: int) -> Timing:
 
     return Timing(
         runs=ms.size,
-        p50_ms=_interval(np.median(ms), _resampled_medians(ms, seed=0)),
+        p50_ms=median_of(ms),
         p90_ms=percentile(90),
         p99_ms=percentile(99),
         throughput=items / float(seconds.mean()),
     )
+
+
+def median_of(rounds: np.ndarray) -> Interval:
+    return _interval(np.median(rounds), _resampled_medians(rounds, seed=0))
 
 
 def speedup_of(workloads: Sequence[Rounds]) -> Interval:

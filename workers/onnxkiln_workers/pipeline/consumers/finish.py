@@ -22,6 +22,8 @@ def admit(bundle: Bundle, target: Target) -> None:
 def finish(delivery: Delivery) -> None:
     report, account, target = delivery.report, delivery.account, delivery.verifier.target
     report.usage = delivery.bundle.manifest.snippet
+    if target.consumer in ("onnxruntime", "onnx"):  # The others change the layout.
+        report.usage_in_optimum = delivery.bundle.manifest.optimum_snippet or None
     account.costs += costs_of(report, target)
     if (oldest := oldest_runtime(target)) and oldest.missing:
         delivery.not_checked_in(oldest.name, oldest.missing)

@@ -1,5 +1,6 @@
 """Read and write one ONNX file, whatever its size. Imports no model library."""
 
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,6 +23,14 @@ def load_graph(path: Path) -> ir.Model:
 def data_file(path: Path) -> Path:
     """Where Optimum looks for a graph's external weights."""
     return path.with_name(f"{path.name}_data")
+
+
+def link_or_copy(source: str, target: str) -> None:
+    """onnxruntime refuses weights behind a symbolic link that leaves the graph's folder."""
+    try:
+        Path(target).hardlink_to(source)
+    except OSError:
+        shutil.copyfile(source, target)
 
 
 def save_graph(model: ir.Model, path: Path) -> None:

@@ -76,6 +76,6 @@ def _account_for_graph(delivery: Delivery, form: Form) -> None:
         benchmark.optimized.size_bytes = sum(file.stat().st_size for file in files)
         benchmark.optimized.nodes = report.graphs[0].nodes_after
         report.notes.append(
-            f"The times were measured in onnxruntime, before the graph took the form for {ENGINE}. "
-            "They are not the engine's."
+            "The workloads were timed in onnxruntime, before the graph took the form for "
+            f"{ENGINE}. Their times are not the engine's."
         )

@@ -8,6 +8,7 @@ The order names one of the functions below, and its arguments. This file imports
 import json
 import os
 import sys
+import time
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ og: Any = import_module("onnxruntime_genai")
 
 Rows = list[list[int]]
 _GREEDY = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1}
+_SPIN_SECONDS = 0.05  # A session's threads spin on after a run, on the cores of the next.
 
 
 def start() -> str:
@@ -75,6 +77,29 @@ def paste(folder: str, snippet: str) -> list[int]:
     names: dict[str, Any] = {}
     exec(snippet, names)
     return np.ravel(names["prompt"]).tolist()
+
+
+def race(
+    folder: str, plain: str, threads: int, prompt: Rows, count: int, rounds: int, seconds: float
+) -> list[list[tuple[float, float]]]:
+    """For `plain`, then for `folder`: each run's seconds until its first token and its last.
+
+    After a warm-up they take turns, for `rounds` and then until `seconds` have passed.
+    """
+    models = [_load(side, threads) for side in (plain, folder)]
+    length, deadline = len(prompt[0]) + count, time.perf_counter() + seconds
+    times: list[list[tuple[float, float]]] = [[], []]
+    while len(times[0]) <= rounds or time.perf_counter() < deadline:
+        for side in (1, 0) if len(times[0]) % 2 else (0, 1):
+            time.sleep(_SPIN_SECONDS)
+            start = time.perf_counter()
+            generator = _start(models[side], prompt, min_length=length, max_length=length)
+            generator.generate_next_token()
+            first = time.perf_counter() - start
+            for _ in range(count - 1):
+                generator.generate_next_token()
+            times[side].append((first, time.perf_counter() - start))
+    return [runs[1:] for runs in times]
 
 
 def _load(folder: str, threads: int, **changes: int) -> Any:

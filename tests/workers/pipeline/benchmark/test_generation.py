@@ -1,0 +1,74 @@
+import time
+
+import numpy as np
+import pytest
+
+from onnxkiln_workers.contract.request import OptimizeRequest
+from onnxkiln_workers.exporters.bundle.generation import LOADER, TIMED, Prompt
+from onnxkiln_workers.exporters.generation import onnx_generation
+from onnxkiln_workers.pipeline.benchmark import measure
+from onnxkiln_workers.pipeline.benchmark.generation import time_in_loader
+from onnxkiln_workers.pipeline.consumers import generation_speed
+from onnxkiln_workers.pipeline.run import run_pipeline
+from tests.bundles import Bundled
+from tests.zoo import save_model
+
+
+def timed_job(tmp_path, monkeypatch):
+    monkeypatch.setattr(measure, "MAX_SECONDS", 0.05)
+    workloads = [{"name": "short", "lengths": [4]}]
+    source = save_model("gpt2", tmp_path / "source")
+    request = OptimizeRequest(model_id=str(source), workloads=workloads, passes={"only": []})
+    return run_pipeline(request, tmp_path / "out", tmp_path / "scratch", lambda event: None)
+
+
+def test_a_job_times_the_loader_that_its_card_shows(tmp_path, monkeypatch):
+    report = timed_job(tmp_path, monkeypatch)
+    timed, card = report.benchmark.generation, (tmp_path / "out/README.md").read_text()
+    assert timed.loader == LOADER and LOADER in report.usage
+    assert (timed.new_tokens, timed.baseline.runs) == (32, timed.optimized.runs)
+    assert "ORTModelForCausalLM" in report.usage_in_optimum
+    assert report.usage_in_optimum in card and "Time to the first token" in card
+
+
+@pytest.mark.wide
+def test_a_generation_that_fails_costs_a_note_and_not_the_artifact(tmp_path, monkeypatch):
+    def fail(plain, *_):
+        raise RuntimeError(f"{plain}/model.onnx is odd")
+
+    monkeypatch.setattr(generation_speed, "time_in_loader", fail)
+    report = timed_job(tmp_path, monkeypatch)
+    assert report.benchmark.generation is None
+    assert "A whole generation could not be timed (./model.onnx is odd)." in report.notes
+
+
+def test_the_first_token_and_the_rest_are_told_apart_on_each_side(plain_export, monkeypatch):
+    """On a clock that only the graphs move: a prompt takes 8 ms and a step 2, or half of that."""
+    folder, now, sides = plain_export("gpt2")[1], [0.0], []
+    run = onnx_generation.Graph.run
+
+    def ticking(graph, feed, outputs):
+        sides.extend({graph} - {*sides})
+        now[0] += (0.008 if feed["input_ids"].shape[1] > 1 else 0.002) / (1 + sides.index(graph))
+        return run(graph, feed, outputs)
+
+    monkeypatch.setattr(onnx_generation.Graph, "run", ticking)
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+    prompt = Prompt({"input_ids": np.array([[5, 9, 4]])}, new_tokens=5)
+    found = time_in_loader(folder, folder, "cpu", prompt, seconds=0)
+    figures = [
+        figure.value
+        for side in (found.baseline, found.optimized)
+        for figure in (side.first_token_ms, side.tokens_per_second, side.total_ms)
+    ]
+    assert figures == pytest.approx([8, 500, 16, 4, 1000, 8])
+    assert (found.prompt_tokens, found.speedup.value) == (3, pytest.approx(2))
+
+
+@pytest.mark.parametrize("name", ["bart", pytest.param("whisper", marks=pytest.mark.wide)])
+def test_an_encoder_decoders_prompt_fits_it(plain_export, name):
+    source, folder = plain_export(name)
+    prompt = Bundled(source, folder).bundle.read(TIMED, Prompt)
+    found = time_in_loader(folder, folder, "cpu", prompt, seconds=0)
+    assert (found.prompt_tokens is None) == (name == "whisper")
+    assert 0 < found.optimized.first_token_ms.value < found.optimized.total_ms.value

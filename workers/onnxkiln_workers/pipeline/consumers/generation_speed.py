@@ -1,0 +1,42 @@
+"""Add a whole generation to a finished artifact's benchmark, in the loader that its card shows."""
+
+from onnxkiln_workers.contract.errors import KilnError, one_line
+from onnxkiln_workers.contract.progress import Emit, Log
+from onnxkiln_workers.exporters.bundle.generation import LOADER, TIMED, Prompt
+from onnxkiln_workers.pipeline.benchmark.generation import time_in_loader
+from onnxkiln_workers.pipeline.consumers.delivery import Delivery
+from onnxkiln_workers.pipeline.consumers.genai.timing import time_in_engine
+from onnxkiln_workers.pipeline.runtime.host_lock import quiet_host
+from onnxkiln_workers.pipeline.runtime.machine import release_free_memory
+from onnxkiln_workers.pipeline.runtime.progress import doing
+from onnxkiln_workers.reporting.generation import in_a_line
+
+# The time spent measuring grows with the model's size. Its fewest rounds may overrun it.
+MAX_SECONDS, SECONDS_PER_MB = 6.0, 0.05
+
+
+def time_generation(delivery: Delivery, emit: Emit) -> None:
+    """A loader that fails here costs the figures and not the artifact, which has been checked."""
+    bundle, report, folder = delivery.bundle, delivery.report, delivery.build.folder
+    target = delivery.verifier.target
+    has_loader = target.consumer == "genai" or (folder / LOADER).exists()
+    if report.benchmark is None or not has_loader or not bundle.has(TIMED):
+        return
+    prompt = bundle.read(TIMED, Prompt)
+    seconds = min(SECONDS_PER_MB * report.benchmark.baseline.size_bytes / 1e6, MAX_SECONDS)
+    release_free_memory()
+    try:
+        with quiet_host(emit):
+            doing("timing a generation")
+            if target.consumer == "genai":
+                found = time_in_engine(bundle, folder, target, prompt, seconds)
+            else:
+                found = time_in_loader(bundle.plain, folder, target.provider, prompt, seconds)
+    except (KilnError, MemoryError):
+        raise
+    except Exception as error:
+        cause = one_line(error).replace(str(folder), ".").replace(str(bundle.plain), ".")
+        report.notes.append(f"A whole generation could not be timed ({cause}).")
+        return
+    report.benchmark.generation = found
+    emit(Log(message=f"generation: {in_a_line(found.optimized)}, {found.optimized.runs} runs"))
