@@ -10,6 +10,7 @@ import onnxruntime
 import pytest
 
 from onnxkiln_workers.contract.progress import STAGES
+from onnxkiln_workers.pipeline.runtime.machine import cpu_limit
 from tests.service.processes import assert_refused, onnxkiln, serving
 from tests.zoo import save_model
 
@@ -47,6 +48,7 @@ def test_a_posted_model_ends_in_a_zip_that_matches_its_report(service, model, tm
     assert hashes == {file["path"]: file["sha256"] for file in report["files"]}
     assert json.loads(archive.read("report.json")) == report
     assert [result["workload"]["name"] for result in report["benchmark"]["workloads"]] == ["pair"]
+    assert report["benchmark"]["threads"] == cpu_limit()
     assert onnxruntime.InferenceSession(archive.extract("model.onnx", tmp_path)).get_outputs()
     assert service.stored("scratch") == []
 
