@@ -6,12 +6,15 @@ import torch
 from onnx import helper
 
 from onnxkiln_workers.contract.graphs import PASS_NAMES
+from onnxkiln_workers.exporters.bundle.masks import padding_mask
 from onnxkiln_workers.exporters.checkpoint.sentence_head import POOLINGS
 from tests.workers.passes import blocks as b
 from tests.workers.passes.blocks import WIDTH, additive, ahead, attend, keys_of, project, qkv
-from tests.workers.passes.graphs import apply, nodes_of, normal, parse, rewrite, run, session, trace
+from tests.workers.passes.graphs import apply, normal, parse, rewrite, run, session, trace
 
-FEEDS = [*b.FEEDS, b.feed(4, 2)]
+# The shape of a parity case, so that a job checks each way that attention may take.
+RAGGED = b.feed(3, 77) | {"mask": padding_mask(3, 77, "right")}
+FEEDS = [*b.FEEDS, b.feed(4, 2), RAGGED, b.feed(2, 5) | {"mask": np.ones((2, 5), np.int64)}]
 MASKS = {
     "a key mask": lambda s, m: s + additive(keys_of(m)),
     "a mild mask": lambda s, m: s + (1.0 - m[:, None, None]) * -1e4,
@@ -132,7 +135,7 @@ def test_a_causal_block_keeps_all_its_queries():
     model = b.export(lambda x, mask: encoder(x, mask, MASKS["causal"])[:, -1])
     result, _ = rewrite(model, FEEDS, PASS_NAMES)
     assert tokens_computed(result, b.feed(2, 10)).count(2) == 3
-    assert len(nodes_of(result, "MultiHeadAttention")) == 2
+    assert sum(node.op_type in ("If", "MultiHeadAttention") for node in result.graph.node) == 2
 
 
 def test_two_different_tokens_are_both_computed():

@@ -161,9 +161,10 @@ def _keep_from_skip_norm(facts: Facts) -> int:
     """Write `Add` before a layer norm as `Sum`, which computes the same.
 
     Once both operands visibly have one 3-D shape, as they do in a clean graph, a default session
-    turns the pair into SkipLayerNormalization.
+    turns the pair into SkipLayerNormalization. It cannot see how many tokens are packed, so those
+    keep their `Add`, which runs on all threads.
     """
-    renamed = 0
+    renamed, packs = 0, nodes.holds(facts.model, "NonZero")
     for node in facts.model.graph.all_nodes():
         if nodes.kind(node) != "Add" or facts.dtype(node.outputs[0]) != ir.DataType.FLOAT:
             continue
@@ -172,6 +173,8 @@ def _keep_from_skip_norm(facts: Facts) -> int:
         # Before opset 17 a layer norm is spelled out, and the session fuses that first.
         is_normed = kinds in ({"LayerNormalization"}, {"ReduceMean", "Sub"})
         if is_normed and len(first) == len(second) == 3 and (1 in first) == (1 in second):
+            if packs and first[0] == 1 and dims.symbols(first[1]) - facts.symbols.of_inputs.keys():
+                continue
             node.op_type = "Sum"
             renamed += 1
     return renamed

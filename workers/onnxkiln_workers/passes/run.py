@@ -32,6 +32,7 @@ from onnxkiln_workers.passes.fit.recurrence import write_out_recurrences
 from onnxkiln_workers.passes.options import Outcome, PassOptions
 from onnxkiln_workers.passes.rms_norm import fuse_rms_norms
 from onnxkiln_workers.passes.rotary import fuse_rotary_embeddings
+from onnxkiln_workers.passes.tokens.packing import name_packed_sizes
 from onnxkiln_workers.passes.tokens.padding import skip_padding
 from onnxkiln_workers.passes.tokens.unread import skip_unread_tokens
 from onnxkiln_workers.targets import Target, since
@@ -113,6 +114,8 @@ def run_passes(
         write_out_recurrences(model)
     if has_changed:
         _drop_annotations(model)
+        if not target.has_slow_skip_norm:
+            name_packed_sizes(model)
     return GraphReport(
         file=file,
         nodes_before=sum(before.values()),

@@ -14,5 +14,6 @@ CPU = Target(
     has_slow_skip_norm=True,  # seven times slower than the pair
     prefers_standard_attention=True,  # up to a tenth faster
     prefers_key_mask=True,
+    attends_by_row=True,
     precisions=("fp32", "int8"),  # A CPU computes fp16 in fp32.
 )

@@ -21,6 +21,7 @@ def portable(base: Target, request: OptimizeRequest) -> Target:
         max_opset=OPSET,
         max_ir_version=IR_VERSION,
         has_own_operators=False,
+        attends_by_row=False,  # Few compilers take sequences.
         quantizes_in_blocks=False,
         quantizes_experts=True,  # as tables, read by standard operators
         weight_alignment=1,

@@ -29,6 +29,7 @@ class Target:
 
     prefers_standard_attention: bool  # to MultiHeadAttention, for padded encoders
     prefers_key_mask: bool  # to a bias, in MultiHeadAttention
+    attends_by_row: bool = False  # in a Loop, which a GPU would have to wait for at each turn
     head_alignment: int = 1  # the fused operators handle heads in vectors of this many elements
     may_misalign_bias: bool = False  # MultiHeadAttention, with other than one key for each query
     lowest_bias: float | None = None  # that its fp32 attention takes, if not every float

@@ -41,7 +41,9 @@ def transformers_js(base: Target, request: OptimizeRequest) -> Target:
             )
 
     release = min(RELEASE, base.release or RELEASE, key=minor_of)
-    return replace(base.down_to(release), consumer="transformers.js", admit=admit)
+    # In a browser the graph may run on a GPU.
+    older = replace(base.down_to(release), attends_by_row=False)
+    return replace(older, consumer="transformers.js", admit=admit)
 
 
 def versions_for(task: str, model_type: str) -> tuple[str, ...]:

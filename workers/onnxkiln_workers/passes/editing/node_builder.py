@@ -73,11 +73,15 @@ class NodeBuilder:
         return self.op(kind, value, self.ints(-1))
 
     def subgraph(self, build: "Callable[[NodeBuilder], ir.Value]") -> ir.Graph:
-        """A branch for an `If`, with one fp32 result."""
+        """A branch for an `If` or the body of a `Loop`, whose last result is in fp32."""
         graph = ir.Graph([], [], nodes=[], name=next(self._names))
         inner = NodeBuilder(self.model, graph, None, self._names)
         inner.add_output(build(inner))
         return graph
+
+    def add_input(self, type: ir.TypeProtocol, shape: Sequence[int] | None = None) -> ir.Value:
+        self.graph.inputs.append(value := ir.val(next(self._names), type=type, shape=shape))
+        return value
 
     def add_output(self, value: ir.Value) -> ir.Value:
         """Return an fp32 value from the graph as well."""

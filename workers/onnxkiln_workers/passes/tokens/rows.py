@@ -1,13 +1,16 @@
 """Which operators work token by token, on tensors shaped (batch, tokens, ...)."""
 
+from collections.abc import Mapping, Sequence
+
 import onnx_ir as ir
 
 from onnxkiln_workers.passes.analysis import dims, nodes, slicing
+from onnxkiln_workers.passes.analysis.dims import Shape
 from onnxkiln_workers.passes.analysis.facts import Facts
 
 TOKENS = 1  # the axis
 _ALONG_AN_AXIS = {"Concat": 0, "Gather": 0, "LogSoftmax": -1, "Softmax": -1, "Split": 0}
-_NORMS = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
+NORMS = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
 _REDUCTIONS = ("ReduceL2", "ReduceMax", "ReduceMean", "ReduceSum", "Squeeze", "Unsqueeze")
 
 
@@ -38,9 +41,39 @@ def token_axes(facts: Facts, node: ir.Node) -> dict[int, int] | None:
         return _query_axes(facts, node) if len(source) == 3 and is_stateless(node) else None
     if kind == "RotaryEmbedding" and len(source) == 3 and len(nodes.operands(node)) == 3:
         return dict.fromkeys(range(3), TOKENS)
+    if kind == "com.microsoft.RotaryEmbedding" and len(source) == 3 and shapes[1] == source[:2]:
+        return dict.fromkeys(range(2), TOKENS)  # Its tables are looked up by position.
     if not _keeps_leading_axes(facts, node, len(source), len(result)):
         return None
     return dict.fromkeys(range(len(shapes)) if kind == "Concat" else [0], TOKENS)
+
+
+def can_run_on_any_tokens(facts: Facts, node: ir.Node, axes: Mapping[int, int]) -> bool:
+    """Whether the node may be given the tokens of several rows as one, or any one token of each.
+
+    `axes` are its `token_axes`.
+    """
+    result = node.outputs[0]
+    for index, value in enumerate(node.inputs):
+        shape = facts.shape(value) or ()
+        if index not in axes and len(shape) == facts.rank(result) and shape[0] != 1:
+            return False  # It differs from row to row.
+    involved = (*node.outputs, *(node.inputs[index] for index in axes))
+    is_plain = set(axes.values()) == {TOKENS} and are_alike(facts, involved)
+    return is_plain and nodes.kind(node) not in nodes.ATTENTION
+
+
+def are_alike(facts: Facts, values: Sequence[ir.Value | None]) -> bool:
+    """Whether they have the same rows and tokens at every feed, and fixed sizes besides."""
+    return all(
+        grid(facts, value) == grid(facts, values[0]) != ()
+        and dims.static((facts.shape(value) or ())[2:]) is not None
+        for value in values
+    )
+
+
+def grid(facts: Facts, value: ir.Value | None) -> Shape:
+    return (facts.certain.shape(value) or ())[:2]
 
 
 def is_stateless(attention: ir.Node) -> bool:
@@ -91,7 +124,7 @@ def _keeps_leading_axes(facts: Facts, node: ir.Node, rank: int, result_rank: int
         return target[:2] == (0, 0) and not nodes.attribute(node, "allowzero")
     if kind == "Expand":  # of the rows alone
         return rank == result_rank and (facts.sizes(node.inputs[1]) or ())[1:] == (1,) * (rank - 1)
-    if kind in _NORMS:
+    if kind in NORMS:
         weights = (facts.shape(value) or () for value in node.inputs[1:])
         return nodes.attribute(node, "axis", -1) % rank > 1 and all(len(w) < 2 for w in weights)
     if kind in _ALONG_AN_AXIS and facts.opset >= 13:
