@@ -52,6 +52,16 @@ WITHOUT_EFFECT = {
     "output_logits", "renormalize_logits", "length_penalty", "early_stopping", "is_multilingual",
     "alignment_heads", "max_initial_timestamp_index", "prev_sot_token_id",
 }
+# From the sequence so far, its mask, and how many of its tokens are in the cache.
+STEP_INPUTS: dict[str, Callable[[np.ndarray, np.ndarray, int], Any]] = {
+    "input_ids": lambda ids, mask, read: ids[:, read:],
+    "decoder_input_ids": lambda ids, mask, read: ids[:, read:],
+    "attention_mask": lambda ids, mask, read: mask,
+    "decoder_attention_mask": lambda ids, mask, read: mask,
+    "position_ids": lambda ids, mask, read: np.maximum(mask.cumsum(-1)[:, read:] - 1, 0),
+    "cache_position": lambda ids, mask, read: np.arange(read, ids.shape[1]),
+    "use_cache_branch": lambda ids, mask, read: [read > 0],
+}
 TYPES = {
     "tensor(float)": "float32", "tensor(float16)": "float16", "tensor(double)": "float64",
     "tensor(int64)": "int64", "tensor(int32)": "int32", "tensor(bool)": "bool",
@@ -105,6 +115,7 @@ def _options(options: ort.SessionOptions | None) -> ort.SessionOptions:
     if options is None:
         options = ort.SessionOptions()
         options.log_severity_level = ERRORS_ONLY  # It would warn of each optional input.
+        options.enable_mem_pattern = False  # It plans for one set of shapes, and no step repeats.
     try:
         options.get_session_config_entry(STOP_SPINNING)
     except RuntimeError:  # A session's threads would spin on, on the cores that the next one needs.
@@ -185,21 +196,13 @@ class Decoding:
             values[name] = np.zeros([batch, *(size or 0 for size in shape[1:])], np.float32)
             self.renewed[output] = name
         self.feeds = [each.taken(values) for each in graphs]
+        self.step_inputs = [_among(STEP_INPUTS, each.inputs) for each in graphs]
 
     def scores(self, ids: np.ndarray, mask: np.ndarray) -> np.ndarray:
         """Of the token after `ids`, which is the whole sequence so far."""
-        new = slice(self.read, None)
-        step = {
-            "input_ids": ids[:, new],
-            "decoder_input_ids": ids[:, new],
-            "attention_mask": mask,
-            "decoder_attention_mask": mask,
-            "position_ids": (mask.cumsum(-1)[:, new] - 1).clip(0),
-            "cache_position": np.arange(ids.shape[1])[new],
-            "use_cache_branch": [self.read > 0],
-        }
         at = -1 if self.read else 0
         graph = self.graphs[at]
+        step = {name: make(ids, mask, self.read) for name, make in self.step_inputs[at].items()}
         logits, *cache = graph.run(self.feeds[at] | graph.taken(step), ["logits", *self.renewed])
         self.feeds[-1].update(zip(self.renewed.values(), cache))  # noqa: B905 (for Python 3.9)
         if self.renewed:  # A graph without a cache reads everything again.
@@ -398,9 +401,8 @@ def _biases(settings: Values) -> Biases:
     given = settings["sequence_bias"]
     table: Biases = {}
     for words, bias in [*(given.items() if isinstance(given, dict) else given), *banned]:
-        table.setdefault(len(words) - 1, {}).setdefault(tuple(words[:-1]), []).append(
-            (words[-1], bias)
-        )
+        *before, token = words
+        table.setdefault(len(before), {}).setdefault(tuple(before), []).append((token, bias))
     return table
 
 
