@@ -77,6 +77,8 @@ WORDED_RESULTS = {
     ],
     "automatic-speech-recognition": ["print(tokenizer.decode(outputs.logits[0].argmax(-1)))"],
 }
+# Optimum's classes bind each input's address as one on the GPU. A session takes host arrays.
+TO_THE_GPU = 'inputs = {name: value.to("cuda") for name, value in inputs.items()}'
 # Without this, Optimum's class raises, and PyTorch silently attends to the padding.
 MASK_REPAIR = [
     "# transformers 4.49 forgets the encoder's mask while generating; from 4.50, leave this out.",
@@ -122,7 +124,8 @@ def loader_can_bind(source: TorchModel) -> bool:
         further = source.additions.outputs.items()
         if any(axis.startswith(name) for name, axes in further for axis in axes.values()):
             return False
-        return not (signature.reads == "image" and source.task == "feature-extraction")
+        # It must guess the number of patches or frames: from the samples, or without an adapter.
+        return signature.reads == "text" or source.task.endswith("-classification")
     # It gives an encoder-decoder's logits a row for every token.
     is_cut_short = source.last_logits and signature.decoder == "cross"
     return not is_cut_short and guesses_the_cache_right(source)
@@ -161,9 +164,7 @@ def usage_snippet(source: TorchModel, provider: Provider = "cpu", inputs_only: b
         setup += MASK_REPAIR
 
     body = _inputs(source, signature, names)
-    if provider == "cuda" and signature.decoder:
-        body.append('inputs = {name: value.to("cuda") for name, value in inputs.items()}')
-    body += [] if inputs_only else _call(source, signature, names, body)
+    body += [] if inputs_only else _call(source, signature, names, body, provider)
     code = "\n".join(body)
     imports = [
         *(["import numpy as np"] if "np." in code else []),
@@ -261,8 +262,11 @@ def _text_inputs(source: TorchModel, signature: Signature, names: set[str]) -> l
     return lines
 
 
-def _call(source: TorchModel, signature: Signature, names: set[str], body: list[str]) -> list[str]:
+def _call(
+    source: TorchModel, signature: Signature, names: set[str], body: list[str], provider: Provider
+) -> list[str]:
     worded = source.tokenizer is not None
+    moved = [TO_THE_GPU] if provider == "cuda" else []
     if signature.decoder:
         own = source.model.generation_config
         plain = "".join(
@@ -271,6 +275,7 @@ def _call(source: TorchModel, signature: Signature, names: set[str], body: list[
             if getattr(own, name, None) not in (None, value)
         )
         return [
+            *moved,
             f"tokens = model.generate(**inputs, max_new_tokens={new_tokens(signature)}{plain})",
             printed_text(signature, body) if worded else "print(tokens[0])",
         ]
@@ -297,4 +302,4 @@ def _call(source: TorchModel, signature: Signature, names: set[str], body: list[
     if source.task == "fill-mask":
         worded = worded and source.tokenizer.mask_token is not None
     result = WORDED_RESULTS.get(source.task) if worded else None
-    return ["outputs = model(**inputs)", *(result or RESULTS[source.task])]
+    return [*moved, "outputs = model(**inputs)", *(result or RESULTS[source.task])]
