@@ -13,6 +13,7 @@ CUDA = Target(
         "Dropout Elu EyeLike InstanceNormalization MaxPool Selu ThresholdedRelu".split()
     ),
     has_slow_skip_norm=False,
+    isolates_sessions=True,  # after an illegal memory access
     prefers_standard_attention=False,
     prefers_key_mask=False,  # It sends MultiHeadAttention to its unfused kernel.
     head_alignment=8,  # The kernels copy up to 16 bytes at once; the fast ones take no other size.
@@ -20,6 +21,7 @@ CUDA = Target(
     # The memory-efficient kernel multiplies scores by log2(e), which turns the lowest float into
     # -inf and a row of it into NaN. And `Attention` zeroes a row that lies at or below -1e30.
     lowest_bias=-1e29,
+    has_fp16_kernels=True,
     without_fp16=frozenset({"EyeLike", "GridSample", "RoiAlign"}),  # from opset 12 on
     weight_alignment=32,  # Two of the smallest blocks: it reads 4-bit zero points in pairs.
     quantizes_in_blocks=True,  # It has no product of integers with a float result.

@@ -26,6 +26,7 @@ class Target:
     max_opset: int  # to which a pass may raise a graph
     old_opsets_only: frozenset[str]  # operators that would lose their kernel if it did
     has_slow_skip_norm: bool  # which its sessions make of an Add before a layer norm
+    isolates_sessions: bool = False  # as one bad kernel call fails all later ones in its process
 
     prefers_standard_attention: bool  # to MultiHeadAttention, for padded encoders
     prefers_key_mask: bool  # to a bias, in MultiHeadAttention
@@ -34,6 +35,7 @@ class Target:
     may_misalign_bias: bool = False  # MultiHeadAttention, with other than one key for each query
     lowest_bias: float | None = None  # that its fp32 attention takes, if not every float
 
+    has_fp16_kernels: bool = False  # that are its fastest: Flash attention, and products of codes
     without_fp16: frozenset[str] = frozenset()  # operators
     weight_alignment: int = 1  # a quantized matrix's width must be a multiple of it
     quantizes_in_blocks: bool = False  # always, and not only for int4 and a decoder's steps
@@ -45,6 +47,11 @@ class Target:
     def takes_older_forms(self) -> bool:
         """onnxruntime's own norm and rotary embedding, in place of those of opset 23."""
         return self.has_own_operators and not self.has(since.MODERN_OPSET)
+
+    @property
+    def computes_in_half(self) -> bool:
+        """Whether every precision below fp32 has fp16 activations, and paths to Flash attention."""
+        return self.has_fp16_kernels and self.has_own_operators
 
     def auto_precisions(self, decodes: bool) -> list[Precision]:
         """What `auto` tries, the highest first."""

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
+from onnxkiln_workers.pipeline.runtime.gpu_memory import noticing_a_full_gpu
 from onnxkiln_workers.pipeline.runtime.sessions import CUDA
 
 # The providers whose sessions are bound, with their device. On a CPU a plain run copies nothing.
@@ -17,9 +18,10 @@ def run_once(session: ort.InferenceSession, feed: Mapping[str, Any]) -> list[Any
     """All outputs, in the host's memory."""
     if not _binds(session):
         return session.run(None, feed)
-    bound = BoundRun(session, feed)
-    bound()
-    return bound.outputs()
+    with noticing_a_full_gpu(CUDA in session.get_providers()):
+        bound = BoundRun(session, feed)
+        bound()
+        return bound.outputs()
 
 
 def repeatable(session: ort.InferenceSession, feed: Mapping[str, Any]) -> Callable[[], object]:

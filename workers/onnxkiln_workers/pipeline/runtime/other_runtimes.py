@@ -1,6 +1,7 @@
-"""Sessions in another runtime than ours: an older onnxruntime, or OpenVINO. Each has a process."""
+"""Sessions with a process each: in an older onnxruntime, in OpenVINO, or in ours on a GPU."""
 
 import pickle
+import signal
 import subprocess
 import sys
 import weakref
@@ -37,13 +38,16 @@ class Runtime:
         return f"{self.engine} {self.version}"
 
 
+OUR_OWN = Runtime("onnxruntime", ort.__version__)
+
+
 def oldest_runtime(target: Target) -> Runtime | None:
     """The onnxruntime in which the target wants the artifact to be right."""
     if (release := target.release) is None:
         return None
     version = release if release.count(".") == 2 else _FIRST_WHEELS.get(release, f"{release}.0")
     if version == ort.__version__:
-        return Runtime("onnxruntime", version)
+        return OUR_OWN
     package = "onnxruntime-gpu" if target.provider == "cuda" else "onnxruntime"
     return _fetched("onnxruntime", package, version)
 
@@ -72,8 +76,9 @@ class RemoteSession:
     """What `GraphRunner` uses of an InferenceSession. Its errors and its crash are raised here."""
 
     def __init__(self, path: Path, provider: Provider, runtime: Runtime) -> None:
-        assert runtime.folder is not None
-        pipe, variables = subprocess.PIPE, libraries.variables_with(runtime.folder)
+        assert runtime.missing is None
+        folders = [runtime.folder] if runtime.folder else []
+        pipe, variables = subprocess.PIPE, libraries.variables_with(*folders)
         self._process = subprocess.Popen(_COMMAND, stdin=pipe, stdout=pipe, env=variables)
         weakref.finalize(self, _end, self._process)
         version, *self._ports = self._ask((runtime.engine, path, provider))
@@ -102,7 +107,9 @@ class RemoteSession:
             process.stdin.flush()
             answer = pickle.load(process.stdout)
         except (BrokenPipeError, EOFError, pickle.UnpicklingError):
-            raise RuntimeError(f"its process ended with status {process.wait()}") from None
+            if (status := process.wait()) == -signal.SIGKILL:  # by the kernel, for want of memory
+                raise MemoryError from None
+            raise RuntimeError(f"its process ended with status {status}") from None
         if isinstance(answer, Exception):
             raise answer
         return answer

@@ -16,6 +16,7 @@ from onnxkiln_workers.contract.progress import Emit
 from onnxkiln_workers.contract.report import CheckFailed
 from onnxkiln_workers.contract.secrets import hide_values
 from onnxkiln_workers.contract.urls import hide_credentials
+from onnxkiln_workers.pipeline.runtime.gpu_memory import OutOfGpuMemory
 
 _MAX_CAUSE_CHARACTERS = 500
 # These blame the model for any exception of a library, also for one that was the machine's fault.
@@ -66,6 +67,9 @@ def serve(carry_out: Callable[[bytes, Emit], Result | None]) -> NoReturn:
 
 
 def explain(error: Exception) -> KilnError:
+    for cause in _chain(error):
+        if isinstance(cause, OutOfGpuMemory):
+            return cause
     if isinstance(error, KilnError) and error.code not in _CATCH_ALLS:
         return error
     for cause in _chain(error):

@@ -15,7 +15,7 @@ from onnxkiln_workers.exporters.bundle.cases import Case, Decoding, Feed
 from onnxkiln_workers.exporters.bundle.manifest import Graph, Input, Role
 from onnxkiln_workers.pipeline.runtime.binding import run_once
 from onnxkiln_workers.pipeline.runtime.graph_files import load_graph, save_graph
-from onnxkiln_workers.pipeline.runtime.other_runtimes import RemoteSession, Runtime
+from onnxkiln_workers.pipeline.runtime.other_runtimes import OUR_OWN, RemoteSession, Runtime
 from onnxkiln_workers.pipeline.runtime.random_operators import make_repeatable
 from onnxkiln_workers.pipeline.runtime.sessions import numpy_type, open_session
 from onnxkiln_workers.targets import Target
@@ -41,7 +41,12 @@ class GraphRunner:
         max_bytes: int | None = None,
         runtime: Runtime | None = None,
     ) -> None:
-        """In `runtime`, if that has a folder; and else in this process."""
+        """In `runtime`, if that has a folder; and else in ours.
+
+        A target may want a process for each session. A timed one has passed its checks, and stays.
+        """
+        if not (runtime and runtime.folder):
+            runtime = OUR_OWN if target.isolates_sessions and not timed else None
         self._graphs = graphs
         self._sessions: dict[str, ort.InferenceSession] = {}
         for graph in graphs:
@@ -52,7 +57,7 @@ class GraphRunner:
                     save_graph(model, path := Path(scratch, graph.file))
                 self._sessions[graph.file] = (
                     RemoteSession(path, target.provider, runtime)
-                    if runtime and runtime.folder
+                    if runtime
                     else open_session(path, target.provider, timed=timed, max_bytes=max_bytes)
                 )
         # Fed to every call of a graph that has an input of that name.

@@ -1,9 +1,8 @@
-"""The process behind a `RemoteSession`, with that runtime ahead on its path."""
+"""The process behind a `RemoteSession`, with any other runtime ahead on its path."""
 
 import os
 import pickle
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +10,10 @@ import onnx
 import onnxruntime as ort
 
 from onnxkiln_workers.contract.graphs import Provider
+from onnxkiln_workers.pipeline.runtime.gpu_memory import OutOfGpuMemory, noticing_a_full_gpu
 from onnxkiln_workers.pipeline.runtime.machine import cpu_limit
 from onnxkiln_workers.pipeline.runtime.other_runtimes import Port
-from onnxkiln_workers.pipeline.runtime.sessions import open_session
+from onnxkiln_workers.pipeline.runtime.sessions import open_session, run_a_node
 
 # What runs a feed; and the version, the inputs, the optional inputs and the outputs.
 Opened = tuple[Callable[[Any], list[Any]], tuple[str, list[Port], list[Port], list[Port]]]
@@ -21,11 +21,21 @@ Opened = tuple[Callable[[Any], list[Any]], tuple[str, list[Port], list[Port], li
 
 def _in_onnxruntime(path: Path, provider: Provider) -> Opened:
     session = open_session(path, provider)
+
+    def run(feed: dict[str, Any]) -> list[Any]:
+        try:
+            with noticing_a_full_gpu(provider == "cuda"):
+                return session.run(None, feed)
+        except OutOfGpuMemory:
+            # The arena says so of any failed cudaMalloc. After an illegal access, this names it.
+            run_a_node(provider)
+            raise
+
     inputs, optional, outputs = (
         [Port(each.name, each.type) for each in ports()]
         for ports in (session.get_inputs, session.get_overridable_initializers, session.get_outputs)
     )
-    return partial(session.run, None), (ort.__version__, inputs, optional, outputs)
+    return run, (ort.__version__, inputs, optional, outputs)
 
 
 def _in_openvino(path: Path, _: Provider) -> Opened:
@@ -65,6 +75,8 @@ def main() -> None:
                 run, answer = (_in_openvino if engine == "OpenVINO" else _in_onnxruntime)(*where)
             else:
                 answer = run(message)
+        except OutOfGpuMemory:
+            answer = OutOfGpuMemory()
         except Exception as error:  # Its class may not exist in the other process.
             answer = MemoryError() if isinstance(error, MemoryError) else RuntimeError(str(error))
         pickle.dump(answer, channel, pickle.HIGHEST_PROTOCOL)

@@ -14,6 +14,7 @@ import onnxruntime as ort
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError, one_line
 from onnxkiln_workers.contract.graphs import Provider
+from onnxkiln_workers.pipeline.runtime.gpu_memory import noticing_a_full_gpu
 from onnxkiln_workers.pipeline.runtime.machine import cpu_limit, gpu_name
 
 CPU = "CPUExecutionProvider"
@@ -29,13 +30,8 @@ def require_provider(provider: Provider) -> None:
         return
     if CUDA not in ort.get_available_providers():
         raise no_cuda("the installed onnxruntime has no CUDA provider")
-    x, y = (onnx.helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, [2, 2]) for n in "xy")
-    graph = onnx.helper.make_graph([onnx.helper.make_node("MatMul", "xx", "y")], "probe", [x], [y])
-    probe = onnx.helper.make_model(
-        graph, ir_version=8, opset_imports=[onnx.helper.make_opsetid("", 17)]
-    )
     try:
-        open_session(probe.SerializeToString(), provider).run(None, {"x": np.eye(2, dtype="f")})
+        run_a_node(provider)
     except KilnError:
         raise
     except Exception as error:
@@ -43,6 +39,16 @@ def require_provider(provider: Provider) -> None:
         words = re.search(r"CU\w+ failure \d+: [^;]*[^; ]", str(error))
         cause = f"it did not start ({words[0] if words else one_line(error)})"
         raise no_cuda(cause) from error
+
+
+def run_a_node(provider: Provider) -> None:
+    x, y = (onnx.helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, [2, 2]) for n in "xy")
+    graph = onnx.helper.make_graph([onnx.helper.make_node("MatMul", "xx", "y")], "probe", [x], [y])
+    probe = onnx.helper.make_model(
+        graph, ir_version=8, opset_imports=[onnx.helper.make_opsetid("", 17)]
+    )
+    with noticing_a_full_gpu(provider == "cuda"):
+        open_session(probe.SerializeToString(), provider).run(None, {"x": np.eye(2, dtype="f")})
 
 
 def open_session(
@@ -73,7 +79,8 @@ def open_session(
         # TF32 keeps 10 bits of the mantissa: fine for a timing, too coarse for parity.
         providers.insert(0, (CUDA, {} if timed else {"use_tf32": "0"}))
     source = model if isinstance(model, bytes) else str(model)
-    session = ort.InferenceSession(source, options, providers=providers, enable_fallback=False)
+    with noticing_a_full_gpu(provider == "cuda"):
+        session = ort.InferenceSession(source, options, providers=providers, enable_fallback=False)
     if provider == "cuda" and CUDA not in session.get_providers():
         driver = "" if gpu_name() else "no NVIDIA driver with a GPU was found"
         why = _load_cuda_libraries() or driver or "its message is in the log"

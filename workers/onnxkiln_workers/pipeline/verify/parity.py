@@ -14,6 +14,7 @@ from onnxkiln_workers.exporters.bundle.folder import SNIPPET_CASE, Bundle
 from onnxkiln_workers.exporters.bundle.orders import Noise
 from onnxkiln_workers.pipeline.build import Build
 from onnxkiln_workers.pipeline.producer import ProducerProcess
+from onnxkiln_workers.pipeline.runtime.gpu_memory import OutOfGpuMemory, means_no_memory
 from onnxkiln_workers.pipeline.runtime.machine import release_free_memory
 from onnxkiln_workers.pipeline.runtime.other_runtimes import Runtime, oldest_runtime, openvino
 from onnxkiln_workers.pipeline.runtime.progress import counted, doing
@@ -148,6 +149,10 @@ class Verifier:
     def check_usage(self, folder: Path, exact: bool = True) -> tuple[Parity, list[str]]:
         """Use the folder as its model card says, `generate` included."""
         usage, found = self.producer.use(folder, exact), {}
+        # After a first failure, the producer's process may be past telling the cause.
+        failure = next((line.detail for line in usage.lines if not line.passed), None)
+        if self.target.provider == "cuda" and means_no_memory(failure or ""):
+            raise OutOfGpuMemory
         if (outputs := usage.outputs) is not None:
             found[SNIPPET_CASE] = self._examine(SNIPPET_CASE, lambda _: iter([outputs]), exact)
         bound = agreement.TF32_BOUND if self.target.provider == "cuda" else agreement.BOUND
