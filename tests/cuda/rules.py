@@ -23,13 +23,12 @@ BIAS = {"MultiHeadAttention": 5, "Attention": 3}
 SENTINEL = {np.dtype("float32"): -1e30, np.dtype("float16"): -65504}
 
 
-def broken_rules(model, but=()):
+def broken_rules(model):
     """A sentence for each node of an `ir.Model` that CUDA would refuse, get wrong or pass on."""
     facts = Facts(model).assuming_equal_dims()
     return [
         f"{nodes.kind(node)} {node.name}: {problem}"
         for node in model.graph.all_nodes()
-        if node not in but
         for rule in (_kernel, RULES.get(nodes.kind(node)))
         for problem in (rule(facts, node) if rule else ())
     ]
@@ -80,6 +79,8 @@ def _attention(facts, node):
         yield "its scale is not positive"
     if past is not None and len(node.outputs) < 3:
         yield "a past needs a present"
+    if nodes.operand(node, 6) is not None and (past is not None or facts.opset < 24):
+        yield "key lengths need opset 24, and go with no past"
     heads = nodes.attribute(node, "kv_num_heads", 1)
     if past is not None and any(shape[-1] // heads % 8 for shape in (key, value)):
         yield "it appends to a cache in whole vectors only"
@@ -141,11 +142,11 @@ RULES = {
 
 
 def unsafe_biases(proto, feeds):
-    """Run a graph without branches; the attention biases that would give NaN or zeros on CUDA."""
+    """The attention biases that would give NaN or zeros on CUDA. None may be made in a branch."""
     model = ir.from_proto(onnx.load_from_string(proto.SerializeToString()))
     readers = {
         bias: node.op_type
-        for node in model.graph
+        for node in model.graph.all_nodes()
         if node.op_type in BIAS and (bias := nodes.operand(node, BIAS[node.op_type])) is not None
     }
     model.graph.outputs.clear()
@@ -160,3 +161,18 @@ def unsafe_biases(proto, feeds):
         if (array[np.isfinite(array)] <= SENTINEL[array.dtype]).any()
         or (reader == "MultiHeadAttention" and (array.max(-1) == -math.inf).any())
     ]
+
+
+def flash_paths(model):
+    """The form of each guarded block of a graph, which must have no bias in that branch."""
+    model = model if isinstance(model, ir.Model) else ir.from_proto(model)
+    forms = []
+    for choice in (node for node in model.graph.all_nodes() if node.op_type == "If"):
+        block, *others = nodes.attribute(choice, "then_branch")
+        if not others and block.op_type in BIAS:
+            assert nodes.operand(block, BIAS[block.op_type]) is None
+            is_causal = any(nodes.attribute(block, n) for n in ("is_causal", "unidirectional"))
+            has_lengths = block.op_type == "Attention" and nodes.operand(block, 6) is not None
+            assert not (is_causal and has_lengths), "that aligns each row with its own end"
+            forms.append("causal" if is_causal else "key lengths" if has_lengths else "no mask")
+    return forms

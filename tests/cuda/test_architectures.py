@@ -1,6 +1,7 @@
 """Real exports, lowered for CUDA in fp32 and fp16: against its rules, and run on the CPU."""
 
 import shutil
+from collections import Counter
 
 import numpy as np
 import onnx_ir as ir
@@ -18,7 +19,7 @@ from onnxkiln_workers.passes.run import count_operators, run_passes
 from onnxkiln_workers.pipeline.runtime.runner import GraphRunner
 from onnxkiln_workers.targets import CPU, CUDA
 from tests.bundles import Bundled
-from tests.cuda.rules import broken_rules
+from tests.cuda.rules import broken_rules, flash_paths
 
 QUICK = ["bert", "llama", "flan-t5"]
 WIDE = [
@@ -32,6 +33,15 @@ WIDE = [
     "whisper",
     "wav2vec2",
 ]
+# The paths to Flash attention, and the conditions that the host waits for: layers share theirs.
+FLASH = {
+    "bert": ({"key lengths": 2}, 1),
+    "llama": ({"causal": 2}, 1),
+    "gpt2": ({"causal": 2}, 1),
+    "gemma2": ({"causal": 2}, 2),
+    "bart": ({"key lengths": 4, "no mask": 2}, 4),
+    "bloom": ({}, 0),
+}
 # Of an output's largest magnitude. fp16 rounds by 5e-4 at each of some dozens of steps.
 HALF_BOUND = 2e-2
 
@@ -58,6 +68,7 @@ def test_every_node_keeps_to_the_rules_in_fp32_and_in_fp16(plain_export, tmp_pat
     assert all(block.fused for graph in graphs for block in graph.attention)
     assert (parity := verifier.verify(full)).passed, parity.failure
 
+    forms, guards = [], set()
     for path in full.glob("*.onnx"):
         model = ir.load(path)
         assert broken_rules(model) == []
@@ -70,6 +81,8 @@ def test_every_node_keeps_to_the_rules_in_fp32_and_in_fp16(plain_export, tmp_pat
         }
         to_half(model, target=CUDA)
         assert broken_rules(model) == []
+        forms += flash_paths(model)
+        guards |= {node.inputs[0] for node in model.graph.all_nodes() if node.op_type == "If"}
         assert {v.name: v.dtype for v in (*model.graph.inputs, *model.graph.outputs)} == types
         ir.save(model, half / path.name)
         weights = [v.const_value for graph in model.graphs() for v in graph.initializers.values()]
@@ -77,6 +90,8 @@ def test_every_node_keeps_to_the_rules_in_fp32_and_in_fp16(plain_export, tmp_pat
             ir.DataType.FLOAT16
         }
 
+    if name in FLASH:
+        assert (Counter(forms), len(guards)) == FLASH[name]
     assert (parity := verifier.verify_runs(half)).passed, parity.failure
     assert_close_at_real_tokens(source, verifier.graphs, full, half)
 
@@ -87,12 +102,8 @@ def test_quantized_nodes_keep_to_the_rules(plain_export, name, bits):
     model = ir.load(plain_export(name)[1] / "model.onnx")
     run_passes(model, PASS_NAMES, PassOptions(CUDA), "model.onnx")
     weights = [weight for weight in find_weights(model, CUDA) if weight.obstacle is None]
-    unchanged = set(model.graph)
     in_blocks = Format(bits, in_blocks=True)
     quantize(model, {each: encode(each, in_blocks, None, None) for each in weights})
     assert "MatMulNBits" in count_operators(model)
     assert name == "bert" or "GatherBlockQuantized" in count_operators(model)
-    for node in model.graph:
-        if node.op_type in ("MatMulNBits", "GatherBlockQuantized"):
-            node.outputs[0].dtype = node.inputs[2].dtype  # that of the scales
-    assert broken_rules(model, but=unchanged) == []
+    assert broken_rules(model) == []

@@ -40,7 +40,7 @@ def test_each_mask_reaches_the_operator_in_a_form_that_cuda_takes(case, kv_heads
         assert unsafe_biases(model, b.FEEDS) == []
 
 
-def cached(size, hidden=b.LOWEST, shapes=b.CACHED_SHAPES):
+def cached(size, hidden=b.LOWEST, shapes=b.CACHED_SHAPES, window=None):
     """A block on a cache, with heads of this size, and feeds for it."""
 
     def block(x, mask, past_k, past_v):
@@ -48,7 +48,9 @@ def cached(size, hidden=b.LOWEST, shapes=b.CACHED_SHAPES):
         k, v = torch.cat([past_k, k], 2), torch.cat([past_v, v], 2)
 
         def edit(scores):
-            return scores + b.additive((b.ahead(scores) <= 0) & b.keys_of(mask), hidden)
+            visible = (b.ahead(scores) <= 0) & b.keys_of(mask)
+            visible = visible & (b.ahead(scores) > -window) if window else visible
+            return scores + b.additive(visible, hidden)
 
         return b.attend(q, k, v, edit, b.guard).reshape(*x.shape[:2], b.HEADS * size), k, v
 

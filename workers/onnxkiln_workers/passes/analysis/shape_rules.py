@@ -75,6 +75,8 @@ def _dtype(facts: FactTable, node: ir.Node) -> ir.DataType | None:
         return ir.DataType.INT64
     if kind == "ConstantOfShape":
         return ir.DataType.from_numpy(nodes.fill(node).dtype)
+    if kind == "com.microsoft.GatherBlockQuantized":
+        return facts.dtype(node.inputs[2])
     if kind in ("Where", "CastLike", "RMSNormalization"):
         return facts.dtype(node.inputs[1]) or facts.dtype(node.inputs[-1])
     if kind in ("Add", "Sub", "Mul", "Div", "MatMul", "LayerNormalization"):
@@ -208,6 +210,20 @@ def _gather(facts: FactTable, node: ir.Node) -> Shape | None:
         return None
     axis = nodes.attribute(node, "axis", 0) % len(source)
     return source[:axis] + indices + source[axis + 1 :]
+
+
+def _gather_blocks(facts: FactTable, node: ir.Node) -> Shape | None:
+    """Of a table that packs its codes into bytes."""
+    table, rows = (facts.shape(value) for value in node.inputs[:2])
+    is_packed = facts.dtype(node.inputs[0]) == ir.DataType.UINT8
+    if not is_packed or not table or rows is None or nodes.attribute(node, "gather_axis"):
+        return None
+    return (*rows, *table[1:-1], table[-1] * (8 // nodes.attribute(node, "bits", 4)))
+
+
+def _matmul_blocks(facts: FactTable, node: ir.Node) -> Shape | None:
+    left = facts.shape(node.inputs[0])
+    return (*left[:-1], nodes.attribute(node, "N")) if left else None
 
 
 def _matmul(facts: FactTable, node: ir.Node) -> Shape | None:
@@ -349,4 +365,6 @@ _RULES: dict[str, Callable[[FactTable, ir.Node], Shape | None]] = {
     "Tile": _tile,
     "Transpose": _transpose,
     "Unsqueeze": _unsqueeze,
+    "com.microsoft.GatherBlockQuantized": _gather_blocks,
+    "com.microsoft.MatMulNBits": _matmul_blocks,
 }

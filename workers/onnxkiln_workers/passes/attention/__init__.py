@@ -6,5 +6,6 @@
       -> Transpose, Reshape
 
 `recognise` turns a Softmax into a `Block` or a `Refusal`, `mask` says what the block's bias means,
-and only `lower` knows the fused operators.
+and only `lower` chooses among the fused operators. `flash` adds a second path to them, once a graph
+is in fp16.
 """

@@ -9,6 +9,7 @@ from onnx_ir.passes.common import LiftConstantsToInitializersPass
 
 from onnxkiln_workers.passes.analysis import nodes
 from onnxkiln_workers.passes.analysis.facts import Facts
+from onnxkiln_workers.passes.attention.flash import add_flash_paths
 from onnxkiln_workers.passes.editing.builder import Builder, editing
 from onnxkiln_workers.passes.half.operators import BIAS_OF, floats, half_inputs, sources
 from onnxkiln_workers.passes.half.plan import cache_of, half_nodes
@@ -29,7 +30,8 @@ def to_half(
     """Convert in place, and name the nodes that still compute in fp32.
 
     `keep` names nodes that must. `peaks` has the largest finite magnitude of each of the
-    `watched_values`, in fp32. Inputs and outputs keep their types, but for the cache's.
+    `watched_values`, in fp32. Inputs and outputs keep their types, but for the cache's. Weights
+    that are quantized in blocks keep their codes, and get scales in fp16.
     """
     LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     facts = Facts(model)
@@ -44,6 +46,8 @@ def to_half(
     with editing(facts) as builders:
         for builder in builders:
             conversion.connect(builder)
+    if target.computes_in_half:
+        add_flash_paths(model, target, HIDDEN)
     return left
 
 

@@ -17,6 +17,8 @@ MOVING = nodes.RESHAPES | frozenset(
     ).split()
 )
 PRODUCTS = frozenset({"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"})
+# They read a weight's codes, and compute in the type of its scales.
+QUANTIZED = frozenset({"com.microsoft.GatherBlockQuantized", "com.microsoft.MatMulNBits"})
 BIAS_OF = {kind: inputs.bias for kind, inputs in nodes.ATTENTION.items()}
 # An attribute fixes the output's type, or a sequence or a body would have to change type too.
 _FIXED = nodes.RANDOM | frozenset(
@@ -42,7 +44,7 @@ def takes_half(facts: Facts, node: ir.Node, target: Target) -> bool:
     kind = nodes.kind(node)
     if any(facts.dtype(v) is None for v in (*nodes.operands(node), *node.outputs) if v.name):
         return False
-    if kind in BIAS_OF or kind == nodes.MOE:
+    if kind in BIAS_OF or kind in QUANTIZED or kind == nodes.MOE:
         return True
     if node.domain or kind in _FIXED or not onnx.defs.has(kind, facts.opset):
         return False
@@ -56,7 +58,7 @@ def takes_half(facts: Facts, node: ir.Node, target: Target) -> bool:
 def half_inputs(facts: Facts, node: ir.Node) -> list[int]:
     """The inputs that are fp16 when the node is."""
     found = [i for i, value in enumerate(node.inputs) if floats(facts, [value])]
-    if node.domain:  # MultiHeadAttention and MoE, which ONNX has no schema for
+    if node.domain:  # onnxruntime's own, which ONNX has no schema for
         return found
     if node.op_type == "Resize":  # the others are coordinates
         return [index for index in found if index == 0]

@@ -6,12 +6,19 @@ import onnx_ir as ir
 
 from onnxkiln_workers.passes.analysis import nodes
 from onnxkiln_workers.passes.analysis.facts import Facts
-from onnxkiln_workers.passes.half.operators import BIAS_OF, PRODUCTS, floats, sources, takes_half
+from onnxkiln_workers.passes.half.operators import (
+    BIAS_OF,
+    PRODUCTS,
+    QUANTIZED,
+    floats,
+    sources,
+    takes_half,
+)
 from onnxkiln_workers.passes.half.ranges import Ranges, in_order, is_weight
 from onnxkiln_workers.targets import Target
 
 _CACHE = ("past_key_values.", "present.")
-_HEAVY = PRODUCTS | set(BIAS_OF)
+_HEAVY = PRODUCTS | QUANTIZED | set(BIAS_OF)
 
 
 def cache_of(facts: Facts) -> set[ir.Value]:

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from onnxkiln_workers.passes.analysis import nodes
 from onnxkiln_workers.passes.analysis.facts import Facts
-from onnxkiln_workers.passes.half.operators import MOVING, PRODUCTS, floats, sources
+from onnxkiln_workers.passes.half.operators import MOVING, PRODUCTS, QUANTIZED, floats, sources
 
 # A quarter of fp16's largest number: other inputs will give larger values than the samples did.
 LARGEST = 2.0**14
@@ -114,7 +114,7 @@ class Ranges:
         # A lookup in a matrix, or a product with one, is where a model's activations begin.
         table = node.inputs[0] if kind == "Gather" else None
         begins = table in self.fixed and facts.rank(table) == 2
-        begins |= kind in PRODUCTS and any(map(is_weight, given))
+        begins |= kind in QUANTIZED or (kind in PRODUCTS and any(map(is_weight, given)))
         varying = [value for value in given if value not in self.fixed]
         if not begins and given and not varying:
             self.fixed.update(results)
