@@ -1,14 +1,16 @@
 """The one search over builds: which passes stay, and which precision is delivered."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 from onnxkiln_workers.contract.graphs import PassName
 from onnxkiln_workers.contract.measurements import Benchmark
 from onnxkiln_workers.contract.report import DroppedPass
 from onnxkiln_workers.pipeline.benchmark.slowdown import Part, is_cured, slow_parts, slowdown
 from onnxkiln_workers.pipeline.build import Build, Passes
+from onnxkiln_workers.pipeline.half_forms import HalfForms, relative_to
 
 # A build as the check left it, and what is wrong with it.
 Check = Callable[[Build], tuple[Build, str | None]]
@@ -24,6 +26,10 @@ class Search:
     may_be_slower: Callable[[Build], bool]  # far quicker than a benchmark
     # Whether the request named its passes, which then stay even if they cost time.
     passes_are_named: bool = False
+    # A verified build in fp16. Given where every lower precision runs on the kernels for that.
+    halve: Callable[[Build], Build] | None = None
+    # Whether a candidate that has not run the parity cases may still be timed in this process.
+    times_unchecked: bool = True
 
     def verified(self, first: Build) -> Build:
         """The build without the passes that break parity; a failed one if it takes none to."""
@@ -37,25 +43,84 @@ class Search:
         bare.discard()
         return self._leave_out(build, fault, build.passes, self._check_parity) or build
 
+    def lowered(self, base: Build) -> tuple[Build, list[Build]]:
+        """The candidates and the build behind them: `base`, less any pass that fails in fp16."""
+        candidates = self.quantize(base)
+        has_failed = any(each.error for each in candidates if each.precision != "fp32")
+        if not (self.halve and base.passes and has_failed):
+            return base, candidates
+        with closing(HalfForms(self.halve, base, candidates)) as halves:
+            sound = self._sound_in_half(base, halves)
+        return sound, self._remade(base, sound, candidates)
+
     def timed(self, base: Build, candidates: Sequence[Build]) -> list[Build]:
         """The candidates made from `base`, with their timings; made anew if a pass costs time."""
+        if self.halve is None:
+            return self._timed_in_fp32(base, candidates)
+        full = [each for each in candidates if each.precision == "fp32"]
+        lower = [each for each in candidates if each.precision != "fp32"]
+        if base.passes and not self.passes_are_named and not all(each.error for each in lower):
+            with closing(HalfForms(self.halve, base, lower)) as halves:
+                fast = self._never_slower_in_half(base, halves)
+            lower = self._remade(base, fast, lower)
+        lower = [self._time_lowered(build, len(candidates) > 1) for build in lower]
+        return (self._timed_in_fp32(base, full) if full else []) + lower
+
+    def _timed_in_fp32(self, base: Build, candidates: Sequence[Build]) -> list[Build]:
         if all(build.precision != "fp32" for build in candidates):
             candidates = [self._time_lowered(build, len(candidates) > 1) for build in candidates]
             is_slow = any(build.benchmark and slowdown(build.benchmark) for build in candidates)
             if not (is_slow and self.may_be_slower(base)):
                 return candidates
         # Passes are judged in fp32, so that a slow precision is not blamed on a pass.
-        fast = self._never_slower(base)
-        if fast.passes != base.passes:
-            for build in candidates:
-                build.discard()
-            candidates = self.quantize(fast)
+        fast = self._never_slower(base, self._check_parity)
+        candidates = self._remade(base, fast, candidates)
         return [
             replace(build, benchmark=fast.benchmark, notes=(*build.notes, *fast.notes))
             if build.precision == "fp32"
             else self._time_lowered(build, len(candidates) > 1)
             for build in candidates
         ]
+
+    def _remade(self, base: Build, other: Build, candidates: Sequence[Build]) -> list[Build]:
+        """The candidates made from `base`, in the same precisions from `other`."""
+        if other.passes == base.passes:
+            return list(candidates)
+        for build in candidates:
+            build.discard()
+        precisions = {build.precision for build in candidates}
+        return [build for build in self.quantize(other) if build.precision in precisions]
+
+    def _check_half(self, halves: HalfForms, build: Build) -> tuple[Build, str | None]:
+        build, fault = self._check_parity(build)
+        if fault is None and (error := halves.of(build).error):
+            fault = f"It failed in fp16. {error.message}"
+        return build, fault
+
+    def _sound_in_half(self, base: Build, halves: HalfForms) -> Build:
+        if (error := halves.of(base).error) is None:
+            return base
+        check = partial(self._check_half, halves)
+        bare, bare_fault = check(self.optimize(()))
+        bare.discard()
+        fault = f"It failed in fp16. {error.message}"
+        return base if bare_fault else self._leave_out(base, fault, base.passes, check) or base
+
+    def _never_slower_in_half(self, base: Build, halves: HalfForms) -> Build:
+        """Against the plain graphs in fp16, whose own gain would hide a slow pass."""
+        if halves.of(base).error:
+            return base
+        bare = self.optimize(())
+        half = halves.of(bare)
+        bare.discard()
+        if half.error:
+            return base
+        reference = self.benchmark(half)
+        in_half = replace(
+            self, benchmark=lambda build: relative_to(reference, self.benchmark(halves.of(build)))
+        )
+        fast = in_half._never_slower(base, partial(self._check_half, halves), " with both in fp16")
+        return replace(fast, benchmark=None)
 
     def _check_parity(self, build: Build) -> tuple[Build, str | None]:
         if build.error:
@@ -75,21 +140,22 @@ class Search:
             return self._measure(build)[0]
         if build.benchmark is None and not build.error:
             return replace(build, benchmark=self.benchmark(build))
-        if build.benchmark is None and build.accuracy and not build.accuracy.passed:
+        has_missed = build.accuracy and not build.accuracy.passed
+        if build.benchmark is None and has_missed and self.times_unchecked:
             # It has not run the parity cases. Its point on the plot is not worth the job.
             with suppress(Exception):
                 return replace(build, benchmark=self.benchmark(build))
         return build
 
-    def _never_slower(self, base: Build) -> Build:
+    def _never_slower(self, base: Build, check: Check, setting: str = "") -> Build:
         build, slow = self._measure(base)
         assert build.benchmark is not None
         if not (cause := slowdown(build.benchmark, slow)):
             return build
-        reason = f"It cost time: with it, {cause}, in two measurements."
+        reason = f"It cost time: with it, {cause}{setting}, in two measurements."
 
         def check_speed(other: Build) -> tuple[Build, str | None]:
-            other, fault = self._check_parity(other)
+            other, fault = check(other)
             if fault is None and is_cured(faster := self.benchmark(other), slow):
                 return replace(other, benchmark=faster), None
             return other, fault or reason
