@@ -38,15 +38,13 @@ def runner(tmp_path, monkeypatch):
     return lambda **how: GraphRunner(tmp_path, [GRAPH], CUDA, **how)
 
 
-def test_an_illegal_access_is_named_and_spoils_no_later_build(runner):
-    faulty = runner()
+def test_an_illegal_access_is_named_and_spoils_no_later_call(runner):
+    checked = runner()
     with pytest.raises(OutOfGpuMemory):
-        list(faulty.run(TOO_LARGE))
-    # From then on the arena's message would be the same.
-    for case in (OUT_OF_BOUNDS, FITS):
-        with pytest.raises(RuntimeError, match=ILLEGAL):
-            list(faulty.run(case))
-    for later in (runner(), runner(timed=True)):
+        list(checked.run(TOO_LARGE))
+    with pytest.raises(RuntimeError, match=ILLEGAL):  # though the arena's message is the same
+        list(checked.run(OUT_OF_BOUNDS))
+    for later in (checked, runner(timed=True)):
         assert next(later.run(FITS)).outputs["y"].shape == (2,)
 
 

@@ -113,15 +113,17 @@ def test_a_full_gpu_is_told_from_a_wrong_graph(tmp_path):
         loaded.run(None, {"size": np.array([2**40])})
 
 
-def test_an_illegal_access_spoils_only_its_own_session(tmp_path):
+def test_an_illegal_access_spoils_no_later_call(tmp_path):
     """The memory-efficient kernel trusts a row's length, and where its queries and keys lie."""
     text = """(float16[1, 8, 64] x, int32[5] spans) => (float16[1, 8, 64] y) {
         y = com.microsoft.MultiHeadAttention<num_heads = 1>(x, x, x, "", spans)
     }"""
 
+    loaded = apart(text, tmp_path)
+
     def attend(start):
         spans = np.array([8, start, start + 8, start, start + 8], np.int32)
-        return apart(text, tmp_path).run(None, {"x": np.ones((1, 8, 64), "f2"), "spans": spans})
+        return loaded.run(None, {"x": np.ones((1, 8, 64), "f2"), "spans": spans})
 
     with pytest.raises(RuntimeError, match="illegal"):
         attend(2**30)

@@ -16,6 +16,7 @@ from onnxkiln_workers.exporters.onnx_source import probes
 from onnxkiln_workers.exporters.onnx_source.probes import Plan, Probe
 from onnxkiln_workers.exporters.onnx_source.reference import open_graphs, unrunnable
 from onnxkiln_workers.exporters.onnx_source.survey import Survey
+from onnxkiln_workers.pipeline.runtime.gpu_memory import OutOfGpuMemory
 from onnxkiln_workers.pipeline.runtime.machine import memory_limit
 from onnxkiln_workers.pipeline.runtime.progress import counted
 from onnxkiln_workers.pipeline.runtime.runner import GraphRunner
@@ -168,6 +169,8 @@ class Prober:
         probe = probes.probe_of(plan, self.graph.inputs)
         try:
             (call,) = runner.run(case := self.case(probe))
+        except OutOfGpuMemory:
+            return f"{probe.name}: {_TOO_LARGE}"
         except MemoryError:
             raise
         except Exception as error:

@@ -1,6 +1,7 @@
 """Sessions with a process each: in an older onnxruntime, in OpenVINO, or in ours on a GPU."""
 
 import pickle
+import re
 import signal
 import subprocess
 import sys
@@ -22,6 +23,10 @@ OPENVINO = "2026.5.1"
 # The first wheel of each line, where that is not .0.
 _FIRST_WHEELS = {"1.24": "1.24.1"}
 _COMMAND = (sys.executable, "-P", "-m", "onnxkiln_workers.pipeline.runtime.session_server")
+# After these errors of CUDA's, every call in the process fails.
+_SPOILS_THE_PROCESS = re.compile(
+    "illegal (memory access|instruction)|misaligned address|launch failure|device-side assert"
+)
 
 Engine = Literal["onnxruntime", "OpenVINO"]
 
@@ -75,13 +80,19 @@ class Port:
 class RemoteSession:
     """What `GraphRunner` uses of an InferenceSession. Its errors and its crash are raised here."""
 
-    def __init__(self, path: Path, provider: Provider, runtime: Runtime) -> None:
+    def __init__(
+        self, path: Path, provider: Provider, runtime: Runtime, max_bytes: int | None = None
+    ) -> None:
         assert runtime.missing is None
-        folders = [runtime.folder] if runtime.folder else []
-        pipe, variables = subprocess.PIPE, libraries.variables_with(*folders)
+        self._runtime, self._opening = runtime, (runtime.engine, path, provider, max_bytes)
+        self._start()
+
+    def _start(self) -> None:
+        runtime, pipe = self._runtime, subprocess.PIPE
+        variables = libraries.variables_with(*filter(None, [runtime.folder]))
         self._process = subprocess.Popen(_COMMAND, stdin=pipe, stdout=pipe, env=variables)
-        weakref.finalize(self, _end, self._process)
-        version, *self._ports = self._ask((runtime.engine, path, provider))
+        self._end = weakref.finalize(self, _end, self._process)
+        version, *self._ports = self._ask(self._opening)
         assert version.startswith(runtime.version), f"{runtime.name} turned out as {version}"
 
     def get_inputs(self) -> list[Port]:
@@ -97,7 +108,14 @@ class RemoteSession:
         return [CPU]  # Its tensors come and go in the host's memory.
 
     def run(self, _names: None, feed: dict[str, Any]) -> list[Any]:
-        return self._ask(feed)
+        if not self._end.alive:
+            self._start()
+        try:
+            return self._ask(feed)
+        except RuntimeError as error:
+            if _SPOILS_THE_PROCESS.search(str(error)):
+                self._end()
+            raise
 
     def _ask(self, message: object) -> Any:
         process = self._process

@@ -56,7 +56,7 @@ class GraphRunner:
                     make_repeatable(model := load_graph(path))
                     save_graph(model, path := Path(scratch, graph.file))
                 self._sessions[graph.file] = (
-                    RemoteSession(path, target.provider, runtime)
+                    RemoteSession(path, target.provider, runtime, max_bytes)
                     if runtime
                     else open_session(path, target.provider, timed=timed, max_bytes=max_bytes)
                 )

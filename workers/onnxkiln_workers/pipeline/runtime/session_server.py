@@ -19,8 +19,8 @@ from onnxkiln_workers.pipeline.runtime.sessions import open_session, run_a_node
 Opened = tuple[Callable[[Any], list[Any]], tuple[str, list[Port], list[Port], list[Port]]]
 
 
-def _in_onnxruntime(path: Path, provider: Provider) -> Opened:
-    session = open_session(path, provider)
+def _in_onnxruntime(path: Path, provider: Provider, max_bytes: int | None) -> Opened:
+    session = open_session(path, provider, max_bytes=max_bytes)
 
     def run(feed: dict[str, Any]) -> list[Any]:
         try:
@@ -38,7 +38,7 @@ def _in_onnxruntime(path: Path, provider: Provider) -> Opened:
     return run, (ort.__version__, inputs, optional, outputs)
 
 
-def _in_openvino(path: Path, _: Provider) -> Opened:
+def _in_openvino(path: Path, *_: object) -> Opened:
     import openvino
 
     graph = onnx.load(path, load_external_data=False).graph
