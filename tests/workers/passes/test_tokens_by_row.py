@@ -86,6 +86,13 @@ def test_a_batch_may_be_empty(packed):
     assert run(session(packed), b.feed(0, 4))[0].shape == (0, b.WIDTH)
 
 
+@pytest.mark.parametrize(("opset", "loops"), [(12, 0), (13, 2)])
+def test_a_loop_needs_an_opset_in_which_it_carries_a_sequence(opset, loops):
+    model = b.export(lambda x, mask: masked_mean(encoder(x, mask), mask), opset=opset)
+    result, _ = rewrite(model, [RAGGED], PASS_NAMES, tolerance=1e-4)
+    assert nodes_of(result, "NonZero") and len(nodes_of(result, "Loop")) == loops
+
+
 def test_a_bias_that_says_more_is_cut_to_each_row(tmp_path):
     edit = MASKS["with relative positions"]
     model = b.export(lambda x, mask: masked_mean(encoder(x, mask, edit), mask))

@@ -20,6 +20,7 @@ from onnxkiln_workers.passes.analysis.facts import Facts
 from onnxkiln_workers.passes.editing.node_builder import NodeBuilder
 from onnxkiln_workers.passes.tokens.packing import PackedTokens, is_zero
 
+OLDEST_OPSET = 13  # in which a Loop carries a sequence
 # What a turn of the Loop costs, about 25 microseconds, in scores times the queries' width.
 _TURN_COST = 400_000
 # A narrower score is no cheaper. With this, a right-padded parity case takes the Loop at any width.
@@ -27,7 +28,7 @@ _LEAST_WIDTH = 128
 _FLOAT, _INT64, _BOOL = ir.DataType.FLOAT, ir.DataType.INT64, ir.DataType.BOOL
 
 
-def attend_by_row(tokens: PackedTokens, attention: ir.Node, only_pads: bool) -> ir.Value:
+def attend(tokens: PackedTokens, attention: ir.Node, only_pads: bool) -> ir.Value:
     """The packed result of a block whose query, key and value are packed.
 
     `only_pads` says that its mask does nothing but hide padding.

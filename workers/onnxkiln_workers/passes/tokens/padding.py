@@ -21,8 +21,7 @@ from onnxkiln_workers.passes.analysis.facts import Facts, facts_of
 from onnxkiln_workers.passes.editing import opset
 from onnxkiln_workers.passes.editing.builder import Builder, editing
 from onnxkiln_workers.passes.options import Outcome, PassOptions
-from onnxkiln_workers.passes.tokens import rows
-from onnxkiln_workers.passes.tokens.by_row import attend_by_row
+from onnxkiln_workers.passes.tokens import by_row, rows
 from onnxkiln_workers.passes.tokens.masked import PaddingMask
 from onnxkiln_workers.passes.tokens.packing import PackedTokens, mask_entries
 from onnxkiln_workers.passes.tokens.skippable import Skippable
@@ -77,6 +76,7 @@ def _worth_packing(skippable: Skippable, attends_by_row: bool) -> list[list[ir.N
     Those in one list have the same rows and tokens at every feed, and are in the graph's order.
     """
     facts = skippable.padding.facts
+    attends_by_row &= facts.opset >= by_row.OLDEST_OPSET
 
     def can_pack(node: ir.Node) -> bool:
         inputs = [node.inputs[index] for index in _token_inputs(skippable, node)]
@@ -144,6 +144,6 @@ def _pack(builder: Builder, skippable: Skippable, regions: list[list[ir.Node]]) 
         changes[ZEROED] += 1
     for block in (block for block in skippable.maskings if block in tokens):
         builder.anchor, only_pads = block, skippable.maskings[block].only_pads
-        builder.replace(block.outputs[0], attend_by_row(tokens[block], block, only_pads))
+        builder.replace(block.outputs[0], by_row.attend(tokens[block], block, only_pads))
         changes[BY_ROW] += 1
     return changes
