@@ -90,6 +90,17 @@ def test_left_padding_is_skipped_where_a_query_without_keys_gives_zeros():
         np.testing.assert_allclose(run(session(result), feed)[0], expected, atol=2e-4)
 
 
+@pytest.mark.parametrize(("hidden_at", "computed"), [(0, 15), (b.LOWEST, 20)])
+def test_a_causal_mask_that_finds_its_padding_by_a_sum(hidden_at, computed):
+    def hide(s, mask):
+        causal = additive(ahead(s) <= 0)
+        return s + torch.where(causal + mask[:, None, None] == hidden_at, b.LOWEST, causal)
+
+    model = b.export(lambda x, mask: masked_mean(encoder(x, mask, hide), mask))
+    result, _ = rewrite(model, FEEDS, PASS_NAMES, 1e-4)
+    assert set(tokens_computed(result, PADDED)) == {computed}
+
+
 def test_a_token_picked_by_an_index_is_computed_even_if_it_is_padding():
     def classify(x, mask, last):
         logits = project(encoder(x, mask, MASKS["causal"]), 6, 3)

@@ -2,17 +2,21 @@
 
 import math
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxkiln_workers.passes.analysis import nodes
-from onnxkiln_workers.passes.analysis.dims import Dim
+from onnxkiln_workers.passes.analysis.dims import Dim, Poly
 from onnxkiln_workers.passes.analysis.elements import FUNCTIONS, Apply, Elements, Leaf, Number, Term
 from onnxkiln_workers.passes.analysis.facts import Facts
 from onnxkiln_workers.passes.attention.scores import ABSORBING, HIDING
 from onnxkiln_workers.passes.tokens import rows
 from onnxkiln_workers.passes.tokens.places import FIRST, Place
+
+# A causal mask with a window has up to this many, and each doubles the cases.
+_MAX_COMPARISONS = 4
 
 
 @dataclass(frozen=True)
@@ -151,10 +155,10 @@ class PaddingMask:
 
     def _is_zeroed(self, attention: ir.Node, sees_a_key: ir.Value | None) -> bool:
         """Whether its result is only read times this flag of each query."""
-        facts, product = self.facts, nodes.only_reader(attention.outputs[0])
-        if product is None or nodes.kind(product) != "Mul" or rows.is_positional(attention):
+        facts, reader = self.facts, nodes.only_reader(attention.outputs[0])
+        if reader is None or nodes.kind(reader) != "Mul" or rows.is_positional(attention):
             return False
-        factor = nodes.operands(product)[1]
+        factor = nodes.operands(reader)[1]
         return (
             _behind(factor, "Cast", *nodes.RESHAPES) is sees_a_key
             and facts.shape(sees_a_key) == (self.shape[0], 1, self.shape[1], 1)
@@ -174,14 +178,22 @@ class PaddingMask:
         return self._given(self._elements.broadcast(value, tuple(index), shape), entry)
 
     def _given(self, term: Term | None, entry: int, token: Dim | None = None) -> float | Unknown:
-        """The formula's value when the mask holds `entry` for this token."""
+        """The formula's value when the mask holds `entry` for this token.
+
+        Of values that all hide a key, the highest stands for the rest.
+        """
         known: dict[int, float | Unknown] = {}
+        undecided: list[int] = []  # comparisons of positions
         leaf = Leaf(self.mask, (self._row, self._token if token is None else token))
 
         def value(term: Term | None) -> float | Unknown:
             if isinstance(term, Apply):
                 if id(term) not in known:
                     known[id(term)] = _apply(term, [value(each) for each in term.args])
+                    if term.kind in nodes.COMPARISONS and any(
+                        isinstance(a, Poly) for a in term.args
+                    ):
+                        undecided.append(id(term))
                 return known[id(term)]
             if isinstance(term, int | Number):
                 return term if isinstance(term, int) else term.value
@@ -189,7 +201,17 @@ class PaddingMask:
                 return entry
             return self._unknown(term.value) if isinstance(term, Leaf) else Unknown()
 
-        return value(term)
+        found, comparisons = value(term), tuple(undecided)
+        if not isinstance(found, Unknown) or not 0 < len(comparisons) <= _MAX_COMPARISONS:
+            return found
+        # `Where(causal + mask == 0, lowest, causal)` hides a padded key in each case.
+        highest = -math.inf
+        for truths in product((0, 1), repeat=len(comparisons)):
+            known = dict(zip(comparisons, truths, strict=True))
+            if isinstance(case := value(term), Unknown) or not case <= HIDING:
+                return found
+            highest = max(highest, case)
+        return highest
 
     def _unknown(self, value: ir.Value) -> Unknown:
         if count := nodes.made_by(value, "CumSum"):
