@@ -44,6 +44,7 @@ def disentangled(x, mask, between=lambda x: x):
     return project(b.attend(q, k, v, lambda s: (s + scores).masked_fill(~visible, b.LOWEST)), 3)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("between", "target", "keys"),
     [

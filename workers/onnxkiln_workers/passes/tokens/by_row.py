@@ -35,9 +35,8 @@ def attend(tokens: PackedTokens, attention: ir.Node, only_pads: bool) -> ir.Valu
     """
     builder, entries = tokens.builder, tokens.entries
     query, _, value, *_ = nodes.operands(attention)
-    widths = [
-        tokens.per_token(v)[0] for v in (*nodes.operands(attention)[:3], attention.outputs[0])
-    ]
+    key, key_bias = _key_and_bias(builder.facts, attention)
+    widths = [tokens.per_token(each)[0] for each in (query, key, value, attention.outputs[0])]
     zero, one = (builder.constant(number, _FLOAT) for number in (0, 1))
     counts = builder.reduce_last_axis("ReduceL1", entries)
     lengths = builder.cast(builder.op("Max", counts, one), _INT64)
@@ -49,17 +48,14 @@ def attend(tokens: PackedTokens, attention: ir.Node, only_pads: bool) -> ir.Valu
     is_right_padded = is_zero(builder, builder.op("Sub", entries, on_the_right))
     by_row = builder.op("And", is_right_padded, builder.op("Greater", gain, zero))
 
-    key, key_bias = _key_and_bias(builder.facts, attention)
-    bias = nodes.operand(attention, nodes.ATTENTION[nodes.kind(attention)].bias)
-    block = _Block(
-        tokens, attention, (query, key, value), widths, key_bias, None if only_pads else bias
-    )
+    at = nodes.ATTENTION[nodes.kind(attention)]
+    bias = None if only_pads else nodes.operand(attention, at.bias)
+    block = _Block(tokens, attention, (query, key, value), widths, key_bias, bias)
 
     def with_padding(inner: NodeBuilder) -> ir.Value:
         rows = inner.subgraph(partial(block.row_by_row, lengths))
-        return inner.op(
-            "If", by_row, then_branch=rows, else_branch=inner.subgraph(block.spread_out)
-        )
+        spread = inner.subgraph(block.spread_out)
+        return inner.op("If", by_row, then_branch=rows, else_branch=spread)
 
     result = builder.op(
         "If",
