@@ -13,6 +13,7 @@ from contextlib import chdir
 from dataclasses import dataclass
 from pathlib import Path
 
+from benchmarks.environments import LLAMA_SOURCE
 from benchmarks.table import CUDA, ROWS, SMOLLM, Model, Row
 
 # For the peers' MatMulNBits. The blocks are those of Olive's own int4 recipe, and only this
@@ -54,17 +55,23 @@ def plain(order: Order) -> None:
 
 
 def ours(order: Order) -> None:
-    if order.row.precision == "fp32":
-        return _ours_unchecked(order)
+    _job(order, "--logits", order.model.logits)
+
+
+def ours_for_genai(order: Order) -> None:
+    _job(order, "--target", "genai")
+
+
+def _job(order: Order, *flags: str) -> None:
     order.output.rmdir()
     command = [Path(sys.executable).with_name("onnxkiln"), "optimize", order.model.hub_id]
-    options = ["--task", order.model.task, "--precision", order.row.precision]
+    options = ["--task", order.model.task, "--precision", order.row.precision, "--no-benchmark"]
     subprocess.run(
-        [*command, *options, "--provider", order.provider, "-o", order.output], check=True
+        [*command, *options, *flags, "--provider", order.provider, "-o", order.output], check=True
     )
 
 
-def _ours_unchecked(order: Order) -> None:
+def ours_unchecked(order: Order) -> None:
     """The job's stages but for verify and benchmark, whose cost is not the export's to compare."""
     from onnxkiln_workers.contract.graphs import PASS_NAMES
     from onnxkiln_workers.contract.request import OptimizeRequest
@@ -90,8 +97,6 @@ def _ours_unchecked(order: Order) -> None:
     if error := optimize(bundle, PASS_NAMES, TARGETS[order.provider], output).error:
         raise error
     list_files(output)
-    weights = sum(parameter.nbytes for parameter in source.model.parameters())
-    (output / "parameter_bytes").write_text(str(weights))
 
 
 def onnxruntime_optimizer(order: Order) -> None:
@@ -121,6 +126,52 @@ def quantize_dynamic(order: Order) -> None:
 
     for name in order.graphs:
         quantization.quantize_dynamic(_preprocessed(order, name), order.output / name)
+
+
+def quantize_static(order: Order, **options: object) -> None:
+    """It calibrates on our own built-in images, so that both sides see the same."""
+    from onnxruntime import quantization
+    from transformers import AutoImageProcessor
+
+    from onnxkiln_workers.samples import built_in
+    from onnxkiln_workers.samples.media import decode_image
+
+    process = AutoImageProcessor.from_pretrained(order.plain)
+    feeds = (dict(process(decode_image(f), return_tensors="np")) for f in built_in("images").files)
+
+    class Images(quantization.CalibrationDataReader):
+        def get_next(self) -> dict | None:
+            return next(feeds, None)
+
+    for name in order.graphs:
+        source = _preprocessed(order, name)
+        quantization.quantize_static(source, order.output / name, Images(), **options)
+
+
+def quantize_static_per_channel(order: Order) -> None:
+    """With 7-bit weights, which cannot saturate on a CPU without VNNI."""
+    from onnxruntime.quantization import QuantType
+
+    quantize_static(order, per_channel=True, reduce_range=True, activation_type=QuantType.QUInt8)
+
+
+def ctranslate2(order: Order) -> None:
+    from ctranslate2.converters import TransformersConverter
+
+    converter = TransformersConverter(order.model.hub_id, copy_files=["tokenizer.json"])
+    converter.convert(str(order.output), quantization=order.row.precision, force=True)
+
+
+def llama_cpp(order: Order) -> None:
+    import llama_cpp as llama
+
+    whole, settings = order.scratch / "whole.gguf", llama.llama_model_quantize_default_params()
+    script = Path(sys.prefix, LLAMA_SOURCE, "convert_hf_to_gguf.py")
+    options = ["--outtype", "f32", "--outfile", whole]
+    subprocess.run([sys.executable, script, _checkpoint(order.model), *options], check=True)
+    settings.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_Q{order.bits}_0")
+    if llama.llama_model_quantize(bytes(whole), bytes(order.output / "model.gguf"), settings):
+        raise RuntimeError("llama.cpp could not quantize the model.")
 
 
 def block_quantizer(order: Order) -> None:

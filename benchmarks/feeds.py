@@ -1,15 +1,17 @@
-"""The inputs of a row's graph. The plain export says which there are."""
+"""The inputs that are timed. For a graph, the plain export says which there are."""
 
 from pathlib import Path
 
 import numpy as np
 from onnxruntime import InferenceSession
 
+from benchmarks import cases
+from benchmarks.engines import Feed
 from benchmarks.table import Row
 from onnxkiln_workers.pipeline.runtime.sessions import numpy_type
 
-Feed = dict[str, np.ndarray]
 Shapes = dict[str, list[int]]  # without the batch; 0 is an open size
+MEDIA = {"input_features": (80, 3000), "pixel_values": (3, 224, 224)}
 
 
 def input_shapes(graph: Path) -> Shapes:
@@ -19,10 +21,23 @@ def input_shapes(graph: Path) -> Shapes:
     return {v.name: [dim.dim_value for dim in v.type.tensor_type.shape.dim[1:]] for v in inputs}
 
 
-def timed_feed(row: Row, shapes: Shapes) -> Feed:
-    lengths = np.array(row.lengths)
+def timed_feed(row: Row, plain: Path) -> Feed:
+    if row.new_tokens:
+        return _prompt(row, plain) | {"new_tokens": np.array(row.new_tokens)}
+    lengths, shapes = np.array(row.lengths), input_shapes(plain / row.graph(merged=True))
     tokens = np.random.default_rng(0).integers(1000, 20000, (len(lengths), lengths.max()))
     return feed_for(shapes, tokens, lengths, row.cache, row.source)
+
+
+def _prompt(row: Row, plain: Path) -> Feed:
+    """Real text or speech: a model may take less time over noise than over what it is made for."""
+    if row.model.hears:
+        return {"input_features": cases.read(plain)[0]["input_features"]}
+    tokenizer = cases.tokenizer_of(plain)
+    tokenizer.enable_truncation(row.lengths[0])
+    text = " ".join(cases.texts())
+    ids = tokenizer.encode(f"summarize: {text}" if row.model.has_two_stacks else text).ids
+    return {"input_ids": np.array([ids]), "attention_mask": np.ones((1, len(ids)), np.int64)}
 
 
 def feed_for(
@@ -42,8 +57,8 @@ def feed_for(
     }
 
     def noise(name: str) -> np.ndarray:
-        if name == "input_features":
-            return random.standard_normal((batch, 80, 3000), np.float32)
+        if shape := MEDIA.get(name):
+            return random.standard_normal((batch, *shape), np.float32)
         open_size = source if "encoder" in name else cache
         shape = [size or open_size for size in shapes[name]]
         return random.standard_normal((batch, *shape), np.float32) / 4

@@ -3,16 +3,15 @@
 import json
 import os
 import shutil
-import site
 import subprocess
 import sys
-import sysconfig
 import time
-import venv
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.contenders import OURS, PEERS, PLAIN, Contender
+from benchmarks import cases
+from benchmarks.contenders import EARLIER, OWN, PEERS, PLAIN, PLAIN_IN_LOADER, Contender, entrants
+from benchmarks.environments import python_with
 from benchmarks.table import CPU, ROWS, Row
 
 ROOT = Path(__file__).parents[1]
@@ -35,12 +34,19 @@ class Failure(Exception):
 class Workshop:
     root: Path
     provider: str
+    without: tuple[Contender, ...] = ()
+    earlier: Path | None = None  # the root of another version's builds
+
+    def entrants(self, row: Row) -> list[Contender]:
+        chosen = [each for each in entrants(row, self.provider) if each not in self.without]
+        return [*chosen, EARLIER] if self.earlier and self.is_built(EARLIER, row) else chosen
 
     def folder(self, contender: Contender, row: Row) -> Path:
         if contender is PLAIN or contender.builder is None:
             return self.root / row.model.name / "plain"
         parts = (contender.builder, row.precision, self.provider)
-        return self.root / row.model.name / "-".join(p for p in parts if p not in ("fp32", CPU))
+        root = self.earlier if contender is EARLIER else self.root
+        return root / row.model.name / "-".join(p for p in parts if p not in ("fp32", CPU))
 
     def is_built(self, contender: Contender, row: Row) -> bool:
         return (self.folder(contender, row) / BUILT).exists()
@@ -71,16 +77,33 @@ class Workshop:
         seconds = time.perf_counter() - start
         return {"seconds": seconds, "bytes": int((folder / "peak_bytes").read_text())}
 
+    def make_cases(self, row: Row) -> None:
+        plain = self.folder(PLAIN, row)
+        if not cases.path(plain).exists():
+            self._run(
+                Contender("cases", None, packages=cases.packages_for(row.model)),
+                "cases",
+                row,
+                plain,
+            )
+
     def accuracy(self, contender: Contender, row: Row) -> dict[str, float]:
-        """Measured once for each build, and kept in it."""
-        folder = self.folder(contender, row)
+        """Measured once for each build, and kept in it. At full precision there is none."""
+        if row.precision == "fp32" or contender in (PLAIN, PLAIN_IN_LOADER):
+            return {}
+        plain, folder = self.folder(PLAIN, row), self.folder(contender, row)
         record = folder / "accuracy.json"
         if not record.exists():
-            self._run(contender, "accuracy", row, self.folder(PLAIN, row), folder, record)
+            self._run(contender, "accuracy", row, contender.engine, plain, folder, record)
         return json.loads(record.read_text())
 
     def load(self, contender: Contender, row: Row) -> subprocess.Popen:
-        graph = self.folder(contender, row) / row.graph(merged=contender in (PLAIN, OURS))
+        folder = self.folder(contender, row)
+        if row.new_tokens:
+            return self._start(
+                contender, "serve", row, contender.generator or contender.engine, folder
+            )
+        graph = folder / row.graph(merged=contender not in PEERS)
         return self._start(contender, "serve", row, contender.engine, graph)
 
     def _run(self, contender: Contender, module: str, row: Row, *arguments: object) -> None:
@@ -92,8 +115,8 @@ class Workshop:
     def _start(
         self, contender: Contender, module: str, row: Row, *arguments: object
     ) -> subprocess.Popen:
-        # One tokenizer and one runtime judge everyone's accuracy.
-        python = sys.executable if module == "accuracy" else self._python(contender)
+        is_our_job = module == "build" and contender in OWN
+        python = sys.executable if is_our_job else self._python(contender)
         command = [python, "-m", f"benchmarks.{module}"]
         with self._log(contender).open("a") as log:
             return subprocess.Popen(
@@ -110,17 +133,4 @@ class Workshop:
         return self.root / f"{contender.name}.log"
 
     def _python(self, contender: Contender) -> str:
-        """A peer's virtual environment lies over ours: torch and onnxruntime are the same."""
-        if contender not in PEERS:
-            return sys.executable
-        home = self.root / "environments" / contender.name.replace(" ", "-")
-        python, record = str(home / "bin" / "python"), home / "packages.json"
-        if not record.exists() or json.loads(record.read_text()) != list(contender.packages):
-            venv.create(home, clear=True, symlinks=True)
-            own = Path(sysconfig.get_path("purelib", "venv", {"base": str(home)}))
-            (own / "beneath.pth").write_text("\n".join(site.getsitepackages()))
-            if contender.packages:
-                install = ["install", "--quiet", "--no-compile", "--no-warn-conflicts"]
-                subprocess.run([python, "-m", "pip", *install, *contender.packages], check=True)
-            record.write_text(json.dumps(contender.packages))
-        return python
+        return python_with(contender.packages, self.root / "environments")
