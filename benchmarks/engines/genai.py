@@ -11,6 +11,8 @@ from benchmarks import cases
 from benchmarks.engines import Engine, Feed, generating
 from benchmarks.table import Row
 
+MAX_BATCH = 32  # the engine's limit
+
 
 def load(row: Row, provider: str, folder: Path) -> Engine:
     model = genai.Model(str(folder))
@@ -28,9 +30,8 @@ def load(row: Row, provider: str, folder: Path) -> Engine:
 def outputs(row: Row, provider: str, plain: Path, folder: Path) -> Iterator[np.ndarray]:
     """The engine shows only the last logits, so texts of one length are forced step by step."""
     model = genai.Model(str(folder))
-    for length, texts in groupby((case["input_ids"][0] for case in cases.read(plain)), len):
-        ids = np.stack(list(texts))
-        generator = _started(model, ids[:, :1], length + 1)
+    for ids in _batches(plain):
+        generator = _started(model, ids[:, :1], ids.shape[1] + 1)
         steps = [generator.get_logits()[:, -1].copy()]
         for tokens in ids.T[1:]:
             forced = np.zeros_like(steps[0])
@@ -39,6 +40,12 @@ def outputs(row: Row, provider: str, plain: Path, folder: Path) -> Iterator[np.n
             generator.generate_next_token()
             steps.append(generator.get_logits()[:, -1].copy())
         yield from np.stack(steps, 1)[:, None]
+
+
+def _batches(plain: Path) -> Iterator[np.ndarray]:
+    for _, texts in groupby((case["input_ids"][0] for case in cases.read(plain)), len):
+        ids = np.stack(list(texts))
+        yield from np.split(ids, range(MAX_BATCH, len(ids), MAX_BATCH))
 
 
 def _started(model: genai.Model, prompts: np.ndarray, length: int) -> genai.Generator:
