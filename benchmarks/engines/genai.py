@@ -1,5 +1,6 @@
 """A folder in onnxruntime-genai."""
 
+import json
 from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
@@ -10,12 +11,13 @@ import onnxruntime_genai as genai
 from benchmarks import cases
 from benchmarks.engines import Engine, Feed, generating
 from benchmarks.table import Row
+from onnxkiln_workers.pipeline.runtime.machine import cpu_limit
 
 MAX_BATCH = 32  # the engine's limit
 
 
 def load(row: Row, provider: str, folder: Path) -> Engine:
-    model = genai.Model(str(folder))
+    model = _opened(folder)
 
     def generate(inputs: Feed, count: int) -> np.ndarray:
         prompt = inputs["input_ids"]
@@ -29,7 +31,7 @@ def load(row: Row, provider: str, folder: Path) -> Engine:
 
 def outputs(row: Row, provider: str, plain: Path, folder: Path) -> Iterator[np.ndarray]:
     """The engine shows only the last logits, so texts of one length are forced step by step."""
-    model = genai.Model(str(folder))
+    model = _opened(folder)
     for ids in _batches(plain):
         generator = _started(model, ids[:, :1], ids.shape[1] + 1)
         steps = [generator.get_logits()[:, -1].copy()]
@@ -40,6 +42,13 @@ def outputs(row: Row, provider: str, plain: Path, folder: Path) -> Iterator[np.n
             generator.generate_next_token()
             steps.append(generator.get_logits()[:, -1].copy())
         yield from np.stack(steps, 1)[:, None]
+
+
+def _opened(folder: Path) -> genai.Model:
+    """By itself, the engine takes half of the cores."""
+    config, options = genai.Config(str(folder)), {"intra_op_num_threads": cpu_limit()}
+    config.overlay(json.dumps({"model": {"decoder": {"session_options": options}}}))
+    return genai.Model(config)
 
 
 def _batches(plain: Path) -> Iterator[np.ndarray]:

@@ -34,4 +34,6 @@ def outputs(row: Row, provider: str, plain: Path, folder: Path) -> Iterator[np.n
 def _opened(folder: Path, **options: bool) -> Llama:
     # The binding's defaults are half the cores and no flash attention; llama.cpp's own are these.
     threads = {"n_threads": cpu_limit(), "n_threads_batch": cpu_limit()}
-    return Llama(str(folder / "model.gguf"), flash_attn=True, verbose=False, **threads, **options)
+    # Mapped weights could be dropped from memory while the others take their turns.
+    options |= {"flash_attn": True, "use_mmap": False, "verbose": False}
+    return Llama(str(folder / "model.gguf"), **threads, **options)
