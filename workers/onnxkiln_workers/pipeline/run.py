@@ -161,6 +161,7 @@ def _run(order: ProducerOrder, stages: Stages) -> tuple[Build, Report]:
     shared = heavy_work(emit)
     verifier = Verifier(bundle, target, producer)
     verify = shared(verifier.verify)
+    halve = shared(lambda base: quantize(bundle, base, "fp16", target, verify, emit)[0])
     search = Search(
         shared(lambda passes: optimize(bundle, passes, target, next(folders))),
         verify,
@@ -168,6 +169,8 @@ def _run(order: ProducerOrder, stages: Stages) -> tuple[Build, Report]:
         lambda build: benchmark(bundle, build.folder, target, emit),
         lambda build: may_be_slower(bundle, build.folder, target, emit),
         passes_are_named=request.passes.only is not None,
+        halve=halve if target.computes_in_half else None,
+        times_unchecked=not target.isolates_sessions,
     )
 
     def conclude(builds: list[Build]) -> tuple[Build, Report]:
@@ -193,7 +196,7 @@ def _run(order: ProducerOrder, stages: Stages) -> tuple[Build, Report]:
     base = search.verified(first)
     if not base.parity.passed:
         return conclude([replace(base, error=_disagreement(bundle.manifest.source, base, target))])
-    builds = search.quantize(base)
+    base, builds = search.lowered(base)
 
     if not choose(builds).error and order.graph is None:
         stages.enter("benchmark")
