@@ -62,19 +62,20 @@ class Converter:
         return sizes
 
     def build(self, precision: Precision, plan: Plan, folder: Path) -> list[Layer]:
-        layers, peaks = [], self._peaks if precision == "fp16" else {}
+        layers, peaks = [], self._peaks if precision == "fp16" else None
         if precision != "fp16":
             self._round(plan)
             release_free_memory()
+            peaks = self._peaks_with(plan) if self._check.target.computes_in_half else None
         for file, model, weights in self._graphs():
             raised = {key for key in weights if plan.get(key, precision) != precision}
             kernels = self._convolutions.outcomes(file, model, plan)
-            if precision == "fp16":
-                keep = [name for key in raised for name in weights[key].readers]
-                to_half(model, keep, peaks[file], self._check.target)
-            else:
+            keep = [name for key in raised if plan[key] == "fp32" for name in weights[key].readers]
+            if precision != "fp16":
                 self._convolutions.lower(file, model, plan)
                 quantize(model, self._codes(plan, weights), target=self._check.target)
+            if peaks is not None:
+                to_half(model, keep, peaks[file], self._check.target)
             seal(model, self._check.target)
             doing(f"writing {file}")
             save_graph(model, folder / file)
@@ -83,6 +84,8 @@ class Converter:
                 if precision == "fp16":
                     is_half = weight.value.dtype == ir.DataType.FLOAT16
                     own, reason = ("fp16", None) if is_half else ("fp32", _OUT_OF_RANGE)
+                elif peaks is not None and weight.value.dtype == ir.DataType.FLOAT16:
+                    own = "fp16"
                 layers.append(
                     Layer(
                         file=file,
@@ -201,9 +204,18 @@ class Converter:
 
     @cached_property
     def _peaks(self) -> dict[str, dict[str, float]]:
-        """By file, and by the value's name."""
+        return self._peaks_with({})
+
+    def _peaks_with(self, plan: Plan) -> dict[str, dict[str, float]]:
+        """Of the graphs with these weights quantized; by file, and by the value's name."""
+
+        def choose(model: ir.Model, weights: Weights) -> list[ir.Value]:
+            if plan:
+                quantize(model, self._codes(plan, weights), target=self._check.target)
+            return watched_values(model)
+
         peaks: dict[str, dict[str, float]] = defaultdict(dict)
-        for file, value, peak in self._observe(lambda model, _: watched_values(model), peaks=True):
+        for file, value, peak in self._observe(choose, peaks=True):
             name = str(value.name)
             peaks[file][name] = float(peak.max(initial=peaks[file].get(name, 0.0)))
         return peaks
