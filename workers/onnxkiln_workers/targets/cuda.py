@@ -26,5 +26,6 @@ CUDA = Target(
     weight_alignment=32,  # Two of the smallest blocks: it reads 4-bit zero points in pairs.
     quantizes_in_blocks=True,  # It has no product of integers with a float result.
     quantizes_experts=False,  # Its QMoE takes only fp16, and weights in a layout of its own.
+    quantizes_convolutions=False,  # It has no QLinearConv.
     precisions=("fp32", "fp16"),
 )

@@ -40,6 +40,7 @@ class Target:
     weight_alignment: int = 1  # a quantized matrix's width must be a multiple of it
     quantizes_in_blocks: bool = False  # always, and not only for int4 and a decoder's steps
     quantizes_experts: bool = True
+    quantizes_convolutions: bool = True
     precisions: tuple[Precision, ...]  # that may speed up any model, the highest first
     decoder_precisions: tuple[Precision, ...] = ("int8", "int4")  # that speed up a decoder too
 
