@@ -29,6 +29,7 @@ from onnxkiln_workers.pipeline.package.report import deliver, list_files, report
 from onnxkiln_workers.pipeline.package.towers import add_towers
 from onnxkiln_workers.pipeline.producer import ProducerProcess
 from onnxkiln_workers.pipeline.quantize.builds import quantize
+from onnxkiln_workers.pipeline.quantize.prospects import Prospects, prospects_of
 from onnxkiln_workers.pipeline.runtime.host_lock import heavy_work
 from onnxkiln_workers.pipeline.runtime.other_runtimes import oldest_runtime
 from onnxkiln_workers.pipeline.runtime.progress import Stages, telling_steps
@@ -161,11 +162,13 @@ def _run(order: ProducerOrder, stages: Stages) -> tuple[Build, Report]:
     shared = heavy_work(emit)
     verifier = Verifier(bundle, target, producer)
     verify = shared(verifier.verify)
-    halve = shared(lambda base: quantize(bundle, base, "fp16", target, verify, emit)[0])
+    halve = shared(
+        lambda base: quantize(bundle, base, Prospects(["fp16"]), target, verify, emit)[0]
+    )
     search = Search(
         shared(lambda passes: optimize(bundle, passes, target, next(folders))),
         verify,
-        shared(lambda base: quantize(bundle, base, request.precision, target, verify, emit)),
+        shared(lambda base: quantize(bundle, base, prospects, target, verify, emit)),
         lambda build: benchmark(bundle, build.folder, target, emit),
         lambda build: may_be_slower(bundle, build.folder, target, emit),
         passes_are_named=request.passes.only is not None,
@@ -191,6 +194,10 @@ def _run(order: ProducerOrder, stages: Stages) -> tuple[Build, Report]:
 
     stages.enter("optimize")
     first = search.optimize(request.passes.names(default=bundle.manifest.passes))
+    # Only now are constants folded, so that every weight can be found.
+    prospects: Prospects = shared(prospects_of)(bundle, first, request.precision, target)
+    for warning in prospects.warnings:
+        emit(Log(level="warning", message=warning))
 
     stages.enter("verify")
     base = search.verified(first)

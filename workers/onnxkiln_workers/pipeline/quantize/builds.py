@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from onnxkiln_workers.contract.accuracy import Precision, RequestedPrecision
+from onnxkiln_workers.contract.accuracy import Precision
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError, one_line
 from onnxkiln_workers.contract.measurements import Parity
 from onnxkiln_workers.contract.progress import Emit, Log
@@ -15,21 +15,19 @@ from onnxkiln_workers.exporters.bundle.folder import Bundle
 from onnxkiln_workers.pipeline.build import Build
 from onnxkiln_workers.pipeline.quantize.accuracy import AccuracyCheck
 from onnxkiln_workers.pipeline.quantize.mixed_precision import Quantizer
+from onnxkiln_workers.pipeline.quantize.prospects import Prospects
 from onnxkiln_workers.pipeline.quantize.transcripts import without_scores_out_of_reach
 from onnxkiln_workers.pipeline.runtime.machine import release_free_memory
 from onnxkiln_workers.reporting.captions import against_bounds
 from onnxkiln_workers.targets import Target
 
-_BUILT_IN_DOUBT = (
-    " The built-in samples may be unlike what the model knows, and its answers to them near ties: "
-    "try your own first."
-)
+_BUILT_IN_DOUBT = " The built-in samples may be unlike what the model knows: try your own first."
 
 
 def quantize(
     bundle: Bundle,
     base: Build,
-    wanted: RequestedPrecision,
+    prospects: Prospects,
     target: Target,
     verify: Callable[[Build], Build],
     emit: Emit,
@@ -37,19 +35,19 @@ def quantize(
     if not bundle.has("accuracy"):
         return [base]
     samples = without_scores_out_of_reach(bundle.read("accuracy", AccuracySet), bundle.files)
-    precisions = target.auto_precisions(bool(samples.decoder)) if wanted == "auto" else [wanted]
-    base = replace(base, notes=(*samples.notes, *base.notes))
+    precisions, is_auto = prospects.precisions, len(prospects.precisions) > 1
+    base = replace(base, notes=(*prospects.warnings, *samples.notes, *base.notes))
     # The verified build is quicker than the plain graphs; but it cannot be its own reference.
     reference = bundle.plain if "fp32" in precisions else base.folder
     with TemporaryDirectory(dir=base.folder.parent) as scratch:
         graphs = bundle.manifest.graphs
         check = AccuracyCheck(samples, reference, graphs, target, Path(scratch), bundle.files)
         quantizer = Quantizer(base.folder, check, emit)
-        builds = [_lowered(bundle, base, each, quantizer, wanted == "auto") for each in precisions]
+        builds = [_lowered(bundle, base, each, quantizer, is_auto) for each in precisions]
     del quantizer, check
     release_free_memory()
     builds = [_sound(build, verify) for build in builds]
-    for build in builds if wanted == "auto" else ():
+    for build in builds if is_auto else ():
         if build.error:
             emit(Log(level="warning", message=build.error.message))
     return builds
