@@ -12,6 +12,7 @@ Metric = Literal[
     "mean_cosine",
     "min_cosine",
     "label_agreement",
+    "agreement_beyond_ties",
     "probability_shift",
     "top_token_agreement",
     "kl_divergence",
@@ -65,6 +66,16 @@ class Accuracy(BaseModel):
     source: Literal["built-in", "request"] = Field(description="Where the samples came from.")
     scores: list[ScoreResult] = Field([], description="Where the request's samples have labels.")
     labels: str | None = Field(None, description="Where the labels behind `scores` came from.")
+    # Not among `metrics`, where a released client takes only the names that it knows.
+    beyond_ties: MetricResult | None = Field(
+        None, description="`agreement_beyond_ties`, where it judges in `label_agreement`'s place."
+    )
+    ties: int = Field(0, description="The answers behind it that are near ties in fp32.")
+
+    @property
+    def results(self) -> list[MetricResult]:
+        """Every metric, the main one first."""
+        return [*self.metrics[:1], *filter(None, [self.beyond_ties]), *self.metrics[1:]]
 
 
 class Layer(BaseModel):

@@ -22,6 +22,7 @@ METRIC_LABELS: dict[BoundName, str] = {
     "mean_cosine": "Mean cosine",
     "min_cosine": "Lowest cosine",
     "label_agreement": "Label agreement",
+    "agreement_beyond_ties": "Agreement beyond ties",
     "probability_shift": "Probability shift",
     "top_token_agreement": "Top-token agreement",
     "kl_divergence": "KL divergence",
@@ -140,7 +141,7 @@ def score_change(result: ScoreResult) -> str:
 
 def against_bounds(accuracy: Accuracy, missed_only: bool = False) -> list[str]:
     """The metrics, then the scores."""
-    told = [(each.passed, against_bound(each)) for each in accuracy.metrics]
+    told = [(each.passed, against_bound(each)) for each in accuracy.results]
     told += [(each.passed, score_change(each)) for each in accuracy.scores]
     return [text for passed, text in told if not (passed and missed_only)]
 
@@ -163,7 +164,12 @@ def basis(accuracy: Accuracy, source: Source) -> str:
     samples = plural(accuracy.samples, f"{whose} sample")
     text = f"Compared with {reference(source).accuracy} on {samples}"
     if others := accuracy.calibration_samples:
-        return f"{text}, held apart from the {others:,} that calibration saw."
+        text += f", held apart from the {others:,} that calibration saw"
+    if accuracy.beyond_ties and accuracy.ties:
+        text += (
+            f". In fp32, {accuracy.ties:,} of the {plural(accuracy.beyond_ties.count, 'answer')} "
+            "nearly tied; there, agreement beyond ties takes any of the tied labels"
+        )
     return f"{text}."
 
 

@@ -41,7 +41,7 @@ def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 def accuracy_table(accuracy: Accuracy, source: Source) -> str:
     rows = (
         (m.metric, _verdict("passed" if m.passed else "failed"), measured(m), allowed(m))
-        for m in accuracy.metrics
+        for m in accuracy.results
     )
     head = ("Accuracy", "Verdict", "Measured", "Bound")
     blocks = [captions.basis(accuracy, source), table(head, rows)]

@@ -131,7 +131,7 @@ def _accuracy(report: Report) -> Iterator[Line]:
             "Accuracy",
             f"{'passed' if accuracy.passed else 'FAILED'}. {basis(accuracy, report.source)}",
         )
-        for result in accuracy.metrics:
+        for result in accuracy.results:
             yield "", against_bound(result) + ("" if result.passed else " FAILED")
         yield from score_lines(accuracy, report.source)
 

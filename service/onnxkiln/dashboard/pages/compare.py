@@ -71,7 +71,7 @@ def _shape(result: WorkloadResult) -> str:
 
 
 def _metrics(reports: Sequence[Report]) -> dict[Metric, list[MetricResult | None]]:
-    found = [{r.metric: r for r in one.accuracy.metrics} if one.accuracy else {} for one in reports]
+    found = [{r.metric: r for r in one.accuracy.results} if one.accuracy else {} for one in reports]
     return {metric: [one.get(metric) for one in found] for either in found for metric in either}
 
 

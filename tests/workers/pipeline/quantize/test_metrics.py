@@ -29,7 +29,8 @@ def test_a_samples_cosine_is_the_mean_over_its_vectors():
 def test_labels_agree_and_probabilities_shift():
     classifier = source("bert", "text-classification")
     found = scores(classifier, np.log([[[0.4, 0.6]], [[0.8, 0.2]]]), np.log([[[0.7, 0.3]]] * 2))
-    assert found == {"label_agreement": [0, 1], "probability_shift": pytest.approx([0.3, 0.1])}
+    assert found["label_agreement"] == found["agreement_beyond_ties"] == [0, 1]
+    assert found["probability_shift"] == pytest.approx([0.3, 0.1])
 
 
 def test_a_lone_score_counts_also_where_its_sigmoid_is_flat():

@@ -9,7 +9,7 @@ from onnxkiln_workers.exporters.inputs.source_model import SourceModel
 # The first of each is the main one.
 _METRICS: dict[AnswerKind, tuple[Metric, ...]] = {
     "vectors": ("mean_cosine", "min_cosine"),
-    "labels": ("label_agreement", "probability_shift"),
+    "labels": ("label_agreement", "agreement_beyond_ties", "probability_shift"),
     "tokens": ("top_token_agreement", "kl_divergence"),
     "text": ("top_token_agreement", "kl_divergence", "text_agreement"),
 }
@@ -29,6 +29,7 @@ DEFAULTS: dict[Metric, tuple[float, float, float]] = {
     "mean_cosine": (0.9995, 0.995, 0.98),
     "min_cosine": (0.995, 0.98, 0.93),
     "label_agreement": (0.99, 0.99, 0.95),
+    "agreement_beyond_ties": (0.99, 0.99, 0.95),
     "probability_shift": (0.005, 0.02, 0.06),
     "top_token_agreement": (0.98, 0.94, 0.85),
     "kl_divergence": (0.002, 0.015, 0.15),
@@ -71,4 +72,10 @@ def bounds_of(
                 f"{metric} does not judge {model}. Set a bound on one of: {', '.join(metrics)}.",
             )
     defaults: Bounds = {metric: DEFAULTS[metric][_COLUMN[precision]] for metric in metrics}
-    return defaults | (requested or {})
+    named = requested or {}
+    # By default one of the two judges. A named bound on the plain share is taken at its word.
+    excuses_ties = _COLUMN[precision] > 0 or "agreement_beyond_ties" in named
+    is_plain = "label_agreement" in named or not excuses_ties
+    defaults.pop("agreement_beyond_ties" if is_plain else "label_agreement", None)
+    bounds = defaults | named
+    return {metric: bounds[metric] for metric in metrics if metric in bounds}

@@ -1,7 +1,8 @@
 """The accuracy check: a folder's answers on held-out samples, against the fp32 model's."""
 
+import math
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxkiln_workers.contract.accuracy import DISTANCES, Accuracy, Metric, MetricResult
+from onnxkiln_workers.contract.accuracy import DISTANCES, Accuracy, Bounds, Metric, MetricResult
 from onnxkiln_workers.exporters.bundle.accuracy import AccuracySet, Trial
 from onnxkiln_workers.exporters.bundle.agreement import HUGE
 from onnxkiln_workers.exporters.bundle.manifest import Graph
@@ -52,6 +53,7 @@ class AccuracyCheck:
         model = self.open(folder, oldest_runtime(self.target))
         scores: dict[tuple[Metric, int], np.ndarray] = defaultdict(lambda: np.empty(0))
         predicted: list[Prediction] = []
+        ties: Counter[int] = Counter()  # for each way
         for number, (way, trial) in enumerate(counted(self._judged, "sample batch")):
             answered = self._answers(model, trial)
             predicted += self._predictions(trial, answered)
@@ -60,23 +62,34 @@ class AccuracyCheck:
                 # A model is surer of its own words than of ours.
                 found = {"text_agreement": found["text_agreement"]}
             for metric, values in found.items():
-                scores[metric, way] = np.append(scores[metric, way], values)
+                if metric in bounds or metric == "label_agreement":
+                    scores[metric, way] = np.append(scores[metric, way], values)
+            if "agreement_beyond_ties" in self.samples.bounds:
+                ties[way] += sum(map(judge.ties, self._expected(number)))
+                count = len(scores["label_agreement", way])
+                bounds = _allowing_for_ties(self.samples.bounds, ties[way], count)
             if (
                 give_up
                 and number + 1 >= _LEAST_SHARE * len(self._judged)
-                and any(_is_hopeless(m, values, bounds[m]) for (m, _), values in scores.items())
+                and any(_is_hopeless(m, scores[m, way], bounds[m]) for m in found if m in bounds)
             ):
                 break
-        results = [_result(m, values, bounds[m]) for (m, _), values in scores.items()]
+        results = [
+            _result(m, values, _allowing_for_ties(self.samples.bounds, ties[way], len(values))[m])
+            for (m, way), values in scores.items()
+        ]
         worst: dict[str, MetricResult] = {
             result.metric: result for result in sorted(results, key=_margin, reverse=True)
         }
+        beyond_ties = worst.pop("agreement_beyond_ties", None)
         accuracy = Accuracy(
             passed=all(result.passed for result in results),
             metrics=[worst[metric] for metric in bounds if metric in worst],
             samples=self.samples.judged_samples,
             calibration_samples=self.samples.calibration_samples,
             source=self.samples.source,
+            beyond_ties=beyond_ties,
+            ties=max(ties.values(), default=0),
         )
         is_whole, scoring = number + 1 == len(self._judged), self.samples.scoring
         if not (scoring and is_whole and all(result.value is not None for result in results)):
@@ -143,6 +156,20 @@ class AccuracyCheck:
     def _answers(self, model: GraphRunner, trial: Trial) -> list[Answer]:
         calls = (call.outputs for call in model.run(trial.case))
         return answers(self.samples.reading, trial, calls)
+
+
+def _allowing_for_ties(bounds: Bounds, ties: int, count: int) -> Bounds:
+    """Where `label_agreement` has no bound of its own, it may lose the ties that a coin would.
+
+    That is half of them and two standard deviations. A model that loses more leans to one side.
+    """
+    if "label_agreement" in bounds or "agreement_beyond_ties" not in bounds:
+        return bounds
+    lost = min(ties, int(ties / 2 + ties**0.5))
+    least = bounds["agreement_beyond_ties"]
+    if lost:  # Down to four digits, which the report can show.
+        least = max(math.floor(round((least - lost / count) * 1e4, 6)) / 1e4, 0)
+    return {"label_agreement": least, **bounds}
 
 
 def _is_hopeless(metric: Metric, values: np.ndarray, bound: float) -> bool:

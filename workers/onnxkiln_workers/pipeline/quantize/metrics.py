@@ -20,6 +20,9 @@ _TINY = 1e-30
 _PIXELS_A_SIDE = 32
 # Of logits at a time, so that they and their exponentials stay in the processor's cache.
 _VALUES_AT_ONCE = 2**16
+# A label ties with the best if fp32 gives it four fifths of the best's probability. A model whose
+# scores all lie close would tie everywhere, so the gap is also at most a share of its usual lead.
+_TIE_GAP, _TIE_SHARE = float(np.log(5 / 4)), 0.05
 
 
 def answers(reading: Reading, trial: Trial, calls: Iterable[Tensors]) -> list[Answer]:
@@ -103,13 +106,28 @@ class Judge:
     reading: Reading
     # What a change of a single score is a share of.
     score_range: float = 1.0
+    # Logits that are closer than this in fp32 are a tie.
+    tie_gap: float = 0.0
 
     @classmethod
     def of(cls, reading: Reading, expected: Iterable[Answer]) -> "Judge":
         """`expected` are the answers to all samples: one batch has too narrow a range."""
         if reading.kind != "labels":
             return cls(reading)
-        return cls(reading, max(float(np.ptp([(e.min(), e.max()) for e in expected])), 1.0))
+        judge, ends, leads = cls(reading), [], []
+        for answer in expected:
+            ends += [answer.min(), answer.max()]
+            middle = np.median(answer, axis=-1, keepdims=True)
+            leads.append((answer - middle if judge._chooses(answer) else abs(answer)).max(-1))
+        lead = float(np.median(np.concatenate(leads)))
+        gap = 0.0 if reading.labels == "scores" else min(_TIE_GAP, _TIE_SHARE * lead)
+        return cls(reading, max(float(np.ptp(ends)), 1.0), gap)
+
+    def ties(self, theirs: Answer) -> int:
+        """How many of the reference's rows could as well have another label."""
+        if self._chooses(theirs):
+            return int(((self._behind(theirs) < self.tie_gap).sum(-1) > 1).sum())
+        return int((np.abs(theirs) < self.tie_gap).any(-1).sum())
 
     def scores(
         self, found: Iterable[Answer], expected: Iterable[Answer], generated: bool
@@ -137,7 +155,11 @@ class Judge:
             return {"mean_cosine": cosine, "min_cosine": cosine}
         if self.reading.kind == "labels":
             agree, shifts = self._labels(ours, theirs)
-            return {"label_agreement": agree, "probability_shift": shifts.max(-1)}
+            return {
+                "label_agreement": agree,
+                "agreement_beyond_ties": np.maximum(agree, self._is_tied(ours, theirs)),
+                "probability_shift": shifts.max(-1),
+            }
         agree = _same_choice(ours, theirs)
         scores: Scores = {"top_token_agreement": agree, "kl_divergence": _divergence(ours, theirs)}
         if generated:
@@ -145,13 +167,28 @@ class Judge:
             scores["text_agreement"] = agree.cumprod().mean(keepdims=True)
         return scores
 
+    def _is_lone(self, theirs: Answer) -> bool:
+        return self.reading.layout != "spans" and theirs.shape[-1] == 1
+
+    def _chooses(self, theirs: Answer) -> bool:
+        """One of several labels, and not a sign for each. A softmax over one label is always 1."""
+        return self.reading.labels == "one" and not self._is_lone(theirs)
+
+    @staticmethod
+    def _behind(theirs: Answer) -> np.ndarray:
+        return theirs.max(-1, keepdims=True) - theirs
+
+    def _is_tied(self, ours: Answer, theirs: Answer) -> np.ndarray:
+        """Whether our label is one that the reference finds about as good as its own."""
+        if self._chooses(theirs):
+            return self._behind(theirs)[np.arange(len(ours)), ours.argmax(-1)] < self.tie_gap
+        return (((ours > 0) == (theirs > 0)) | (np.abs(theirs) < self.tie_gap)).all(-1)
+
     def _labels(self, ours: Answer, theirs: Answer) -> tuple[np.ndarray, np.ndarray]:
-        # A softmax over one label is always 1.
-        is_lone = self.reading.layout != "spans" and theirs.shape[-1] == 1
-        if self.reading.labels == "one" and not is_lone:
+        if self._chooses(theirs):
             return _same_choice(ours, theirs), np.abs(_softmax(ours) - _softmax(theirs))
         shifts = np.abs(np.tanh(ours / 2) - np.tanh(theirs / 2)) / 2  # of the sigmoids
-        if is_lone or self.reading.labels == "scores":
+        if self._is_lone(theirs) or self.reading.labels == "scores":
             # Far from zero a sigmoid is flat, and would hide any change.
             shifts = np.maximum(shifts, np.abs(ours - theirs) / self.score_range)
         same = ((ours > 0) == (theirs > 0)).all(-1)
