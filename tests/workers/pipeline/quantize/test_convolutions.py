@@ -34,11 +34,11 @@ INVERTED = f"""({IMAGE}) => (float[b, 32, p, q] y)
     [C] y = Conv{SAME}(s, C)
 }}"""
 SPEECH = """(float[b, 32, t] x) => (float[b, 32, u] y) {
-    [A] a = Conv<auto_pad = "SAME_UPPER">(x, A, bias) g = Tanh(a)
+    [A] a = Conv<auto_pad = "SAME_UPPER">(x, A, bias) g = Relu(a)
     [B] y = Conv<dilations = [2], group = 2>(g, B)
 }"""
 BRANCHING = f"""({IMAGE}) => (float[b, 32, h, w] a, float[b, 32, h, w] y) {{
-    [A] a = Conv{SAME}(x, A, bias) r = Relu(a)
+    [A] a = Conv<pads = [2, 2, 2, 2]>(x, A, bias) r = Relu(a)
     [B] c = Conv{SAME}(r, B) e = Add(c, x)
     [C] d = Conv{SAME}(e, C) y = Mul(d, r)
 }}"""
@@ -53,8 +53,8 @@ DENSE = {name: kernel(32, 32, 3, 3, seed=n) for n, name in enumerate("ABCD")}
 GRAPHS = {
     "residual": (RESIDUAL, DENSE),
     "inverted": (INVERTED, {"A": 4 * DENSE["A"], "B": kernel(32, 1, 3, 3), "C": DENSE["C"]}),
-    "speech": (SPEECH, {"A": kernel(32, 32, 9), "B": kernel(32, 16, 9)}),
-    "branching": (BRANCHING, {name: DENSE[name] for name in "ABC"}),
+    "speech": (SPEECH, {"A": kernel(32, 32, 13), "B": kernel(32, 16, 13)}),
+    "branching": (BRANCHING, {"A": kernel(32, 32, 5, 5), "B": DENSE["B"], "C": DENSE["C"]}),
 }
 
 
@@ -170,24 +170,24 @@ def test_int4_has_them_in_8_bits_and_says_so(tmp_path):
 
 
 def test_without_finite_samples_they_stay_in_fp32(tmp_path):
-    inputs = [np.full((1, 32, 12, 12), np.nan, np.float32)] * 4 + [unseen(ALONE)]
-    lowering = quantizer(tmp_path, ALONE, {"A": DENSE["A"]}, inputs=inputs)
-    ((layer,), _) = lowering.lower("int8", tmp_path / "out")
-    assert (layer.precision, "no range" in layer.reason) == ("fp32", True)
+    inputs = [np.full((1, 32, 12, 12), np.nan, np.float32)] * 4 + [unseen(RESIDUAL)]
+    layers, _ = quantizer(tmp_path, RESIDUAL, DENSE, inputs=inputs).lower("int8", tmp_path / "out")
+    assert {(each.precision, "no range" in each.reason) for each in layers} == {("fp32", True)}
 
 
 @pytest.mark.parametrize(
     ("text", "kernels", "reason"),
     [
         (ALONE.replace("Conv", "Conv<group = 32>"), {"A": kernel(32, 1, 7, 7)}, "costs what"),
+        (ALONE, {"A": kernel(32, 32, 5, 5)}, "stands alone"),
         (RESIDUAL.replace("t, D", "t, A"), DENSE, "share it"),
         (
-            f"({IMAGE}) => (float[b, 32, p, 512] y) {{ [A] a = Conv(x, A) y = MatMul(a, W) }}",
-            {"A": DENSE["A"], "W": normal(256, 512)},
+            RESIDUAL.replace("y = Conv", "z = Conv").replace("(t, D)", "(t, D) y = MatMul(z, W)"),
+            DENSE | {"W": normal(512, 1024)},
             "too little of the work",
         ),
     ],
-    ids=["a lone depthwise one", "a shared kernel", "a front end"],
+    ids=["a depthwise one", "a lone one", "a shared kernel", "a front end"],
 )
 def test_what_would_not_gain_stays_in_fp32_with_the_reason(text, kernels, reason, tmp_path):
     converter = quantizer(tmp_path, text, kernels).converter

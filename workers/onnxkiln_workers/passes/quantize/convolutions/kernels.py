@@ -16,12 +16,14 @@ from onnxkiln_workers.passes.quantize.convolutions.regions import (
 from onnxkiln_workers.passes.quantize.weights import MIN_CHANNELS
 from onnxkiln_workers.targets import Target
 
-# A value that enters or leaves 8 bits costs about what this many integer products save. ConvNeXt's
-# lone depthwise convolutions have 25 for each, and MobileNetV3's about as many; neither gains.
-_LEAST_PRODUCTS_AN_EDGE = 64
-# Of a graph's work. Below it, as in ViT's or Whisper's front end, the gain is within the noise,
-# and yet every later layer reads the error.
+# A value that enters or leaves 8 bits costs about what this many integer products save. With 64,
+# MobileNetV3 had 39 convolutions lowered and was no faster.
+_LEAST_PRODUCTS_AN_EDGE = 256
+# Of a graph's work. Below it there is little to gain, and yet every later layer reads the error.
 _LEAST_SHARE = 0.1
+# Its result must be rounded before its activation function has dropped the large negative values.
+# In wav2vec2's front end that made the features' error about half their size.
+_LONE = "It stands alone between float operators, where a fixed range is too coarse."
 _SCALE_FOR_EACH_OUTPUT = 13  # the first opset with it
 _POSITIONS_POOLED = 49  # by a global pool, as a guess: it depends on the input's size
 
@@ -55,6 +57,8 @@ def find_kernels(model: ir.Model, target: Target) -> list[Kernel]:
         edges = sum(shapes[v][0] * positions[v] for v in values if regions.is_edge(v))
         if sum(work[node] for node in own) < _LEAST_PRODUCTS_AN_EDGE * edges:
             obstacles |= dict.fromkeys(own, "Rounding its input and output costs what it saves.")
+        elif len(own) == 1:
+            obstacles[own[0]] = _LONE
     free = [node for node in stored if obstacles[node] is None]
     if sum(work[node] for node in free) < _LEAST_SHARE * sum(work.values()):
         obstacles |= dict.fromkeys(free, "Convolutions are too little of the work to gain from it.")
