@@ -78,6 +78,9 @@ def _work(model: ir.Model, target: Target) -> Iterator[tuple[str | None, float]]
     yield from ((kernel.obstacle, kernel.work) for kernel in kernels.values())
     positions = positions_of(model.graph)
     for weight in find_weights(model, target):
-        if weight.value not in kernels:
+        if weight.lookups and not weight.products:  # A token reads one row of a table.
+            assert weight.value.const_value is not None
+            yield weight.obstacle, weight.parameters / weight.value.const_value.shape.numpy()[0]
+        elif weight.value not in kernels:
             reads = (positions[node.outputs[0]] for node in weight.value.consumers())
             yield weight.obstacle, weight.parameters * max(reads, default=1)
