@@ -56,6 +56,13 @@ def test_a_generation_config_gives_pytorchs_tokens(plain_export, tmp_path, name,
     assert load(path.parent).generate(**BATCH).tolist() == wanted
 
 
+@pytest.mark.parametrize("name", ["suppress_tokens", "begin_suppress_tokens"])
+def test_suppressed_tokens_may_come_as_a_set(plain_export, name):
+    model, all_but_seven = load(plain_export("gpt2")[1]), {*range(10_000)} - {7}
+    tokens = model.generate(**BATCH, max_new_tokens=1, **{name: all_but_seven})
+    assert tokens[:, -1].tolist() == [7, 7]
+
+
 @pytest.mark.parametrize("prompt", [[[30, 31], [32, 33]], "start"])
 def test_a_decoders_prompt_gets_its_start_token_once(plain_export, prompt):
     source, folder = plain_export("bart")

@@ -291,7 +291,8 @@ class Model:
         ends = settings["eos_token_id"] = _listed(settings["eos_token_id"])
         if settings["pad_token_id"] is None and ends:
             settings["pad_token_id"] = ends[0]
-        settings["suppress_tokens"] = np.array(list(settings["suppress_tokens"]), np.int64)
+        for name in ("suppress_tokens", "begin_suppress_tokens"):
+            settings[name] = np.array(list(settings[name]), np.int64)
         if settings["do_sample"] and settings["temperature"] <= 0:
             raise ValueError("temperature must be above 0. For greedy search, set do_sample=False.")
         return settings
