@@ -9,16 +9,18 @@ from onnxkiln_workers.exporters.generation import onnx_generation
 from onnxkiln_workers.pipeline.benchmark import measure
 from onnxkiln_workers.pipeline.benchmark.generation import time_in_loader
 from onnxkiln_workers.pipeline.consumers import generation_speed
+from onnxkiln_workers.pipeline.consumers.genai import engine
 from onnxkiln_workers.pipeline.run import run_pipeline
+from onnxkiln_workers.pipeline.runtime.libraries import NotInstalled
 from tests.bundles import Bundled
 from tests.zoo import save_model
 
 
-def timed_job(tmp_path, monkeypatch):
+def timed_job(tmp_path, monkeypatch, **fields):
     monkeypatch.setattr(measure, "MAX_SECONDS", 0.05)
-    workloads = [{"name": "short", "lengths": [4]}]
+    fields = {"workloads": [{"name": "short", "lengths": [4]}], "passes": {"only": []}} | fields
     source = save_model("gpt2", tmp_path / "source")
-    request = OptimizeRequest(model_id=str(source), workloads=workloads, passes={"only": []})
+    request = OptimizeRequest(model_id=str(source), **fields)
     return run_pipeline(request, tmp_path / "out", tmp_path / "scratch", lambda event: None)
 
 
@@ -40,6 +42,21 @@ def test_a_generation_that_fails_costs_a_note_and_not_the_artifact(tmp_path, mon
     report = timed_job(tmp_path, monkeypatch)
     assert report.benchmark.generation is None
     assert "A whole generation could not be timed (./model.onnx is odd)." in report.notes
+
+
+@pytest.mark.wide
+def test_an_engine_that_could_not_be_installed_is_not_fetched_again(tmp_path, monkeypatch):
+    """The timing holds the host's lock, so every other job would wait for the installer."""
+    tries = []
+
+    def offline(name, _):
+        tries.append(name)
+        raise NotInstalled("no index")
+
+    monkeypatch.setattr(engine, "installed", offline)
+    report = timed_job(tmp_path, monkeypatch, target="genai", passes={})
+    assert len(tries) == 1 and report.benchmark.generation is None
+    assert "A whole generation could not be timed (onnxruntime-genai is missing)." in report.notes
 
 
 def test_the_first_token_and_the_rest_are_told_apart_on_each_side(plain_export, monkeypatch):

@@ -5,14 +5,17 @@ from onnxkiln_workers.contract.progress import Emit, Log
 from onnxkiln_workers.exporters.bundle.generation import LOADER, TIMED, Prompt
 from onnxkiln_workers.pipeline.benchmark.generation import time_in_loader
 from onnxkiln_workers.pipeline.consumers.delivery import Delivery
+from onnxkiln_workers.pipeline.consumers.genai.engine import RUNTIME
 from onnxkiln_workers.pipeline.consumers.genai.timing import time_in_engine
 from onnxkiln_workers.pipeline.runtime.host_lock import quiet_host
 from onnxkiln_workers.pipeline.runtime.machine import release_free_memory
 from onnxkiln_workers.pipeline.runtime.progress import doing
 from onnxkiln_workers.reporting.generation import in_a_line
+from onnxkiln_workers.targets.genai import ENGINE
 
 # The time spent measuring grows with the model's size. Its fewest rounds may overrun it.
 MAX_SECONDS, SECONDS_PER_MB = 6.0, 0.05
+_UNTIMED = "A whole generation could not be timed ({})."
 
 
 def time_generation(delivery: Delivery, emit: Emit) -> None:
@@ -21,6 +24,10 @@ def time_generation(delivery: Delivery, emit: Emit) -> None:
     target = delivery.verifier.target
     has_loader = target.consumer == "genai" or (folder / LOADER).exists()
     if report.benchmark is None or not has_loader or not bundle.has(TIMED):
+        return
+    if any(check.runtime == RUNTIME and not check.done for check in delivery.account.checks):
+        # To try its installer again would keep the whole host waiting.
+        report.notes.append(_UNTIMED.format(f"{ENGINE} is missing"))
         return
     prompt = bundle.read(TIMED, Prompt)
     seconds = min(SECONDS_PER_MB * report.benchmark.baseline.size_bytes / 1e6, MAX_SECONDS)
@@ -36,7 +43,7 @@ def time_generation(delivery: Delivery, emit: Emit) -> None:
         raise
     except Exception as error:
         cause = one_line(error).replace(str(folder), ".").replace(str(bundle.plain), ".")
-        report.notes.append(f"A whole generation could not be timed ({cause}).")
+        report.notes.append(_UNTIMED.format(cause))
         return
     report.benchmark.generation = found
     emit(Log(message=f"generation: {in_a_line(found.optimized)}, {found.optimized.runs} runs"))
