@@ -212,7 +212,8 @@ def candidate_cells(candidate: Candidate) -> tuple[str, ...]:
     """Its precision, outcome, speed-up, accuracy, size, and why it was not delivered."""
     telling = []
     if accuracy := candidate.accuracy:
-        main = [*map(against_bound, accuracy.metrics[:1]), *map(score_change, accuracy.scores[:1])]
+        judging = [*accuracy.metrics[:1], *filter(None, [accuracy.beyond_ties])]
+        main = [*map(against_bound, judging), *map(score_change, accuracy.scores[:1])]
         telling = against_bounds(accuracy, missed_only=True) or main
     return (
         candidate.precision,

@@ -14,7 +14,7 @@ from tests.workers.passes.graphs import normal, parse
 PRODUCT, OTHER = "MatMul(x, W)", 'Einsum<equation = "bi,io->bo">(x, W)'
 
 
-def job(folder, events, precision, product=PRODUCT, last="Relu(h)"):
+def job(folder, events, precision, product=PRODUCT, last="Relu(h)", **fields):
     model = parse(f"(float[b, 128] x) => (float[b, n] y) {{ h = {product} y = {last} }}")
     for name, shape in {"W": (128, 256), "V": (256, 16)}.items():
         if name in product + last:
@@ -29,6 +29,7 @@ def job(folder, events, precision, product=PRODUCT, last="Relu(h)"):
         precision=precision,
         accuracy={"mean_cosine": 0.5, "min_cosine": 0.5},
         benchmark=precision == "auto",
+        **fields,
     )
     return run_pipeline(
         request, folder / "out", folder / "scratch", events.append, folder / "samples.zip"
@@ -63,8 +64,9 @@ def test_little_to_gain_is_an_early_warning_and_a_note(precision, graph, words, 
     assert (report.precision, events[at].message in report.notes) == (precision, True)
 
 
-def test_a_precision_that_helps_gets_no_warning(tmp_path):
-    job(tmp_path, events := [], "int8")
+@pytest.mark.parametrize(("precision", "target"), [("int8", "onnxruntime"), ("fp16", "onnx")])
+def test_a_precision_that_may_help_gets_no_warning(precision, target, tmp_path):
+    job(tmp_path, events := [], precision, target=target)
     assert not [each for each in events if isinstance(each, Log) and each.level == "warning"]
 
 

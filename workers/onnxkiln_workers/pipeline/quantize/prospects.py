@@ -19,6 +19,7 @@ from onnxkiln_workers.targets import Target
 # Of the work. With less, a product twice as fast gains under a seventh.
 _LEAST_SHARE = 0.25
 _QUANTIZED = ("int8", "int4")
+_ON_OTHER_KERNELS = ("onnx", "transformers.js")  # such as TensorRT's or WebGPU's
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,8 @@ def prospects_of(
     decodes = bool(bundle.read("accuracy", AccuracySet).decoder)
     useful = target.auto_precisions(decodes)
     precisions: list[Precision] = useful if wanted == "auto" else [wanted]
-    warnings = [] if wanted in ("auto", *useful) else [_not_faster(wanted, useful, target)]
+    may_be_faster = wanted in ("auto", *useful) or target.consumer in _ON_OTHER_KERNELS
+    warnings = [] if may_be_faster else [_not_faster(wanted, useful, target)]
     quantized = " or ".join(each for each in precisions if each in _QUANTIZED)
     if not quantized or build.error:
         return Prospects(precisions, tuple(warnings))
