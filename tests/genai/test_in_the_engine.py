@@ -1,15 +1,16 @@
 """Whole jobs on tiny models, and their artifacts in onnxruntime-genai itself."""
 
 import json
-import re
 from pathlib import Path
 
+import onnx_ir as ir
 import pytest
 import torch
 import transformers
 
 from onnxkiln_workers.contract.report import CheckFailed
 from onnxkiln_workers.passes.engine import shared_cache
+from onnxkiln_workers.passes.quantize.rescoring import MIN_VOCABULARY
 from onnxkiln_workers.pipeline.benchmark import measure
 from onnxkiln_workers.pipeline.consumers.genai import engine
 from onnxkiln_workers.pipeline.runtime import libraries
@@ -29,7 +30,7 @@ TEMPLATE = (
 INT4 = {
     "precision": "int4",
     "samples": [f"{text} {number}" for number in range(8) for text in TEXTS],
-    "accuracy": {"top_token_agreement": 0.0, "kl_divergence": 100.0},
+    "accuracy": {"top_token_agreement": 0.0, "kl_divergence": 100.0, "text_agreement": 0.0},
 }
 
 
@@ -142,12 +143,15 @@ def test_alibi_keeps_a_growing_cache_and_an_unlike_tokenizer_is_not_used(tmp_pat
     assert_generates_as_pytorch(source, folder, tmp_path)
 
 
-def test_quantized_projections_of_one_precision_are_packed(tmp_path):
-    _, report, _ = job(save_model("qwen2", tmp_path / "source"), tmp_path, **INT4)
-    kinds = [each.precision for each in report.layers if re.search("/[qkv]_proj", each.name)]
-    alike = sum(len(set(kinds[start : start + 3])) == 1 for start in (0, 3))
-    assert report.graphs[0].operators_after["MatMulNBits"] == 15 - 2 * alike < 15
+def test_quantized_projections_are_packed_and_the_head_scores_one_token(tmp_path):
+    source = save_model("qwen2", tmp_path / "source", vocab_size=MIN_VOCABULARY)
+    folder, report, _ = job(source, tmp_path, **INT4)
+    operators = report.graphs[0].operators_after
+    assert {each.precision for each in report.layers} == {"int4"}
+    assert (operators["MatMulNBits"], operators["GroupQueryAttention"]) == (2 * 4 + 1, 2)
     assert max(case.bound for case in in_the_engine(report)) == 1e-4
+    last = ir.load(folder / "model.onnx").graph.outputs[0].producer()
+    assert (last.op_type, operators["TopK"]) == ("ScatterElements", 1)  # No token is picked later.
 
 
 @pytest.mark.parametrize(("request_", "has_engine"), [(INT4, True), ({}, False)])

@@ -15,5 +15,6 @@ CPU = Target(
     prefers_standard_attention=True,  # up to a tenth faster
     prefers_key_mask=True,
     attends_by_row=True,
+    rescores_head=True,
     precisions=("fp32", "int8"),  # A CPU computes fp16 in fp32.
 )

@@ -39,6 +39,7 @@ def genai(base: Target, request: OptimizeRequest) -> Target:
         consumer="genai",
         admit=_admit,
         oldest_release=OLDEST_ONNXRUNTIME,
+        quantizes_in_blocks=True,  # Its check runs the same weights in float arithmetic.
         prefers_key_mask=False,  # The rewrite reads the causal mask and a window off the bias.
     )
 

@@ -39,6 +39,7 @@ class Target:
     without_fp16: frozenset[str] = frozenset()  # operators
     weight_alignment: int = 1  # a quantized matrix's width must be a multiple of it
     quantizes_in_blocks: bool = False  # always, and not only for int4 and a decoder's steps
+    rescores_head: bool = False  # in floats, for the tokens that its codes find likeliest
     quantizes_experts: bool = True
     quantizes_convolutions: bool = True
     precisions: tuple[Precision, ...]  # that may speed up any model, the highest first

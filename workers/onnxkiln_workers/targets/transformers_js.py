@@ -42,7 +42,7 @@ def transformers_js(base: Target, request: OptimizeRequest) -> Target:
 
     release = min(RELEASE, base.release or RELEASE, key=minor_of)
     # In a browser the graph may run on a GPU.
-    older = replace(base.down_to(release), attends_by_row=False)
+    older = replace(base.down_to(release), attends_by_row=False, rescores_head=False)
     return replace(older, consumer="transformers.js", admit=admit)
 
 

@@ -3,14 +3,13 @@ import onnx
 import onnx_ir as ir
 import pytest
 
-from onnxkiln_workers.passes.quantize.encoding import Format, encode
-from onnxkiln_workers.passes.quantize.rewrite import SWITCH, imitate_half, quantize
-from onnxkiln_workers.passes.quantize.rounding import Activations, smoothquant
+from onnxkiln_workers.passes.quantize.encoding import Format
+from onnxkiln_workers.passes.quantize.rewrite import SWITCH, imitate_half
 from onnxkiln_workers.passes.quantize.watching import watch
 from onnxkiln_workers.passes.quantize.weights import find_weights
-from onnxkiln_workers.targets import CPU
 from tests.targets import OLDEST
-from tests.workers.passes.graphs import ints, nodes_of, normal, parse, run, session
+from tests.workers.passes.graphs import ints, nodes_of, normal, run, session
+from tests.workers.passes.quantize.graphs import error, graph, large_tensors, quantized
 
 PER_TOKEN = Format(8, in_blocks=False)
 # With the most that each may differ from fp32, relative to the output's norm.
@@ -26,35 +25,6 @@ BRANCHES = """(float[b, 64] x, bool[1] flag) => (float[b, 48] y) {
         then_branch = a () => (float[b, 48] p) { n = Neg(x) p = MatMul(n, W) },
         else_branch = c () => (float[b, 48] q) { q = MatMul(x, W) }>
 }"""
-
-
-def graph(text, opset=18, **weights):
-    model = parse(text, opset)
-    model.graph.initializer.extend(onnx.numpy_helper.from_array(v, k) for k, v in weights.items())
-    return model
-
-
-def quantized(model, format, rows=None, switched=False, target=CPU):
-    copy = ir.from_proto(onnx.load_from_string(model.SerializeToString()))
-    weights, seen = find_weights(copy), Activations()
-    if rows is not None:
-        seen.add(rows)
-    divisors, gram = smoothquant(seen, [each.matrix_IO for each in weights]), seen.take_gram()
-    encoded = {weight: encode(weight, format, divisors, gram, seen.largest_I) for weight in weights}
-    quantize(
-        copy, encoded, {weight: n for n, weight in enumerate(weights)} if switched else None, target
-    )
-    return ir.to_proto(copy)
-
-
-def error(model, other, feed):
-    (expected,), (found,) = run(session(model), feed), run(session(other), feed)
-    assert found.shape == expected.shape
-    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
-
-
-def large_tensors(model, least):
-    return [each for each in model.graph.initializer if np.prod(each.dims) >= least]
 
 
 @pytest.mark.parametrize("format", FORMATS, ids=str)
@@ -118,12 +88,26 @@ def test_a_product_takes_no_tokens_at_all():
     assert run(loaded, {"x": normal(3, 0, 64)})[0].shape == (3, 0, 48)
 
 
-def test_no_two_products_can_overflow_16_bits():
+@pytest.mark.parametrize("calibrated", [False, True])
+def test_no_two_neighbouring_products_can_overflow_16_bits(calibrated):
     """x86 without VNNI saturates there; a CPU with it would never show the fault."""
-    for model in (graph(PRODUCT, W=normal(64, 48)), graph(TIED, W=normal(80, 64))):
-        (codes,) = large_tensors(quantized(model, PER_TOKEN), 64 * 48)
-        largest = np.abs(onnx.numpy_helper.to_array(codes).astype(int)).max()
-        assert 2 * 255 * largest < 2**15 < 4 * 255 * largest
+    rows = normal(200, 8) @ normal(8, 64, seed=1) if calibrated else None
+    for text, shape, axis in ((PRODUCT, (64, 48), 0), (TIED, (80, 64), 1)):
+        (codes,) = large_tensors(quantized(graph(text, W=normal(*shape)), PER_TOKEN, rows), 64 * 48)
+        pairs = np.moveaxis(onnx.numpy_helper.to_array(codes), axis, 0).reshape(32, 2, -1)
+        assert 255 * np.abs(pairs.sum(1, dtype=int)).max() < 2**15
+        assert np.abs(pairs.astype(int)).max() > 100
+
+
+@pytest.mark.parametrize("width", [63, 64, 777])
+@pytest.mark.parametrize("tokens", [1, 7])
+def test_the_kernel_adds_no_other_two_in_16_bits(width, tokens):
+    """Every activation is 255, and of four weights in a row any two but neighbours overflow."""
+    text = f"(float[s, {width}] x) => (float[s, 48] y) {{ y = MatMul(x, W) }}"
+    patterns = np.float32([[1, 0, 1, 0], [0, 1, 1, 0], [1, 0, 0, 1], [0, -1, 0, -1]])
+    model = graph(text, W=np.tile(patterns.T, (width, 12))[:width])
+    feed = {"x": np.ones((tokens, width), np.float32)}
+    assert error(model, quantized(model, PER_TOKEN), feed) < 1e-5
 
 
 def test_outliers_are_moved_into_the_weights():

@@ -13,7 +13,7 @@ from onnxkiln_workers.pipeline.quantize.accuracy import AccuracyCheck
 from onnxkiln_workers.pipeline.quantize.mixed_precision import Quantizer
 from onnxkiln_workers.pipeline.runtime.progress import telling_steps
 from onnxkiln_workers.targets import CPU
-from tests.workers.passes.graphs import normal, parse
+from tests.workers.passes.graphs import nodes_of, normal, parse
 
 LAYERS, LOUD, BATCHES, ROWS = 60, {7, 41}, 10, 64
 
@@ -81,3 +81,24 @@ def test_a_miss_is_reported_on_every_sample_though_its_try_was_given_up(tmp_path
     assert "given up" in [event.message for event in events if not event.step][-1]
     assert (accuracy.passed, accuracy.metrics[0].count) == (False, BATCHES * ROWS)
     assert accuracy.metrics[0].value == pytest.approx(1, abs=1e-3)
+
+
+@pytest.mark.parametrize(("loudness", "per_token", "tries"), [(1, 0, 1), (30, 1, 2)])
+def test_a_static_scale_stays_only_if_the_check_passes(loudness, per_token, tries, tmp_path):
+    """The judged rows may be far louder than any that calibration saw."""
+    model = parse("(float[b, 32] x) => (float[b, 32] y) { y = MatMul(x, W) }")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(normal(32, 32), "W"))
+    onnx.save(model, tmp_path / "model.onnx")
+    seen = Case("rows", {"x": normal(200, 32, seed=1)})
+    judged = [[Trial(Case("rows", {"x": loudness * normal(ROWS, 32, seed=2)}))]]
+    reading, bounds = Reading("vectors", "rows"), {"mean_cosine": 0.995, "min_cosine": 0.98}
+    samples = AccuracySet(reading, bounds, judged, [seen], [Trial(seen)], ROWS, 0, "request")
+    (scratch := tmp_path / "scratch").mkdir()
+    check = AccuracyCheck(samples, tmp_path, (Graph("model.onnx", "model", ()),), CPU, scratch)
+
+    events = []
+    (layer,), accuracy = Quantizer(tmp_path, check, events.append).lower("int8", tmp_path / "int8")
+
+    assert (layer.precision, accuracy.passed) == ("int8", True)
+    assert len(nodes_of(onnx.load(tmp_path / "int8/model.onnx"), "ReduceMax")) == per_token
+    assert sum("layers higher" in event.message for event in events) == tries

@@ -78,6 +78,13 @@ def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     return default if found is None else found.value
 
 
+def stored(value: ir.Value | None) -> np.ndarray | None:
+    """The numbers of a weight that no feed can replace."""
+    if value is None or value.const_value is None or value.is_graph_input():
+        return None
+    return value.const_value.numpy()
+
+
 def fill(constant_of_shape: ir.Node) -> np.ndarray:
     tensor = attribute(constant_of_shape, "value")
     return np.zeros((), np.float32) if tensor is None else tensor.numpy().reshape(())

@@ -4,14 +4,11 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxkiln_workers.passes.analysis import dims, nodes
 from onnxkiln_workers.passes.analysis.dims import Shape
 from onnxkiln_workers.passes.analysis.facts import MAX_ROUNDS, Facts
 from onnxkiln_workers.passes.analysis.symbols import Symbols
-from onnxkiln_workers.passes.analysis.table import Fact
 
 QUANTIZED_PRODUCT = "com.microsoft.MatMulNBits"
-_QUANTIZED_LOOKUP = "com.microsoft.GatherBlockQuantized"
 
 
 @dataclass(frozen=True)
@@ -42,20 +39,6 @@ class CallFacts(Facts):
         if value in (self.decoder.ids, self.decoder.mask, self.decoder.positions):
             return self.rows, self.keys if value is self.decoder.mask else self.tokens
         return super().fed(value)
-
-    def visit(self, node: ir.Node) -> None:
-        """The passes run before quantization, and have no rules for its operators."""
-        kind, shape = nodes.kind(node), None
-        if kind == QUANTIZED_PRODUCT and (source := self.shape(node.inputs[0])):
-            shape = (*source[:-1], nodes.attribute(node, "N"))
-        elif kind == _QUANTIZED_LOOKUP and self.dtype(node.inputs[0]) == ir.DataType.UINT8:
-            table, picks = dims.static(self.shape(node.inputs[0])), self.shape(node.inputs[1])
-            if table and picks and len(table) == 2 and not nodes.attribute(node, "gather_axis"):
-                shape = (*picks, table[1] * 8 // nodes.attribute(node, "bits", 4))
-        if shape is None:
-            super().visit(node)
-        else:
-            self.record(node.outputs[0], Fact(self.dtype(node.inputs[2]), shape))
 
 
 def call_facts(decoder: Decoder) -> CallFacts:

@@ -18,6 +18,7 @@ import onnx_ir as ir
 from onnxkiln_workers.passes.analysis import nodes
 from onnxkiln_workers.passes.editing.node_builder import NodeBuilder
 from onnxkiln_workers.passes.engine.decoder import QUANTIZED_PRODUCT, CallFacts
+from onnxkiln_workers.passes.quantize.rescoring import rescoring_nodes
 from onnxkiln_workers.passes.tokens import rows
 
 _INT32, _INT64 = ir.DataType.INT32, ir.DataType.INT64
@@ -85,12 +86,16 @@ class Padding:
     def _only_for(self, logits: ir.Value) -> dict[ir.Node, list[int]]:
         """The nodes that work token by token for the logits alone, and their inputs with tokens."""
         facts, region = self.facts, dict[ir.Node, list[int]]()
+        rescoring = rescoring_nodes(facts.model.graph)
         for node in reversed(facts.model.graph):
             uses = [use for value in node.outputs for use in value.uses()]
             returned = [value for value in node.outputs if value.is_graph_output()]
             if returned != ([] if uses else [logits]):
                 continue
             if not all(index in region.get(reader, ()) for reader, index in uses):
+                continue
+            if node in rescoring:
+                region[node] = rescoring[node]
                 continue
             is_product = nodes.kind(node) == QUANTIZED_PRODUCT and facts.rank(node.inputs[0]) == 3
             axes = {0: rows.TOKENS} if is_product else rows.token_axes(facts, node) or {}

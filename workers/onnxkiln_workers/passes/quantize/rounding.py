@@ -22,6 +22,39 @@ _CLIPPINGS = (1.0, 0.95, 0.9, 0.85, 0.8, 0.7)
 _ROWS_AT_ONCE = 128
 _PENDING_ROWS = 1024
 _TINY = 1e-12
+# A static range reaches this far past what calibration saw.
+_HEADROOM = 1.1
+# The tokens that are kept to judge a static range by: of each call, and in all.
+_KEPT_EACH, _KEPT = 8, 256
+# Without VNNI, x86 adds the products of two neighbouring inputs in 16 bits: 255 * 128 fits.
+PAIR_LIMIT = 128
+
+
+@dataclass(frozen=True)
+class Span:
+    """The range of all activations, and 256 levels over it."""
+
+    low: float
+    high: float
+    # Over the tokens, the root mean square of 1 / (the step that a token would have by itself).
+    fineness: float
+
+    @property
+    def peak(self) -> float:
+        return max(-self.low, self.high)
+
+    @property
+    def step(self) -> float:
+        return max(_HEADROOM * (self.high - self.low) / 255, _TINY)
+
+    @property
+    def zero(self) -> int:
+        return round(-_HEADROOM * self.low / self.step)
+
+    @property
+    def coarseness(self) -> float:
+        """The rounding error on these levels, over that with a scale for each token."""
+        return self.step * self.fineness
 
 
 @dataclass
@@ -33,7 +66,9 @@ class Activations:
     # For each input, the sum of its squares and its peak; None if no token came this way.
     energy_I: np.ndarray | None = None
     peak_I: np.ndarray | None = None
-    largest_I: np.ndarray | None = None  # as it came, and not in proportion to its token
+    # The lowest and the highest, as they came and not in proportion to their tokens.
+    _extremes_2I: np.ndarray | None = None
+    _kept: list[np.ndarray] = field(default_factory=list)
     _gram_II: np.ndarray | None = None
     _pending: list[np.ndarray] = field(default_factory=list)
 
@@ -43,8 +78,11 @@ class Activations:
             sizes = squares.mean(1, keepdims=True) + _TINY**2
         if not len(sizes) or not np.isfinite(sizes).all():
             return
-        largest = np.sqrt(squares.max(0))
-        self.largest_I = largest if self.largest_I is None else np.maximum(largest, self.largest_I)
+        before = () if self._extremes_2I is None else self._extremes_2I
+        ends = np.stack([rows_TI.min(0), rows_TI.max(0), *before])
+        self._extremes_2I = np.stack([ends.min(0), ends.max(0)])
+        if len(self._kept) < _KEPT:
+            self._kept += list(rows_TI[:: -(-len(rows_TI) // _KEPT_EACH)].copy())
         # Each token is scaled by itself at run time, so only its channels' proportions set a range.
         # The sums keep their sizes: many models give their first token huge values, and the
         # weights that meet those must be the most exact.
@@ -56,6 +94,14 @@ class Activations:
             self._pending.append(rows_TI)
             if sum(map(len, self._pending)) >= _PENDING_ROWS:
                 self._gram_II = self.take_gram()
+
+    def span(self, divisors_I: np.ndarray) -> Span | None:
+        if self._extremes_2I is None:
+            return None
+        ends = self._extremes_2I / divisors_I
+        steps = np.abs(np.stack(self._kept) / divisors_I).max(1).astype(float) / 127
+        fineness = np.sqrt(np.mean(steps[steps > 0] ** -2)) if steps.any() else np.inf
+        return Span(float(ends.min(initial=0)), float(ends.max(initial=0)), float(fineness))
 
     def take_gram(self) -> np.ndarray | None:
         """The sum of each token's outer product, which is then no longer held here."""
@@ -73,6 +119,12 @@ class Rounded:
     codes_IO: np.ndarray  # uint8, padded to whole blocks
     scales_BO: np.ndarray
     zeros_BO: np.ndarray
+
+    def matrix_IO(self) -> np.ndarray:
+        blocks = self.codes_IO.reshape(len(self.scales_BO), -1, self.codes_IO.shape[1])
+        matrix = np.subtract(blocks, self.zeros_BO[:, None], dtype=np.float32)
+        matrix *= self.scales_BO[:, None]
+        return matrix.reshape(self.codes_IO.shape)
 
 
 def smoothquant(seen: Activations, matrices_IO: list[np.ndarray]) -> np.ndarray | None:
@@ -119,6 +171,24 @@ def round_matrix(
             ]
         )
     return Rounded(codes, scales_BO, zeros_BO)
+
+
+def round_in_pairs(matrix_IO: np.ndarray, gram_II: np.ndarray | None) -> Rounded:
+    """A scale for each output, as fine as `PAIR_LIMIT` allows. Two large weights are seldom
+    neighbours, so this gains most of a bit over 7-bit codes."""
+    even = len(matrix_IO) // 2 * 2
+    sums = np.abs(matrix_IO[:even:2] + matrix_IO[1:even:2]).max(0, initial=0)
+    largest = np.maximum(sums, np.maximum(matrix_IO.max(0), -matrix_IO.min(0)))
+    scales = np.where(largest < _TINY, 1, largest / (PAIR_LIMIT - 1)).astype(np.float32)[None]
+    zeros = np.full_like(scales, 128)
+    if gram_II is not None and np.diag(gram_II).any():
+        codes = _gptq(matrix_IO, scales, zeros, 8, gram_II)
+    else:
+        codes = _codes(matrix_IO, scales, zeros, 8).astype(np.uint8)
+    # Rounding may take a pair past the limit; its second code then gives way.
+    first, second = codes[:even:2].astype(np.int16), codes[1:even:2]
+    second[:] = np.clip(second, 256 - PAIR_LIMIT - first, 256 + PAIR_LIMIT - first)
+    return Rounded(codes, scales, zeros)
 
 
 def _codes(values: np.ndarray, scale: np.ndarray, zero: np.ndarray, bits: int) -> np.ndarray:

@@ -36,8 +36,8 @@ def costs_of(report: Report, target: Target) -> Iterator[str]:
         )
     elif "int8" in precisions and not target.has(since.BLOCKS_OF_8_BITS) and _decodes(report):
         yield (
-            f"{target.name} has no 8-bit MatMulNBits, so int8 layers have 7-bit weights with one "
-            "scale for each output, which is less exact."
+            f"{target.name} has no 8-bit MatMulNBits, so int8 layers have one scale for each "
+            "output, which is less exact."
         )
 
 

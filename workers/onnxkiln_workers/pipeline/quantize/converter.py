@@ -25,10 +25,10 @@ from onnxkiln_workers.passes.quantize.weights import Weight, find_weights
 from onnxkiln_workers.passes.releases import remove_bar
 from onnxkiln_workers.pipeline.quantize.accuracy import AccuracyCheck
 from onnxkiln_workers.pipeline.quantize.convolutions import Convolutions
+from onnxkiln_workers.pipeline.quantize.formats import Formats
 from onnxkiln_workers.pipeline.runtime.graph_files import MIN_EXTERNAL_BYTES, load_graph, save_graph
 from onnxkiln_workers.pipeline.runtime.machine import release_free_memory
 from onnxkiln_workers.pipeline.runtime.progress import counted, doing
-from onnxkiln_workers.targets import since
 
 Key = tuple[str, str]  # a file, and the name of a value in it
 Weights = dict[Key, Weight | Experts]
@@ -48,7 +48,9 @@ class Converter:
         # By the first of the weights that read them. A Gram matrix waits on disk.
         self._activations: dict[Key, Activations] = {}
         self._grams: dict[Key, Path] = {}
-        self._encoded: dict[tuple[Key, Precision], Encoded | EncodedExperts] = {}
+        self._encoded: dict[tuple[Key, Format], Encoded | EncodedExperts] = {}
+        self.formats = Formats(check)
+        self._planned: dict[Key, Encoded | EncodedExperts] = {}  # as the last plan has them
         self._convolutions = Convolutions(check.target)
 
     @cached_property
@@ -73,7 +75,7 @@ class Converter:
             keep = [name for key in raised if plan[key] == "fp32" for name in weights[key].readers]
             if precision != "fp16":
                 self._convolutions.lower(file, model, plan)
-                quantize(model, self._codes(plan, weights), target=self._check.target)
+                quantize(model, self._codes(weights), target=self._check.target)
             if peaks is not None:
                 to_half(model, keep, peaks[file], self._check.target)
             seal(model, self._check.target)
@@ -107,7 +109,7 @@ class Converter:
             else:
                 self._convolutions.lower(file, model, plan, numbers)
                 switches = {each: n for each, n in switches.items() if each.obstacle is None}
-                quantize(model, self._codes(plan, weights), switches, self._check.target)
+                quantize(model, self._codes(weights), switches, self._check.target)
             _save_mapped(model, folder / file)
         return numbers
 
@@ -129,65 +131,47 @@ class Converter:
             weights = find_weights(model, self._check.target)
             yield path.name, model, {(path.name, str(each.value.name)): each for each in weights}
 
-    def _codes(
-        self, plan: Plan, weights: Weights
-    ) -> dict[Weight | Experts, Encoded | EncodedExperts]:
-        lowered = (key for key in weights if plan.get(key, "fp32") != "fp32")
-        return {
-            weights[key]: self._encoded[key, plan[key]]
-            for key in lowered
-            if not weights[key].obstacle
-        }
+    def _codes(self, weights: Weights) -> dict[Weight | Experts, Encoded | EncodedExperts]:
+        return {each: self._planned[key] for key, each in weights.items() if key in self._planned}
 
     def _round(self, plan: Plan) -> None:
-        """The weights that have no codes yet at their planned precision."""
+        """Give each weight its codes; those of an earlier plan are kept."""
         self._convolutions.calibrate(plan, self._observe)
-        weights = {key: weight for _, _, each in self._graphs() for key, weight in each.items()}
-        formats = {
-            key: self._format(key[0], weights[key], precision)
-            for key, precision in plan.items()
-            if precision != "fp32" and (key, precision) not in self._encoded
-            if weights[key].obstacle is None  # A convolution's kernel is no matrix.
-        }
-        if not formats:
-            return
-        with_gram = any(format.uses_gptq(weights[key]) for key, format in formats.items())
-        has_gram = any(each.with_gram for each in self._activations.values())
-        if not self._activations or (with_gram and not has_gram):
-            self._calibrate(with_gram or self.expects_gptq)
+        weights, opsets = dict[Key, Weight | Experts](), {}
+        for file, model, own in self._graphs():
+            weights, opsets[file] = weights | own, model.opset_imports[""]
         siblings = {key: group for group in _sharing_activations(weights) for key in group}
-        for key in counted(formats, "rounding layer"):
-            group = siblings.get(key, {})
-            first, matrices = next(iter(group), key), [each.matrix_IO for each in group.values()]
+        firsts = {key: next(iter(siblings.get(key, [key]))) for key in weights}
+        widths = {k: sum(w.matrix_IO.shape[1] for w in g.values()) for k, g in siblings.items()}
+        formats = {
+            key: self.formats.of(key[0], opsets[key[0]], weights[key], widths.get(key, 0), own)
+            for key, own in plan.items()
+            if own != "fp32" and weights[key].obstacle is None  # A convolution's is no matrix.
+        }
+        new = {key: format for key, format in formats.items() if (key, format) not in self._encoded}
+        with_gram = {firsts[key] for key, format in new.items() if format.uses_gptq(weights[key])}
+        without = {key for key, seen in self._activations.items() if not seen.with_gram}
+        if new and (not self._activations or with_gram & without):
+            self._calibrate(set(weights) if self.expects_gptq else with_gram)
+        for key in counted(new, "rounding layer"):
+            first, matrices = firsts[key], [w.matrix_IO for w in siblings.get(key, {}).values()]
             divisors = smoothquant(seen := self._activations.get(first, Activations()), matrices)
             gram = np.load(self._grams[first]) if first in self._grams else None
-            self._encoded[key, plan[key]] = encode(
-                weights[key], formats[key], divisors, gram, seen.largest_I
-            )
+            self._encoded[key, new[key]] = encode(weights[key], new[key], divisors, gram, seen)
+        self._planned = {
+            key: self.formats.with_scale(self._encoded[key, format])
+            for key, format in formats.items()
+        }
 
-    def _format(self, file: str, weight: Weight | Experts, precision: Precision) -> Format:
-        # A merged decoder multiplies the encoder's states in its first call alone, all at once.
-        graphs = {product.graph for product in weight.products}
-        roles = {graph.file: graph.role for graph in self._check.graphs}
-        in_steps = self._check.samples.decoder == "causal" or (
-            "decoder" in roles[file] and len(graphs) != 1
-        )
-        target = self._check.target
-        if precision == "int4":
-            return Format(4, in_blocks=True)
-        if not target.has_own_operators:  # A step is bound by reading the weights.
-            return Format(8, in_blocks=False, qdq="weights" if in_steps else "both")
-        in_blocks = in_steps or target.quantizes_in_blocks
-        return Format(8, in_blocks and target.has(since.BLOCKS_OF_8_BITS))
-
-    def _calibrate(self, with_gram: bool) -> None:
-        seen: dict[Key, Activations] = defaultdict(lambda: Activations(with_gram))
+    def _calibrate(self, with_gram: set[Key]) -> None:
+        seen: dict[Key, Activations] = {}
         readers: dict[ir.Value, list[tuple[Key, int]]] = defaultdict(list)
 
         def choose(_: ir.Model, weights: Weights) -> list[ir.Value]:
             values = []
             for group in _sharing_activations(weights):
                 first, weight = next(iter(group.items()))
+                seen[first] = Activations(first in with_gram)
                 for value in sorted(weight.activations, key=lambda v: str(v.name)):
                     readers[value].append((first, len(weight.matrix_IO)))
                     values.append(value)
@@ -211,7 +195,7 @@ class Converter:
 
         def choose(model: ir.Model, weights: Weights) -> list[ir.Value]:
             if plan:
-                quantize(model, self._codes(plan, weights), target=self._check.target)
+                quantize(model, self._codes(weights), target=self._check.target)
             return watched_values(model)
 
         peaks: dict[str, dict[str, float]] = defaultdict(dict)

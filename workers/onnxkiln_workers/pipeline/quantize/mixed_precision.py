@@ -20,7 +20,7 @@ _HIGHER: dict[Precision, Precision] = {"int4": "int8", "int8": "fp32", "fp16": "
 # bound, as a near miss costs a whole try; and it removes at most four fifths of the harm.
 _AIM, _LEAST_LEFT = 0.8, 0.2
 # These suffer in proportion to the outputs' error, and the harm to its square.
-_LINEAR = {"label_agreement", "top_token_agreement", "probability_shift"}
+_LINEAR = {"label_agreement", "agreement_beyond_ties", "top_token_agreement", "probability_shift"}
 # The share of the multiplied weights that stays at a precision, for it to deserve its name. Among
 # other candidates, one that is mostly at the next precision is only that candidate again.
 _LEAST_KEPT, _LEAST_KEPT_AMONG_OTHERS = 0.1, 0.5
@@ -52,7 +52,11 @@ class Quantizer:
         plan: dict[Key, Precision] = dict.fromkeys(self.converter.sizes, precision)
         # Of several precisions the last is int4, and one calibration serves them all.
         self.converter.expects_gptq |= among_others
+        self.converter.formats.allow_shortcuts(precision == "int8")
         layers, accuracy, is_whole = self._try(precision, plan, folder)
+        while not accuracy.passed and self.converter.formats.drop_shortcuts():
+            self.emit(Log(message="Trying finer scales for the activations."))
+            layers, accuracy, is_whole = self._try(precision, plan, folder)
         # From int4 there are two steps up, and the harm is measured anew for the second.
         for _ in range(2 if precision == "int4" else 1):
             if accuracy.passed:
@@ -122,7 +126,7 @@ class Quantizer:
 def _share_to_leave(accuracy: Accuracy) -> float:
     """Of the harm, for the worst metric to reach its bound."""
     shares = [1.0]
-    for result in (result for result in accuracy.metrics if not result.passed):
+    for result in (result for result in accuracy.results if not result.passed):
         perfect = 0 if result.limit == "max" else 1
         share = 0 if result.value is None else (result.bound - perfect) / (result.value - perfect)
         shares.append(share**2 if result.metric in _LINEAR else share)

@@ -11,10 +11,12 @@ from onnxkiln_workers.exporters.bundle.folder import Bundle
 from onnxkiln_workers.exporters.bundle.generation import PROMPTING
 from onnxkiln_workers.exporters.bundle.manifest import Graph, Input
 from onnxkiln_workers.passes.analysis import nodes
+from onnxkiln_workers.passes.editing.node_builder import NodeBuilder, building
 from onnxkiln_workers.passes.engine.decoder import Decoder
 from onnxkiln_workers.passes.engine.formulas import NO_WINDOW
 from onnxkiln_workers.passes.engine.rewrite import Form, rewrite_for_engine
 from onnxkiln_workers.passes.engine.shared_cache import OPERATOR
+from onnxkiln_workers.passes.quantize.rescoring import draft_of
 from onnxkiln_workers.passes.releases import bar_wrong_releases, remove_bar
 from onnxkiln_workers.passes.run import describe_result
 from onnxkiln_workers.pipeline.runtime.graph_files import data_file, load_graph, save_graph
@@ -89,10 +91,14 @@ def rewrite(folder: Path, graph: Graph, context: int, report: GraphReport) -> Fo
 
 
 def save_with_float_arithmetic(source: Path, target: Path) -> None:
-    """The same quantized weights, with activations that are not rounded to integers."""
+    """The same quantized weights, with activations that are not rounded to integers. The head is
+    not rescored: at a tie, two graphs would choose other tokens for that."""
     model = load_graph(source)
-    for node in model.graph.all_nodes():
-        node.attributes.pop("accuracy_level", None)
+    with building(model, NodeBuilder) as (builder, *_):
+        for node in builder.find():
+            node.attributes.pop("accuracy_level", None)
+            if draft := draft_of(node):
+                builder.replace(node.outputs[0], draft.outputs[0])
     save_graph(model, target)
 
 
