@@ -3,7 +3,11 @@ import onnx_ir as ir
 import pytest
 
 from onnxkiln_workers.passes.quantize.encoding import Format
-from onnxkiln_workers.passes.quantize.rescoring import MIN_VOCABULARY, is_head
+from onnxkiln_workers.passes.quantize.rescoring import (
+    MIN_VOCABULARY,
+    fits_beside_its_logits,
+    is_head,
+)
 from onnxkiln_workers.passes.quantize.weights import find_weights
 from tests.workers.passes.graphs import ints, normal, run, session
 from tests.workers.passes.quantize.graphs import error, graph, large_tensors, quantized
@@ -51,3 +55,9 @@ def test_a_head_is_large_and_last(body, outputs, found):
     model = graph(f"(float[s, 16] x) => (float[s, ?] y) {{ {body} }}", W=normal(16, outputs))
     (weight,) = find_weights(ir.from_proto(model))
     assert is_head(weight) == found
+
+
+@pytest.mark.parametrize(("width", "fits"), [(128, True), (256, False)])
+def test_a_wide_head_is_not_rescored_for_the_memory_of_its_rows(width, fits):
+    (weight,) = find_weights(ir.from_proto(graph(HEAD, W=np.ones((width, TOKENS), np.float32))))
+    assert fits_beside_its_logits(weight) == fits

@@ -35,6 +35,12 @@ def is_head(weight: Weight) -> bool:
     return is_large and all(ends(product.outputs[0]) for product in weight.products)
 
 
+def fits_beside_its_logits(head: Weight) -> bool:
+    """A token's rows are in memory three times: that may be twice as much as its logits."""
+    inputs, tokens = head.matrix_IO.shape
+    return 3 * CANDIDATES * inputs <= 2 * tokens
+
+
 def rescored(
     builder: NodeBuilder, draft: ir.Value, x: ir.Value, rows: Callable[[ir.Value], ir.Value]
 ) -> ir.Value:

@@ -6,7 +6,7 @@ from statistics import median
 from onnxkiln_workers.contract.accuracy import Precision
 from onnxkiln_workers.passes.quantize.encoding import Encoded, Format
 from onnxkiln_workers.passes.quantize.experts import EncodedExperts, Experts
-from onnxkiln_workers.passes.quantize.rescoring import is_head
+from onnxkiln_workers.passes.quantize.rescoring import fits_beside_its_logits, is_head
 from onnxkiln_workers.passes.quantize.weights import Weight
 from onnxkiln_workers.pipeline.quantize.accuracy import AccuracyCheck
 from onnxkiln_workers.targets import since
@@ -52,7 +52,9 @@ class Formats:
         if is_head(weight):
             has_lookup = format.in_blocks and target.has(since.BLOCK_LOOKUP)
             pays = target.rescores_head and (format.bits == 4 or is_causal)
-            return replace(format, is_rescored=has_lookup and pays)
+            return replace(
+                format, is_rescored=has_lookup and pays and fits_beside_its_logits(weight)
+            )
         is_wide = not weight.lookups and outputs >= _WIDE * len(weight.matrix_IO)
         if in_blocks and is_causal and is_wide and not target.quantizes_in_blocks and self._take(1):
             format = Format(8, in_blocks=False)

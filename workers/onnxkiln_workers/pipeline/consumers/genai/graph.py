@@ -94,9 +94,10 @@ def save_with_float_arithmetic(source: Path, target: Path) -> None:
     """The same quantized weights, with activations that are not rounded to integers. The head is
     not rescored: at a tie, two graphs would choose other tokens for that."""
     model = load_graph(source)
+    for node in model.graph.all_nodes():
+        node.attributes.pop("accuracy_level", None)
     with building(model, NodeBuilder) as (builder, *_):
-        for node in builder.find():
-            node.attributes.pop("accuracy_level", None)
+        for node in builder.find("ScatterElements"):
             if draft := draft_of(node):
                 builder.replace(node.outputs[0], draft.outputs[0])
     save_graph(model, target)
