@@ -45,7 +45,9 @@ def rescored(
     builder: NodeBuilder, draft: ir.Value, x: ir.Value, rows: Callable[[ir.Value], ir.Value]
 ) -> ir.Value:
     op, last = builder.op, builder.ints(-1)
-    _, best = builder.node("TopK", [draft, builder.ints(CANDIDATES)], outputs=2, sorted=0)
+    # On no tokens, TopK in onnxruntime 1.30 and before divides by zero unless it is to find none.
+    count = op("Min", op("Size", draft), builder.ints(CANDIDATES))
+    _, best = builder.node("TopK", [draft, count], outputs=2, sorted=0)
     scores = op("Squeeze", op("MatMul", rows(best), op("Unsqueeze", x, last)), last)
     return op("ScatterElements", draft, best, scores, axis=-1)
 
