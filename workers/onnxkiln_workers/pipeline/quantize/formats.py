@@ -13,6 +13,8 @@ from onnxkiln_workers.targets import since
 
 # A static scale is tried where its steps are at most this many times those of a token's own.
 _COARSEST = 4.0
+# How coarse a head's 4-bit draft counts in int8: it is in the half that is given up first.
+_DRAFT = 3.0
 # The outputs for each input from which a decoder's layer pays for a scale for each token.
 _WIDE = 4
 # Split, Squeeze and Unsqueeze take their sizes as inputs from this opset on.
@@ -20,8 +22,8 @@ _OPSET = 13
 
 
 class Formats:
-    """A shortcut rounds activations more coarsely, and is faster: one static scale in an encoder,
-    or an integer product in place of blocks in a decoder's wide layers."""
+    """A shortcut rounds more coarsely, and is faster: one static scale in an encoder, an integer
+    product in place of blocks in a decoder's wide layers, or a 4-bit draft of its head."""
 
     def __init__(self, check: AccuracyCheck) -> None:
         self._target, self._samples, self._graphs = check.target, check.samples, check.graphs
@@ -34,7 +36,7 @@ class Formats:
     def drop_shortcuts(self) -> bool:
         """The coarser half, and the next time the rest. False if there were none."""
         taken, self._taken = self._taken, []
-        self._limit = median(taken) if taken and self._limit == _COARSEST else 0.0
+        self._limit = median(set(taken)) if taken and self._limit == _COARSEST else 0.0
         return bool(taken)
 
     def of(
@@ -51,10 +53,10 @@ class Formats:
         is_causal = self._samples.decoder == "causal"
         if is_head(weight):
             has_lookup = format.in_blocks and target.has(since.BLOCK_LOOKUP)
-            pays = target.rescores_head and (format.bits == 4 or is_causal)
-            return replace(
-                format, is_rescored=has_lookup and pays and fits_beside_its_logits(weight)
-            )
+            can_rescore = has_lookup and target.rescores_head and fits_beside_its_logits(weight)
+            if can_rescore and (format.bits == 4 or self._take(_DRAFT)):
+                return Format(4, in_blocks=True, is_rescored=True)
+            return replace(format, is_rescored=can_rescore and is_causal)
         is_wide = not weight.lookups and outputs >= _WIDE * len(weight.matrix_IO)
         if in_blocks and is_causal and is_wide and not target.quantizes_in_blocks and self._take(1):
             format = Format(8, in_blocks=False)

@@ -55,7 +55,7 @@ class Quantizer:
         self.converter.formats.allow_shortcuts(precision == "int8")
         layers, accuracy, is_whole = self._try(precision, plan, folder)
         while not accuracy.passed and self.converter.formats.drop_shortcuts():
-            self.emit(Log(message="Trying finer scales for the activations."))
+            self.emit(Log(message="Trying again with fewer shortcuts."))
             layers, accuracy, is_whole = self._try(precision, plan, folder)
         # From int4 there are two steps up, and the harm is measured anew for the second.
         for _ in range(2 if precision == "int4" else 1):
