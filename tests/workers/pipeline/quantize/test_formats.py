@@ -7,6 +7,7 @@ from onnxkiln_workers.exporters.bundle.accuracy import AccuracySet, Reading, Tri
 from onnxkiln_workers.exporters.bundle.cases import Case
 from onnxkiln_workers.exporters.bundle.manifest import Graph
 from onnxkiln_workers.passes.quantize.rescoring import MIN_VOCABULARY
+from onnxkiln_workers.pipeline.quantize import formats
 from onnxkiln_workers.pipeline.quantize.accuracy import AccuracyCheck
 from onnxkiln_workers.pipeline.quantize.mixed_precision import Quantizer
 from onnxkiln_workers.targets import CPU
@@ -18,8 +19,13 @@ DECODER = """(float[b, 64] x) => (float[b, ?] y) {
 }"""
 
 
-@pytest.mark.parametrize(("cosine", "head_bits"), [(0.98, 4), (0.999, 8)])
-def test_a_head_has_a_4_bit_draft_where_the_bound_allows(cosine, head_bits, tmp_path):
+@pytest.mark.parametrize(
+    ("cosine", "head_bits", "large_from"), [(0.98, 4, 0.9), (0.999, 8, 0.9), (0.98, 8, 0.95)]
+)
+def test_a_large_head_has_a_4_bit_draft_where_the_bound_allows(
+    cosine, head_bits, large_from, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(formats, "_LARGE_HEAD", large_from)  # This one is 0.94 of the weights.
     weights = {"Up": normal(64, 256), "Down": normal(256, 64), "Head": normal(64, MIN_VOCABULARY)}
     onnx.save(graph(DECODER, **weights), tmp_path / "model.onnx")
     first, second = (Case("rows", {"x": normal(256, 64, seed=seed)}) for seed in (1, 2))

@@ -25,7 +25,7 @@ from onnxkiln_workers.passes.quantize.weights import Weight, find_weights
 from onnxkiln_workers.passes.releases import remove_bar
 from onnxkiln_workers.pipeline.quantize.accuracy import AccuracyCheck
 from onnxkiln_workers.pipeline.quantize.convolutions import Convolutions
-from onnxkiln_workers.pipeline.quantize.formats import Formats
+from onnxkiln_workers.pipeline.quantize.formats import Formats, Host
 from onnxkiln_workers.pipeline.runtime.graph_files import MIN_EXTERNAL_BYTES, load_graph, save_graph
 from onnxkiln_workers.pipeline.runtime.machine import release_free_memory
 from onnxkiln_workers.pipeline.runtime.progress import counted, doing
@@ -137,14 +137,15 @@ class Converter:
     def _round(self, plan: Plan) -> None:
         """Give each weight its codes; those of an earlier plan are kept."""
         self._convolutions.calibrate(plan, self._observe)
-        weights, opsets = dict[Key, Weight | Experts](), {}
+        weights, hosts = dict[Key, Weight | Experts](), {}
         for file, model, own in self._graphs():
-            weights, opsets[file] = weights | own, model.opset_imports[""]
+            multiplied = sum(each.parameters for each in own.values() if each.products)
+            weights, hosts[file] = weights | own, Host(file, model.opset_imports[""], multiplied)
         siblings = {key: group for group in _sharing_activations(weights) for key in group}
         firsts = {key: next(iter(siblings.get(key, [key]))) for key in weights}
         widths = {k: sum(w.matrix_IO.shape[1] for w in g.values()) for k, g in siblings.items()}
         formats = {
-            key: self.formats.of(key[0], opsets[key[0]], weights[key], widths.get(key, 0), own)
+            key: self.formats.of(hosts[key[0]], weights[key], widths.get(key, 0), own)
             for key, own in plan.items()
             if own != "fp32" and weights[key].obstacle is None  # A convolution's is no matrix.
         }

@@ -1,6 +1,6 @@
 """Which form each weight takes at a precision, and the shortcuts that are tried first."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from statistics import median
 
 from onnxkiln_workers.contract.accuracy import Precision
@@ -15,10 +15,22 @@ from onnxkiln_workers.targets import since
 _COARSEST = 4.0
 # How coarse a head's 4-bit draft counts in int8: it is in the half that is given up first.
 _DRAFT = 3.0
+# The share of a decoder's weights from which that pays. SmolLM2's head is a fifth of them, and a
+# draft of it doubles the divergence.
+_LARGE_HEAD = 1 / 3
 # The outputs for each input from which a decoder's layer pays for a scale for each token.
 _WIDE = 4
 # Split, Squeeze and Unsqueeze take their sizes as inputs from this opset on.
 _OPSET = 13
+
+
+@dataclass(frozen=True)
+class Host:
+    """The graph that holds a weight."""
+
+    file: str
+    opset: int
+    multiplied: int  # the parameters of all its products
 
 
 class Formats:
@@ -40,21 +52,22 @@ class Formats:
         return bool(taken)
 
     def of(
-        self, file: str, opset: int, weight: Weight | Experts, outputs: int, precision: Precision
+        self, host: Host, weight: Weight | Experts, outputs: int, precision: Precision
     ) -> Format:
         """`outputs` are those of all the weights that read its activations."""
-        target, in_steps = self._target, self._is_read_in_steps(file, weight)
+        target, in_steps = self._target, self._is_read_in_steps(host.file, weight)
         if not target.has_own_operators:  # A step is bound by reading the weights.
             return Format(8, in_blocks=False, qdq="weights" if in_steps else "both")
         in_blocks = (in_steps or target.quantizes_in_blocks) and target.has(since.BLOCKS_OF_8_BITS)
         format = Format(4, in_blocks=True) if precision == "int4" else Format(8, in_blocks)
-        if not (in_steps and isinstance(weight, Weight) and opset >= _OPSET):
+        if not (in_steps and isinstance(weight, Weight) and host.opset >= _OPSET):
             return format
         is_causal = self._samples.decoder == "causal"
         if is_head(weight):
             has_lookup = format.in_blocks and target.has(since.BLOCK_LOOKUP)
             can_rescore = has_lookup and target.rescores_head and fits_beside_its_logits(weight)
-            if can_rescore and (format.bits == 4 or self._take(_DRAFT)):
+            is_large = weight.parameters >= _LARGE_HEAD * host.multiplied
+            if can_rescore and (format.bits == 4 or (is_large and self._take(_DRAFT))):
                 return Format(4, in_blocks=True, is_rescored=True)
             return replace(format, is_rescored=can_rescore and is_causal)
         is_wide = not weight.lookups and outputs >= _WIDE * len(weight.matrix_IO)
