@@ -10,6 +10,7 @@ from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.gates import Verdict
 from onnxkiln_workers.contract.job import Event, Job, JobPage, Status
 from onnxkiln_workers.jobs.db.job_rows import Row, as_job
+from onnxkiln_workers.jobs.db.search import matches
 from onnxkiln_workers.jobs.db.tables import IS_DOWNLOAD, IS_STEP, events, jobs
 
 _SAME_RUN = jobs.alias()
@@ -49,21 +50,22 @@ class JobFilter(BaseModel, extra="forbid"):
     q: str | None = Field(
         None,
         max_length=500,
-        description="Part of a model id or revision, or the start of a job's id or commit.",
+        description="Words that must all match, in any letter case. Each is part of a model id, "
+        "revision, subfolder, file or task; the start of a job's id or commit; a precision, "
+        "provider, target, status or webhook sender; or a model's Hub URL.",
     )
     cursor: str | None = Field(None, description="`next` of the page before.")
     limit: int = Field(50, ge=1, le=MAX_PAGE_SIZE)
 
 
 def read_page(connection: sa.Connection, wanted: JobFilter) -> JobPage:
-    limit, search, model_id = wanted.limit, (wanted.q or "").strip(), wanted.model_id
+    limit, words, model_id = wanted.limit, (wanted.q or "").split(), wanted.model_id
     query = sa.select(jobs).order_by(jobs.c.number.desc()).limit(limit + 1)
     if wanted.cursor is not None:
         query = query.where(jobs.c.number < _read_cursor(wanted.cursor))
-    if not (search + (model_id or "")).isprintable():  # No job has it, and PostgreSQL takes no NUL.
+    if not "".join([*words, model_id or ""]).isprintable():  # PostgreSQL takes no NUL.
         return JobPage(jobs=[], next=None)
-    if search:
-        query = query.where(_matches(search))
+    query = query.where(*map(matches, dict.fromkeys(words)))
     if model_id is not None:
         query = query.where(jobs.c.model_id == model_id)
     if wanted.verdict is not None:
@@ -76,15 +78,6 @@ def read_page(connection: sa.Connection, wanted: JobFilter) -> JobPage:
     return JobPage(
         jobs=[placed(connection, found[number]) for number in numbers[:limit]],
         next=str(numbers[limit - 1]) if len(numbers) > limit else None,
-    )
-
-
-def _matches(text: str) -> sa.ColumnElement[bool]:
-    names = (jobs.c.model_id, jobs.c.request["revision"].as_string())
-    hashes = (jobs.c.id, jobs.c.summary["commit"].as_string(), jobs.c.trigger["commit"].as_string())
-    return sa.or_(
-        *(name.icontains(text, autoescape=True) for name in names),
-        *(one.istartswith(text, autoescape=True) for one in hashes),
     )
 
 
