@@ -49,7 +49,8 @@ def duration(seconds: float) -> str:
 def run_time(job: Job) -> str:
     if job.started_at is None or job.status == "queued":
         return NOTHING
-    return duration(((job.finished_at or datetime.now(UTC)) - job.started_at).total_seconds())
+    end = job.finished_at or job.worker_lost_at or datetime.now(UTC)
+    return duration((end - job.started_at).total_seconds())
 
 
 def ago(time: datetime) -> str:

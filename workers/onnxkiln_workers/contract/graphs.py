@@ -18,6 +18,7 @@ PASS_NAMES: tuple[PassName, ...] = get_args(PassName)  # in the order in which t
 # These leave every output as it was. The one other pass zeroes outputs at padded positions, so on
 # a graph whose reader is unknown it runs only when named.
 EXACT_PASSES: tuple[PassName, ...] = tuple(name for name in PASS_NAMES if name != "skip-padding")
+EXPANDS_REMOVED = "Expands removed"  # among the `changes` of expand-removal
 
 
 class AttentionBlock(BaseModel):

@@ -100,6 +100,11 @@ class Job(BaseModel):
     queue_position: int | None = Field(
         None, description="1 is next. Null unless the job is queued, and in events."
     )
+    worker_lost_at: datetime | None = Field(
+        None,
+        description="Set while the job is `running` but its worker has fallen silent: when that "
+        "worker was last heard. Another worker starts the job over. Null otherwise, and in events.",
+    )
     verdict: Verdict | None = Field(
         description="`failed` if a gate was missed. Null unless the job succeeded."
     )

@@ -14,7 +14,7 @@ from functools import cached_property
 
 import onnx_ir as ir
 
-from onnxkiln_workers.contract.graphs import ExpandDecision
+from onnxkiln_workers.contract.graphs import EXPANDS_REMOVED, ExpandDecision
 from onnxkiln_workers.passes.analysis import dims, nodes, shape_rules
 from onnxkiln_workers.passes.analysis.dims import Shape
 from onnxkiln_workers.passes.analysis.facts import Facts, facts_of
@@ -87,7 +87,7 @@ def remove_expands(model: ir.Model, options: PassOptions) -> Outcome:
                     ExpandDecision(
                         name=nodes.label(expand),
                         branch=builder.branch,
-                        removed=change == "Expands removed",
+                        removed=change == EXPANDS_REMOVED,
                         reason=reason,
                     )
                 )
@@ -102,14 +102,14 @@ def _decide(builder: Builder, annotations: _Annotations, expand: ir.Node) -> tup
         return "", "The shape of its input is not known."
     if small in (facts.shape(result), annotations.shape(expand, result)):
         builder.replace(result, source)
-        return "Expands removed", "Its input already has the target shape."
+        return EXPANDS_REMOVED, "Its input already has the target shape."
 
     whole = _follow(annotations, expand, small, result.consumers())
     if not whole.needed:
         _shrink(facts, whole)
         builder.replace(result, source)
         kinds = " and ".join(sorted({node.op_type for node in whole.absorbed_by}))
-        return "Expands removed", f"{kinds or 'Nothing'} broadcasts to the same shape."
+        return EXPANDS_REMOVED, f"{kinds or 'Nothing'} broadcasts to the same shape."
 
     change = ""
     for reader in result.consumers():

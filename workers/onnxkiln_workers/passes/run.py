@@ -59,7 +59,7 @@ OnPass = Callable[[PassName], object]
 class _Account:
     reports: dict[PassName, PassReport]
     attention: dict[Place, AttentionBlock] = field(default_factory=dict)
-    expands: dict[Place, ExpandDecision] = field(default_factory=dict)
+    expands: list[ExpandDecision] = field(default_factory=list)
 
 
 def count_operators(model: ir.Model) -> dict[str, int]:
@@ -143,7 +143,7 @@ def _to_fixed_point(
         report.seconds += time.perf_counter() - start
         report.changes = dict(Counter(report.changes) + outcome.changes)
         account.attention |= {(each.branch, each.name): each for each in outcome.attention}
-        account.expands |= {(each.branch, each.name): each for each in outcome.expands}
+        account.expands += outcome.expands
         idle = 0 if +outcome.changes else idle + 1
         if idle == len(reports):
             break
@@ -176,23 +176,26 @@ def _expands(model: ir.Model) -> list[Place]:
 
 
 def _account_for_expands(
-    before: list[Place],
-    after: list[Place],
-    decisions: dict[Place, ExpandDecision],
+    before: list[Place], after: list[Place], decisions: list[ExpandDecision]
 ) -> list[ExpandDecision]:
-    """Each Expand of the input or of the output, also those that another pass disposed of."""
-    result, kept = [], set(after)
-    for branch, name in dict.fromkeys((*before, *after)):
-        removed, decision = (branch, name) not in kept, decisions.get((branch, name))
-        if decision is None or decision.removed != removed:
-            reason = (
-                "Clean-up or fusion left nothing that needs it."
-                if removed
-                else "The expand-removal pass did not run."
-            )
-            decision = ExpandDecision(name=name, branch=branch, removed=removed, reason=reason)
-        result.append(decision)
-    return result
+    """Those that stay, those that expand-removal removed, and the input's that went otherwise.
+
+    A pass may add an Expand, and under the name of one that is gone.
+    """
+    removed = [each for each in decisions if each.removed]
+    reasons = {(each.branch, each.name): each.reason for each in decisions if not each.removed}
+    known = {*after, *((each.branch, each.name) for each in removed)}
+
+    def decision(place: Place, is_removed: bool, reason: str) -> ExpandDecision:
+        return ExpandDecision(branch=place[0], name=place[1], removed=is_removed, reason=reason)
+
+    not_run = "The expand-removal pass did not run."
+    unneeded = "Clean-up or fusion left nothing that needs it."
+    return [
+        *(decision(place, False, reasons.get(place, not_run)) for place in after),
+        *removed,
+        *(decision(place, True, unneeded) for place in before if place not in known),
+    ]
 
 
 def _drop_annotations(model: ir.Model) -> None:

@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from onnxkiln_workers.contract.graphs import AttentionBlock
-from onnxkiln_workers.contract.measurements import Benchmark, Parity, ParityCase
+from onnxkiln_workers.contract.graphs import EXPANDS_REMOVED, AttentionBlock, GraphReport
+from onnxkiln_workers.contract.measurements import Benchmark, Interval, Parity, ParityCase
 from onnxkiln_workers.contract.report import Report
 from onnxkiln_workers.reporting.captions import (
     measured,
@@ -18,6 +18,10 @@ from onnxkiln_workers.reporting.captions import (
 
 # Below this, a difference in size is the graph's own description, and not worth a claim.
 _SAME_SIZE = 0.005
+CHOICE_RULE = (
+    "Of those that pass the accuracy check, the fastest is delivered, but a lower precision has "
+    "to win by more than the noise."
+)
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,30 @@ def _size(benchmark: Benchmark) -> tuple[str, str, str]:
     if abs(saved) < _SAME_SIZE:
         return "is", "the same size", ""
     return "is", f"{abs(saved):.1%} {'smaller' if saved > 0 else 'larger'}", ""
+
+
+def why_passed_over(speedup: Interval, winner: str, winning: Interval) -> str:
+    """Of a candidate that passed its checks."""
+    if speedup.value > winning.value:
+        return (
+            f"Its gain over {winner} is within the noise: its interval reaches down to "
+            f"{speedup.low:.2f}x, and {winner} runs at {winning.value:.2f}x."
+        )
+    if speedup.value < winning.low or speedup.high < winning.value:
+        return f"{winner} is faster."
+    return f"It is as fast as {winner}, within the noise."
+
+
+def describe_expands(graph: GraphReport) -> str:
+    """With what it takes to square the count with the pass's own, and with the operators'."""
+    removed = sum(expand.removed for expand in graph.expands)
+    by_others = removed - sum(one.changes.get(EXPANDS_REMOVED, 0) for one in graph.passes)
+    added = len(graph.expands) - graph.operators_before.get("Expand", 0)
+    return (
+        f"{removed} of {len(graph.expands)} removed"
+        + (f", {by_others} of them by other passes" if by_others > 0 else "")
+        + (f"; {added} came from a rewrite" if added > 0 else "")
+    )
 
 
 def worst_case(parity: Parity) -> ParityCase | None:

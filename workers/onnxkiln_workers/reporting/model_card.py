@@ -10,6 +10,7 @@ from onnxkiln_workers.contract.accuracy import Layer
 from onnxkiln_workers.contract.report import Report, Requirements
 from onnxkiln_workers.reporting import captions, markdown, targets
 from onnxkiln_workers.reporting.charts import plot_candidates
+from onnxkiln_workers.reporting.findings import CHOICE_RULE
 from onnxkiln_workers.reporting.markdown import plain, table
 
 _PLOT_FILE = "candidates.svg"
@@ -53,7 +54,7 @@ def _blocks(report: Report) -> Iterator[str]:
         yield from ("## Layers", *_layers(report.layers))
     if report.candidates:
         yield "## Candidates"
-        yield "`auto` tried these, and delivered the fastest that passed the accuracy check."
+        yield f"`auto` tried these. {CHOICE_RULE}"
         if plot_candidates(report.candidates, reference):
             yield f"![The candidates, speed against accuracy]({_PLOT_FILE})"
         yield markdown.candidate_table(report.candidates)

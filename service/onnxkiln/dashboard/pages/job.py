@@ -19,6 +19,7 @@ from onnxkiln_workers.contract.job import Event, Job
 from onnxkiln_workers.contract.progress import STAGES, Download, Stage
 from onnxkiln_workers.contract.report import Report
 from onnxkiln_workers.jobs.db.listing import notable_events
+from onnxkiln_workers.jobs.queue.attempts import MAX_ATTEMPTS
 from onnxkiln_workers.jobs.queue.heartbeats import living_workers
 from onnxkiln_workers.reporting import findings
 from onnxkiln_workers.reporting.captions import fused_count, reference, shares
@@ -39,6 +40,7 @@ def show_job(request: Request, deployment: Deployed, id: str) -> Response:
         job=job,
         timeline=build_timeline(job, notable_events(deployment.engine, id), datetime.now(UTC)),
         workers=len(living_workers(deployment.engine)),
+        max_attempts=MAX_ATTEMPTS,
         advice=job.error and advice_for(job.error.code),
         command=submit_command(request, body),
         download=job.links.artifact and download_commands(request, job),
@@ -90,6 +92,8 @@ def _findings(report: Report) -> dict[str, Any]:
         "fused": fused_count(report.graphs),
         "block_rows": findings.block_rows(report),
         "operators": findings.count_changes(before, after),
+        "describe_expands": findings.describe_expands,
+        "choice_rule": findings.CHOICE_RULE,
         "shares": shares(report.layers),
         "plot": Markup(plot_candidates(report.candidates, reference(report.source), "100%") or ""),
     }
@@ -98,7 +102,7 @@ def _findings(report: Report) -> dict[str, Any]:
 @dataclass(frozen=True)
 class StageState:
     stage: Stage
-    state: str = "waiting"  # Or done, running, failed, cancelled.
+    state: str = "waiting"  # Or done, running, failed, cancelled, interrupted.
     seconds: float | None = None
 
 
@@ -120,6 +124,7 @@ class Timeline:
 def build_timeline(job: Job, events: Sequence[Event], now: datetime) -> Timeline:
     stages: dict[Stage, StageState] = {}
     download, step, log = None, None, []
+    status = "interrupted" if job.worker_lost_at else job.status
     for event in events:
         if event.type not in ("log", "download"):
             step = None
@@ -131,7 +136,7 @@ def build_timeline(job: Job, events: Sequence[Event], now: datetime) -> Timeline
             log.append(Line(event.time, "error" if error else "stage", text))
         elif event.type == "stage_started":
             seconds = max(((job.finished_at or now) - event.time).total_seconds(), 0)
-            state = "done" if job.status == "succeeded" else job.status
+            state = "done" if status == "succeeded" else status
             stages[event.stage] = StageState(event.stage, state, seconds)
             log.append(Line(event.time, "stage", f"Started {event.stage}."))
         elif event.type == "stage_finished":
@@ -147,7 +152,7 @@ def build_timeline(job: Job, events: Sequence[Event], now: datetime) -> Timeline
     ran_nothing = job.reused_from and job.finished and not stages
     return Timeline(
         [] if ran_nothing else [stages.get(stage, StageState(stage)) for stage in STAGES],
-        download if job.status == "running" else None,
+        download if status == "running" else None,
         step,
         log,
     )

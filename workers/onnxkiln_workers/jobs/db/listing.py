@@ -12,6 +12,7 @@ from onnxkiln_workers.contract.job import Event, Job, JobPage, Status
 from onnxkiln_workers.jobs.db.job_rows import Row, as_job
 from onnxkiln_workers.jobs.db.search import matches
 from onnxkiln_workers.jobs.db.tables import IS_DOWNLOAD, IS_STEP, events, jobs
+from onnxkiln_workers.jobs.queue.heartbeats import lost_at
 
 _SAME_RUN = jobs.alias()
 _PLACE_OF_RUN = sa.select(sa.func.min(_SAME_RUN.c.number)).where(
@@ -38,8 +39,10 @@ def placed(connection: sa.Connection, row: Row) -> Job:
     if job.status == "queued":
         job.queue_position = 1 + (connection.scalar(_RUNS_AHEAD, {"run_id": row["run_id"]}) or 0)
     elif job.status == "running":
-        body = connection.scalar(_LATEST_NEWS, {"job_id": job.id})
-        job.step = getattr(body and _EVENT.validate_json(body), "step", None)
+        job.worker_lost_at = lost_at(connection, row["worker_id"], row["started_at"])
+        if job.worker_lost_at is None:
+            body = connection.scalar(_LATEST_NEWS, {"job_id": job.id})
+            job.step = getattr(body and _EVENT.validate_json(body), "step", None)
     return job
 
 

@@ -61,6 +61,13 @@ def known_workers(engine: sa.Engine) -> set[str]:
         return set(connection.scalars(sa.select(workers.c.id)))
 
 
+def lost_at(connection: sa.Connection, worker_id: str, started_at: datetime) -> datetime | None:
+    """When the worker that started a job was last heard, if it counts as dead."""
+    beat_at = connection.scalar(sa.select(workers.c.heartbeat_at).where(workers.c.id == worker_id))
+    heard = beat_at or started_at
+    return max(heard, started_at) if clock(connection) - heard >= _SILENCE_UNTIL_DEAD else None
+
+
 def list_workers(engine: sa.Engine) -> list[Worker]:
     """The living ones, by host."""
     running = sa.select(jobs.c.worker_id, jobs.c.id).where(jobs.c.status == "running")

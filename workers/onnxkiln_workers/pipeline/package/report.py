@@ -18,6 +18,7 @@ from onnxkiln_workers.pipeline.benchmark.slowdown import slowdown
 from onnxkiln_workers.pipeline.build import Build
 from onnxkiln_workers.pipeline.runtime.graph_files import load_graph
 from onnxkiln_workers.pipeline.runtime.machine import describe_machine, library_versions
+from onnxkiln_workers.reporting.findings import why_passed_over
 from onnxkiln_workers.targets import Target
 
 
@@ -94,9 +95,10 @@ def _candidate(build: Build, chosen: Build) -> Candidate:
     benchmark, reason = build.benchmark, None
     if build.error:
         reason = build.error.message.partition(". Ask for ")[0] + "."
-    elif benchmark and build is not chosen:
-        cause = slowdown(benchmark)
-        reason = f"It is slower: {cause}." if cause else f"It is no faster than {chosen.precision}."
+    elif benchmark and chosen.benchmark and build is not chosen:
+        reason = why_passed_over(benchmark.speedup, chosen.precision, chosen.benchmark.speedup)
+        if cause := slowdown(benchmark):
+            reason = f"It is slower: {cause}."
     return Candidate(
         precision=build.precision,
         accuracy=build.accuracy,
