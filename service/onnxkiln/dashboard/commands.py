@@ -42,7 +42,7 @@ def _upload_command(request: Request, files: Sequence[str]) -> str:
 
 
 def download_commands(request: Request, job: Job) -> str:
-    folder = artifact_name(job.request.model_id)
+    folder = f"{artifact_name(job.request.model_id)}-{job.id[:8]}"
     fetch = [f"curl -fo {folder}.zip", *_key(request), _url(request, job.links.artifact or "")]
     return _lines(*fetch) + f"\npython3 -m zipfile -e {folder}.zip {folder}\ncd {folder}"
 
