@@ -54,6 +54,8 @@ inputs:
     description: The most slowdown since the last commit that passed; 0.05 is 5%.
   gate-workload:
     description: The one workload that the speed gates judge.
+  fail-undecided:
+    description: true fails a speed gate that noise leaves undecided.
   arguments:
     description: Further arguments of `onnxkiln submit`, one on each line, without shell quoting.
 
@@ -118,6 +120,7 @@ runs:
         MIN_FUSED_SHARE: ${{ inputs.min-fused-share }}
         MAX_REGRESSION: ${{ inputs.max-regression }}
         GATE_WORKLOAD: ${{ inputs.gate-workload }}
+        FAIL_UNDECIDED: ${{ inputs.fail-undecided }}
         ARGUMENTS: ${{ inputs.arguments }}
       run: |
         bin="$RUNNER_TEMP/onnxkiln/bin"
@@ -154,6 +157,11 @@ runs:
         add min-fused-share "$MIN_FUSED_SHARE"
         add max-regression "$MAX_REGRESSION"
         add gate-workload "$GATE_WORKLOAD"
+        case "$FAIL_UNDECIDED" in
+          true | True | TRUE) flags+=(--fail-undecided) ;;
+          false | False | FALSE | "") ;;
+          *) echo "error [invalid_value]: fail-undecided should be true or false." >&2; exit 2 ;;
+        esac
         while read -r line; do
           if [ -n "$line" ]; then flags+=("$line"); fi
         done <<<"$ARGUMENTS"

@@ -143,6 +143,10 @@ def request_fields(
         str | None,
         Option(metavar="NAME", help="The workload that speed gates judge. Default: all."),
     ] = None,
+    fail_undecided: Annotated[
+        bool,
+        Option("--fail-undecided", help="Fail a speed gate that noise leaves undecided."),
+    ] = False,
     publish: Annotated[
         str | None,
         Option(metavar="OWNER/NAME", help="Push the artifact to the Hub, once the gates pass."),
@@ -176,6 +180,7 @@ def request_fields(
             max_size_bytes=max_size_bytes,
             min_fused_share=min_fused_share,
             workload=gate_workload,
+            fail_undecided=fail_undecided or None,
         ),
     }
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from onnxkiln_workers.contract.job import Job
 from onnxkiln_workers.contract.request import Workload
-from onnxkiln_workers.reporting import captions, generation, targets
+from onnxkiln_workers.reporting import captions, gate_wording, generation, targets
 from onnxkiln_workers.reporting.captions import plural
 
 MINUS = "\N{MINUS SIGN}"
@@ -86,6 +86,9 @@ _CAPTIONS = (
 FILTERS: dict[str, Callable[..., Any]] = {
     **{function.__name__: function for function in _OWN},
     **{name: getattr(captions, name) for name in _CAPTIONS.split()},
+    "gate_figures": gate_wording.gate_figures,
+    "outcome_of": gate_wording.outcome_of,
+    "undecided_gates": gate_wording.undecided_gates,
     "generation_lengths": generation.lengths,
     "generation_line": generation.in_a_line,
     "generation_rows": generation.rows,

@@ -23,7 +23,8 @@ _DESCRIPTIONS = {
     "samples": "For calibration and the accuracy check: texts, pairs of texts, or the path of a "
     "file or folder. Default: a small built-in set.",
     "passes": '{"only": [names]} or {"skip": [names]}. Default: every pass.',
-    "gates": 'Limits on the result, such as {"min_speedup": 1.1}. A missed one raises GateFailed.',
+    "gates": 'Limits on the result, such as {"min_speedup": 1.1}. A missed one raises GateFailed. '
+    'With "fail_undecided": True, so does one that noise leaves undecided.',
 }
 
 
@@ -45,7 +46,7 @@ class Fields(TypedDict, total=False):
     benchmark: bool
     samples: Iterable[str] | Iterable[Sequence[str]] | AnyPath | None
     accuracy: Mapping[str, float] | None
-    gates: Mapping[str, float | str] | None
+    gates: Mapping[str, float | str | bool] | None
     publish: str | None
 
 

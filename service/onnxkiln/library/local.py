@@ -31,6 +31,7 @@ from onnxkiln_workers.contract.progress import Log
 from onnxkiln_workers.contract.report import Report
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.contract.settings import load_settings
+from onnxkiln_workers.contract.workload_names import check_gate_workload
 from onnxkiln_workers.jobs.submit.admission import refuse_second_choice
 from onnxkiln_workers.jobs.worker.child import run_in_child
 from onnxkiln_workers.reporting.gates import judge
@@ -62,6 +63,7 @@ def plan(model: AnyPath, output: AnyPath, fields: Mapping[str, Any]) -> Plan:
         model_id = _locate(model_text(model), folder)
         request, samples_file = read_request(model_id, fields)
         _refuse_fields_of_a_service(request)
+        check_gate_workload(request)
         target_for(request)
         if is_local(model_id) and Path(model_id).is_file():
             refuse_second_choice(request)

@@ -1,7 +1,8 @@
 """Gates: the limits that a request sets on its result, and what became of each."""
 
 from collections.abc import Sequence
-from typing import Annotated, Literal, Self
+from operator import not_
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
@@ -62,6 +63,18 @@ class Gates(BaseModel):
     workload: WorkloadName | None = Field(
         None, description="The one workload that the speed gates judge. Default: every workload."
     )
+    fail_undecided: bool = Field(
+        False,
+        strict=True,
+        exclude_if=not_,
+        description="Fail a speed gate whose limit still lies inside the interval after a longer "
+        "measurement. By default it passes, and its result says `undecided`.",
+    )
+
+    @property
+    def limits(self) -> dict[str, float]:
+        """The gates that are set."""
+        return self.model_dump(exclude_none=True, exclude={"workload", "fail_undecided"})
 
     @property
     def speed_gates(self) -> list[str]:
@@ -84,6 +97,31 @@ class Gates(BaseModel):
             )
         return self
 
+    @model_validator(mode="after")
+    def _can_be_undecided(self) -> Self:
+        if self.fail_undecided and not (self.speed_gates or self.generation_gates):
+            raise ValueError(
+                "Undecided gates are to fail, but no gate judges speed. Add one, such as "
+                "min_speedup, or leave out --fail-undecided (fail_undecided in a request)."
+            )
+        return self
+
+
+def no_such_workload(name: str | None, names: Sequence[str]) -> str:
+    return f"There is no workload {name!r}. The workloads are: {', '.join(names)}."
+
+
+def is_beyond(gate: str, limit: float, figure: float) -> bool:
+    return figure < limit if gate.startswith("min_") else figure > limit
+
+
+def _limit_is_inside(result: dict[str, Any]) -> bool:
+    """Derived from the interval, so that a result of an earlier release has it too."""
+    gate, limit, low, high = map(result.get, ("gate", "limit", "low", "high"))
+    if gate is None or limit is None or low is None or high is None:
+        return False
+    return is_beyond(gate, limit, low) != is_beyond(gate, limit, high)
+
 
 class GateResult(BaseModel):
     gate: str = Field(description="Its name in the request, such as `min_speedup`.")
@@ -92,6 +130,11 @@ class GateResult(BaseModel):
     measured: int | float | None = Field(None, description="Null where nothing could be measured.")
     low: float | None = Field(None, description="With `high`, the interval of a speed gate.")
     high: float | None = None
+    undecided: bool = Field(
+        default_factory=_limit_is_inside,
+        description="The limit lies inside the interval, so noise hides whether it was met. The "
+        "verdict is then `passed`, or `failed` under `fail_undecided`.",
+    )
     workload: str | None = Field(None, description="For a speed gate: the one that fared worst.")
     baseline_job_id: str | None = Field(None, description="What `max_regression` compared with.")
     message: str

@@ -10,10 +10,19 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field, TypeAdapter
 
 from onnxkiln_workers.contract.errors import ErrorInfo
+from onnxkiln_workers.contract.gates import Gates
 from onnxkiln_workers.contract.graphs import Provider
+from onnxkiln_workers.contract.measurements import WorkloadResult
 from onnxkiln_workers.contract.progress import Download, Log, StageFinished, StageStarted
 from onnxkiln_workers.contract.report import Machine, Report, RewriteReport
 from onnxkiln_workers.contract.request import OptimizeRequest, PassSelection
+
+
+class Goal(BaseModel):
+    """One job's gates, which the run measures long enough to decide."""
+
+    gates: Gates
+    baseline: list[WorkloadResult] = []  # What `max_regression` is expected to compare with.
 
 
 class OptimizeOrder(BaseModel):
@@ -26,6 +35,8 @@ class OptimizeOrder(BaseModel):
     base_roots: tuple[Path, ...] | None = None
     # The commits whose code a request may trust. None: any model's.
     trusted_code: tuple[str, ...] | None = None
+    # Of every job that shares the run. Default: the request's own gates.
+    goals: tuple[Goal, ...] = ()
 
 
 class RewriteOrder(BaseModel):

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validat
 
 from onnxkiln_workers.contract.accuracy import Bounds, RequestedPrecision, highest_bound
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
-from onnxkiln_workers.contract.gates import Gates, WorkloadName
+from onnxkiln_workers.contract.gates import Gates, WorkloadName, no_such_workload
 from onnxkiln_workers.contract.graphs import PASS_NAMES, PassName, Provider
 from onnxkiln_workers.contract.model_id import (
     is_graph,
@@ -309,12 +309,10 @@ class OptimizeRequest(_Strict):
                 f"{gates.generation_gates[0]} judges a generation, and none is timed in "
                 "transformers.js. Drop that gate, or use max_latency_ms."
             )
-        # The default workloads depend on the model; a gate that names none of them fails later.
+        # For the default workloads, see `workload_names`.
         names = [workload.name for workload in info.data.get("workloads") or ()]
         if gates and gates.workload and names and gates.workload not in names:
-            raise ValueError(
-                f"There is no workload {gates.workload!r}. The workloads are: {', '.join(names)}."
-            )
+            raise ValueError(no_such_workload(gates.workload, names))
         return gates
 
     @field_validator("callback_url")

@@ -14,6 +14,7 @@ from onnxkiln_workers.contract.accuracy import (
     Score,
     ScoreResult,
 )
+from onnxkiln_workers.contract.digits import beside
 from onnxkiln_workers.contract.graphs import GraphReport
 from onnxkiln_workers.contract.measurements import Benchmark, Interval
 from onnxkiln_workers.contract.report import Candidate, Report, RewriteReport, Source
@@ -107,11 +108,7 @@ def measured(result: MetricResult) -> str:
 
 
 def _beside(value: float, bound: float) -> str:
-    for digits in range(4, 17):
-        shown = float(text := f"{value:.{digits}g}")
-        if (shown < bound, shown > bound) == (value < bound, value > bound):
-            return text
-    return repr(value)
+    return beside(value, bound, 4, "g")
 
 
 def allowed(result: MetricResult) -> str:

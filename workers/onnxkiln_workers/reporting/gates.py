@@ -1,17 +1,19 @@
 """Judge a report against a request's gates.
 
-A speed gate fails only when the whole confidence interval lies beyond its limit, so noise alone
-fails no build.
+A speed gate is decided when its whole confidence interval lies on one side of its limit. An
+undecided one says so, and passes unless the request asks otherwise.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from onnxkiln_workers.contract.gates import GateResult, Gates
-from onnxkiln_workers.contract.measurements import Interval, WorkloadResult
+from onnxkiln_workers.contract.gates import GateResult, Gates, is_beyond, no_such_workload
+from onnxkiln_workers.contract.measurements import Generation, Interval, WorkloadResult
+from onnxkiln_workers.contract.orders import Goal
 from onnxkiln_workers.contract.report import Report
-from onnxkiln_workers.reporting.captions import artifact_bytes, fused_count
+from onnxkiln_workers.reporting.captions import artifact_bytes, fused_count, size
+from onnxkiln_workers.reporting.gate_wording import NOUNS, written
 from onnxkiln_workers.reporting.generation import generation_in
 
 
@@ -22,89 +24,97 @@ class Baseline:
     report: Report
 
 
-@dataclass(frozen=True)
-class _Scale:
-    """How a speed gate's figure is named and written."""
-
-    noun: str
-    form: str
-    at_least: bool = False
-
-
-_SCALES = {
-    "min_speedup": _Scale("speed-up", "{:.3f}x", at_least=True),
-    "max_latency_ms": _Scale("median latency", "{:.3f} ms"),
-    "max_regression": _Scale("change in median latency", "{:+.1%}"),
-    "max_first_token_ms": _Scale("time to the first token", "{:.3f} ms"),
-    "min_tokens_per_second": _Scale("rate of generation", "{:.2f} tokens/s", at_least=True),
-}
-
-
 def judge(
     gates: Gates | None, report: Report, baseline: Baseline | None = None
 ) -> list[GateResult]:
     if gates is None:
         return []
     results = []
-    for gate, limit in gates.model_dump(exclude_none=True, exclude={"workload"}).items():
+    for gate, limit in gates.limits.items():
         if gate in gates.generation_gates:
-            results.append(_generation(gate, limit, report))
-        elif gate in _SCALES:
-            results.append(_speed(gate, limit, gates.workload, report, baseline))
+            result = _generation(gate, limit, generation_in(report))
+        elif gate in gates.speed_gates:
+            result = _speed(gate, limit, gates.workload, report, baseline)
         else:
-            check = {"max_size_bytes": _size, "min_fused_share": _fused_share}[gate]
-            results.append(check(limit, report))
+            result = {"max_size_bytes": _size, "min_fused_share": _fused_share}[gate](limit, report)
+        if result.undecided and gates.fail_undecided:
+            result.verdict = "failed"
+            result.message += " The request fails an undecided gate."
+        results.append(result)
     return results
 
 
+def undecided_workloads(goals: Sequence[Goal], measured: Sequence[WorkloadResult]) -> set[str]:
+    """Those for which a longer measurement could change a gate's result."""
+    names = set()
+    for goal in goals:
+        chosen = _named(goal.gates.workload, measured)
+        for gate in goal.gates.speed_gates:
+            results = list(_each(gate, goal.gates.limits[gate], chosen, goal.baseline))
+            if all(result.verdict == "passed" for result in results):
+                names |= {each.workload for each in results if each.undecided and each.workload}
+    return names
+
+
+def is_generation_undecided(goals: Sequence[Goal], generation: Generation) -> bool:
+    return any(
+        _generation(gate, goal.gates.limits[gate], generation).undecided
+        for goal in goals
+        for gate in goal.gates.generation_gates
+    )
+
+
+def workloads_in(report: Report) -> list[WorkloadResult]:
+    return report.benchmark.workloads if report.benchmark else []
+
+
 def _size(limit: float, report: Report) -> GateResult:
-    size = artifact_bytes(report)
+    whole = artifact_bytes(report)
+    message = f"The artifact's files hold {whole:,} bytes; the most allowed is {limit:,}."
+    if report.benchmark and (graphs := report.benchmark.optimized.size_bytes) < whole:
+        message += (
+            f" The graphs are {size(graphs)} of that, and other files {size(whole - graphs)}."
+        )
     return GateResult(
         gate="max_size_bytes",
-        verdict=_verdict(size <= limit),
+        verdict=_verdict(whole <= limit),
         limit=limit,
-        measured=size,
-        message=f"The artifact's files hold {size:,} bytes; the most allowed is {limit:,}.",
+        measured=whole,
+        message=message,
     )
 
 
 def _fused_share(limit: float, report: Report) -> GateResult:
-    fused, total = fused_count(report.graphs)
+    gate, (fused, total) = "min_fused_share", fused_count(report.graphs)
     if not total:
         message = "The model has no attention blocks."
-        return GateResult(gate="min_fused_share", verdict="skipped", limit=limit, message=message)
+        return GateResult(gate=gate, verdict="skipped", limit=limit, message=message)
     share = fused / total
     return GateResult(
-        gate="min_fused_share",
+        gate=gate,
         verdict=_verdict(share >= limit),
         limit=limit,
         measured=share,
-        message=f"{fused} of {total} attention blocks are fused ({share:.1%}); "
-        f"the least allowed is {limit:.1%}.",
+        message=f"{fused} of {total} attention blocks are fused ({written(gate, limit, share)}); "
+        f"the least allowed is {written(gate, limit, limit)}.",
     )
 
 
 def _speed(
     gate: str, limit: float, named: str | None, report: Report, baseline: Baseline | None
 ) -> GateResult:
-    measured = _workloads(report)
-    chosen = [result for result in measured if named in (None, result.workload.name)]
-    if not chosen:
-        names = ", ".join(result.workload.name for result in measured)
-        message = f"There is no workload {named!r}. The workloads are: {names}."
-        message = message if measured else "No workload was measured."
+    measured = workloads_in(report)
+    if not (chosen := _named(named, measured)):
+        names = [result.workload.name for result in measured]
+        message = no_such_workload(named, names) if measured else "No workload was measured."
         return GateResult(gate=gate, verdict="failed", limit=limit, workload=named, message=message)
     if gate == "max_regression":
         return _regression(limit, chosen, baseline)
-    figures = {
-        result.workload.name: result.speedup if gate == "min_speedup" else result.optimized.p50_ms
-        for result in chosen
-    }
-    return _worst(gate, limit, figures)
+    return max(_each(gate, limit, chosen), key=_badness)
 
 
-def _generation(gate: str, limit: float, report: Report) -> GateResult:
-    if (generation := generation_in(report)) is None:
+def _generation(gate: str, limit: float, generation: Generation | None) -> GateResult:
+    if generation is None:
         message = "No generation was timed: the model does not generate, or a note says why."
         return GateResult(gate=gate, verdict="failed", limit=limit, message=message)
     timing = generation.optimized
@@ -122,59 +132,72 @@ def _regression(
             "options and kind of machine, has passed."
         )
         return GateResult(gate=gate, verdict="skipped", limit=limit, message=message)
-    figures = {
-        now.workload.name: _change(then.optimized.p50_ms, now.optimized.p50_ms)
-        for now in chosen
-        for then in _workloads(baseline.report)
-        if then.workload == now.workload  # The default shapes follow the model's maximum length.
-    }
-    if figures:
-        result = _worst(gate, limit, figures)
-    else:
-        message = "The baseline was measured on other shapes."
-        result = GateResult(gate=gate, verdict="skipped", limit=limit, message=message)
-    message = f"{result.message} The baseline is commit {baseline.commit[:8]}."
-    return result.model_copy(update={"baseline_job_id": baseline.job_id, "message": message})
+    message = "The baseline was measured on other shapes."
+    skipped = GateResult(gate=gate, verdict="skipped", limit=limit, message=message)
+    results = _each(gate, limit, chosen, workloads_in(baseline.report))
+    result = max(results, key=_badness, default=skipped)
+    result.baseline_job_id = baseline.job_id
+    result.message += f" The baseline is commit {baseline.commit[:8]}."
+    return result
 
 
-def _change(then: Interval, now: Interval) -> Interval:
-    return Interval(
+def _named(name: str | None, measured: Sequence[WorkloadResult]) -> list[WorkloadResult]:
+    return [result for result in measured if name in (None, result.workload.name)]
+
+
+def _each(
+    gate: str,
+    limit: float,
+    chosen: Sequence[WorkloadResult],
+    baseline: Sequence[WorkloadResult] = (),
+) -> Iterator[GateResult]:
+    """A speed gate's result on each workload that it can judge."""
+    for now in chosen:
+        name, latency = now.workload.name, now.optimized.p50_ms
+        if gate != "max_regression":
+            figure = now.speedup if gate == "min_speedup" else latency
+            yield _judged(gate, limit, figure, f"on {name!r}", name)
+        # The default shapes follow the model's maximum length.
+        elif then := next((one for one in baseline if one.workload == now.workload), None):
+            yield _change(limit, then.optimized.p50_ms, latency, name)
+
+
+def _change(limit: float, then: Interval, now: Interval, name: str) -> GateResult:
+    change = Interval(
         value=now.value / then.value - 1, low=now.low / then.high - 1, high=now.high / then.low - 1
     )
+    result = _judged("max_regression", limit, change, f"on {name!r}", name)
+    if then.low < now.value / (1 + limit) < then.high:
+        result.message += (
+            " The baseline's own interval is too wide: run its commit again, by force."
+        )
+    return result
 
 
-def _worst(gate: str, limit: float, figures: dict[str, Interval]) -> GateResult:
-    sign = -1 if _SCALES[gate].at_least else 1
-    results = (
-        _judged(gate, limit, figure, f"on {name!r}").model_copy(update={"workload": name})
-        for name, figure in figures.items()
+def _badness(result: GateResult) -> tuple[bool, bool, float]:
+    sign = -1 if result.gate.startswith("min_") else 1
+    return result.verdict == "failed", result.undecided, sign * (result.measured or 0)
+
+
+def _judged(
+    gate: str, limit: float, figure: Interval, where: str, workload: str | None = None
+) -> GateResult:
+    value, low, high, bound = (
+        written(gate, limit, each) for each in (figure.value, figure.low, figure.high, limit)
     )
-    return max(results, key=lambda each: (each.verdict == "failed", sign * (each.measured or 0)))
-
-
-def _judged(gate: str, limit: float, figure: Interval, where: str) -> GateResult:
-    scale = _SCALES[gate]
-
-    def beyond(value: float) -> bool:
-        return value < limit if scale.at_least else value > limit
-
-    missed = beyond(figure.low) and beyond(figure.high)
-    value, low, high, bound = map(scale.form.format, (figure.value, figure.low, figure.high, limit))
-    noise = ", which is within the noise" if beyond(figure.value) and not missed else ""
-    return GateResult(
+    result = GateResult(
         gate=gate,
-        verdict=_verdict(not missed),
+        verdict=_verdict(not all(is_beyond(gate, limit, end) for end in (figure.low, figure.high))),
         limit=limit,
         measured=figure.value,
         low=figure.low,
         high=figure.high,
-        message=f"The {scale.noun} {where} is {value} ({low} to {high}); "
-        f"the {'least' if scale.at_least else 'most'} allowed is {bound}{noise}.",
+        workload=workload,
+        message=f"The {NOUNS[gate]} {where} is {value} ({low} to {high}); "
+        f"the {'least' if gate.startswith('min_') else 'most'} allowed is {bound}",
     )
-
-
-def _workloads(report: Report) -> list[WorkloadResult]:
-    return report.benchmark.workloads if report.benchmark else []
+    result.message += ", which is within the noise." if result.undecided else "."
+    return result
 
 
 def _verdict(passed: bool) -> Literal["passed", "failed"]:

@@ -10,6 +10,7 @@ from onnxkiln_workers.contract.measurements import Benchmark, Generation
 from onnxkiln_workers.contract.report import Candidate, Report, Source
 from onnxkiln_workers.reporting import captions, generation, summary
 from onnxkiln_workers.reporting.captions import allowed, measured
+from onnxkiln_workers.reporting.gate_wording import outcome_of, undecided_gates
 
 # GitHub refuses a comment of over 65,536 characters.
 _MAX_LISTED, _MAX_TEXT = 10, 600
@@ -95,11 +96,13 @@ def render(
     """The end of a run, for a pull request's comment or a CI summary."""
     cancelled = failure and failure.code == ErrorCode.JOB_CANCELLED
     word = "cancelled" if cancelled else "failed" if failure else "passed"
+    if not failure and (undecided := undecided_gates(gates)):
+        word += f" with {captions.plural(len(undecided), 'undecided gate')}"
     blocks = [f"### onnxkiln {word}: {plain(report.source.model_id if report else model_id)}"]
     if failure and failure.code != ErrorCode.GATE_FAILED:
         blocks.append(f"`{failure.code}`: {plain(failure.message)}")
     if gates:
-        rows = ((gate.gate, _verdict(gate.verdict), gate.message) for gate in gates)
+        rows = ((gate.gate, _verdict(outcome_of(gate)), gate.message) for gate in gates)
         blocks.append(table(("Gate", "Verdict", "Measured"), rows))
     if report:
         facts = (*_facts(report), *summary.reuse_lines(reused_from))
@@ -138,4 +141,4 @@ def _facts(report: Report) -> Iterator[summary.Line]:
 
 
 def _verdict(word: str) -> str:
-    return _Bold(word) if word == "failed" else word
+    return word if word in ("passed", "skipped") else _Bold(word)

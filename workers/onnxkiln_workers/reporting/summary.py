@@ -9,7 +9,7 @@ from onnxkiln_workers.contract.graphs import GraphReport
 from onnxkiln_workers.contract.job import Job
 from onnxkiln_workers.contract.measurements import Benchmark, Parity
 from onnxkiln_workers.contract.report import Report, RewriteReport
-from onnxkiln_workers.reporting import generation, targets
+from onnxkiln_workers.reporting import gate_wording, generation, targets
 from onnxkiln_workers.reporting.captions import (
     against_bound,
     artifact_bytes,
@@ -40,7 +40,7 @@ def summarize(
 ) -> str:
     """`output` is where the files are; None if the run delivered none."""
     lines = list(_report_lines(report, reused_from)) if report else []
-    lines += [("Gate", f"{gate.gate} {gate.verdict}. {gate.message}") for gate in gates]
+    lines += [("Gate", f"{g.gate} {gate_wording.outcome_of(g)}. {g.message}") for g in gates]
     lines += [("Files", str(output))] if output else []
     return printable("\n".join(f"{label:<10} {text}" for label, text in lines))
 
@@ -186,8 +186,4 @@ def status_line(job: Job) -> str:
         return "The job was cancelled."
     if job.error:  # The code alone: a repository may have more readers than the service.
         return f"The job failed: {job.error.code}."
-    if missed := [gate for gate in job.gates if gate.verdict == "failed"]:
-        return f"Missed {', '.join(gate.gate for gate in missed)}. {missed[0].message}"
-    passed = sum(gate.verdict == "passed" for gate in job.gates)
-    skipped = f", {len(job.gates) - passed} skipped" if passed < len(job.gates) else ""
-    return "Optimized and checked." + (f" Gates: {passed} passed{skipped}." if job.gates else "")
+    return gate_wording.in_a_line(job.gates)

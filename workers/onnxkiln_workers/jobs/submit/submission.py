@@ -14,6 +14,7 @@ from onnxkiln_workers.contract.job import Job, Publication, Trigger
 from onnxkiln_workers.contract.model_id import upload_hash
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.contract.settings import Settings
+from onnxkiln_workers.contract.workload_names import check_gate_workload
 from onnxkiln_workers.jobs.db.database import clock, take_turns, writing
 from onnxkiln_workers.jobs.db.job_rows import Row, announce, find_row, lock_recipe, require_row
 from onnxkiln_workers.jobs.db.listing import placed
@@ -162,6 +163,7 @@ class Intake:
 def admit_request(request: OptimizeRequest, settings: Settings) -> OptimizeRequest:
     """The request as it will run; refused if this service's settings do not allow it."""
     check_limits(request, settings)
+    check_gate_workload(request)
     if request.callback_url is not None:
         admit_callback(request.callback_url, settings)
     if request.publish is not None:
