@@ -53,7 +53,7 @@ class Lowering:
             )
         if obstacle and _has_two_sizes(block):  # MultiHeadAttention takes those only as rows.
             block = replace(block, cache=None, heads_first=False)
-        builder.anchor = block.product
+        builder.anchor, builder.origin = block.product, entry.name
         presents = [block.key.value, block.value.value] if block.cache else []
         builder.detach_shape_readers((*block.replaced, *presents))
         block, has_a_query = with_finite_scores(builder, block)

@@ -1,5 +1,6 @@
 """Add nodes to one graph and put their results in the place of old values."""
 
+import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
@@ -12,6 +13,11 @@ import onnx_ir as ir
 from onnxkiln_workers.passes.analysis import nodes
 from onnxkiln_workers.passes.editing.prune import prune
 
+# New nodes of these kinds are named after what they replace, so that a search for a block or a
+# layer of the report finds them: `/layer.0/attention/Softmax/kiln_22`.
+_SOUGHT = re.compile("Attention|Softmax|MatMul|Conv|MoE|Normalization|RotaryEmbedding")
+_OWN_SUFFIX = re.compile(r"/(kiln|engine)_\d+$")
+
 
 class NodeBuilder:
     """Asking twice for the same node gives the same value, so layers share what they can."""
@@ -23,6 +29,7 @@ class NodeBuilder:
         self.graph = graph
         self.branch = branch
         self.anchor: ir.Node | None = None  # new nodes go before it, or else to the end
+        self.origin: str | None = None  # what they are named after, if not the anchor
         self.has_added = False
         self._names = names
         self._made: dict[Hashable, Any] = {}
@@ -76,6 +83,7 @@ class NodeBuilder:
         """A branch for an `If` or the body of a `Loop`, whose last result is in fp32."""
         graph = ir.Graph([], [], nodes=[], name=next(self._names))
         inner = NodeBuilder(self.model, graph, None, self._names)
+        inner.origin = self._origin
         inner.add_output(build(inner))
         return graph
 
@@ -118,17 +126,21 @@ class NodeBuilder:
         for node in moved:
             # The checks tell a random node's draws from another's by its name.
             if nodes.kind(node) not in nodes.RANDOM or any(n.name == node.name for n in self.graph):
-                node.name = next(self._names)
+                node.name = _named_after(node.name, node, next(self._names))
             for value in node.outputs:
                 value.name = value.name and next(self._names)
         assert self.anchor is not None
         self.graph.insert_before(self.anchor, moved)
         return results
 
+    @property
+    def _origin(self) -> str | None:
+        return self.origin or (None if self.anchor is None else self.anchor.name)
+
     def _insert(self, node: ir.Node) -> None:
         for value in node.outputs:
             value.name = next(self._names)
-        node.name = node.outputs[0].name
+        node.name = _named_after(self._origin, node, str(node.outputs[0].name))
         if self.anchor is None:
             self.graph.append(node)
         else:
@@ -145,6 +157,12 @@ class NodeBuilder:
         return copy.outputs[0]
 
 
+def _named_after(origin: str | None, node: ir.Node, own: str) -> str:
+    return (
+        f"{_OWN_SUFFIX.sub('', origin)}/{own}" if origin and _SOUGHT.search(node.op_type) else own
+    )
+
+
 B = TypeVar("B", bound=NodeBuilder)
 
 
@@ -153,7 +171,7 @@ def building(model: ir.Model, make: Callable[..., B], prefix: str = "kiln_") -> 
     """A builder for each graph, the main one first; on exit, nodes are in order and none dead."""
     graphs = list(nodes.scopes(model.graph))
     taken = {value.name for graph, _ in graphs for value in _values(graph)}
-    taken |= {node.name for graph, _ in graphs for node in graph}
+    taken |= {str(node.name).rpartition("/")[2] for graph, _ in graphs for node in graph}
     names = (name for number in count() if (name := f"{prefix}{number}") not in taken)
     builders = [make(model, graph, branch, names) for graph, branch in graphs]
     yield builders
