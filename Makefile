@@ -88,7 +88,7 @@ $(VENV)/onnxruntime-%: | install
 
 docs: $(TEST_TOOLS) ## Write the generated files: the JSON schemas and the tables in docs/
 	$(BIN)/python -m onnxkiln_workers.contract.schemas schemas
-	$(BIN)/python -m tests.workers.passes.matrix docs/fusion.md
+	$(BIN)/python -m tests.workers.passes.matrix docs/fusion.csv
 	$(BIN)/python -m tests.workers.exporters.checkpoint.optimum_table
 	$(BIN)/python -m tests.transformers_js.table
 

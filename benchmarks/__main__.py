@@ -10,6 +10,7 @@ from pathlib import Path
 
 from benchmarks import cost, page
 from benchmarks.contenders import EVERYONE, OURS, OWN, PEERS, PLAIN, Contender, entrants
+from benchmarks.listing import cost_line, listing, size_line
 from benchmarks.measure import measure
 from benchmarks.results import Results, key_of, machine_words
 from benchmarks.table import CPU, CUDA, JOB_MODELS, Row, matching, rows_for
@@ -59,7 +60,7 @@ def time_rows(workshop: Workshop, rows: list[Row], results: Results, rounds: int
                 raise Failure(f"{contender.name} is not built for {row.title}; run the build step.")
     for _, group in groupby(rows, lambda row: (row.model, row.table, row.graph(merged=True))):
         found = measure(workshop, list(group), rounds)
-        print(f"\n{page.listing(found, workshop.provider)}", flush=True)
+        print(f"\n{listing(found, workshop.provider)}", flush=True)
         for row, cells in found.items():
             needed = (each for each in entrants(row, workshop.provider) if each in (OURS, *PEERS))
             if all(each.name in cells for each in needed) and not workshop.earlier:
@@ -71,10 +72,11 @@ def time_rows(workshop: Workshop, rows: list[Row], results: Results, rounds: int
 def time_jobs(workshop: Workshop, rows: list[Row], results: Results) -> None:
     for model, row in {row.model: row for row in rows if row.table == "fp32"}.items():
         if workshop.is_built(OURS, row):
-            results.store("size", model.name, cost.size(workshop, row))
+            results.store("size", model.name, size := cost.size(workshop, row))
+            print(size_line(model, size), flush=True)
         if model in JOB_MODELS:
             results.store("cost", model.name, spent := cost.of_exports(workshop, row))
-            print(model.name, spent, flush=True)
+            print(cost_line(model, spent), flush=True)
 
 
 def _arguments() -> tuple[argparse.Namespace, list[Row]]:

@@ -1,6 +1,8 @@
 """Make one contender's files for one row: `build ROW_NUMBER PROVIDER BUILDER PLAIN OUTPUT`.
 
-Each runs in a process of its own, in its contender's environment.
+Each runs in a process of its own, in its contender's environment. A peer gets its own converter
+and default settings unless its function says otherwise, and calibrates on our built-in samples.
+Olive's int4 is the passes of `olive optimize`. Its ModelBuilder cannot import the newest genai.
 """
 
 import re

@@ -1,6 +1,13 @@
 """Make the inputs on which accuracy is judged: `cases ROW_NUMBER PROVIDER PLAIN`.
 
 No calibration sees them. They are made once for each model, so every contender reads the same.
+
+- A language model wrote texts.txt. One label of its 385 is 0.26%, so two or three mean little.
+- A decoder reads each text whole and alone. So little context leaves its likeliest tokens close.
+- BART's source has every fifth token masked, and T5 translates every third text into German.
+- Whisper hears clean synthetic speech; real recordings are harder.
+- The images are 16 crops of each of 8 photos from scikit-image and scikit-learn. Crops of one
+  photo are alike, and some show no ImageNet class, so read the labels beside KL.
 """
 
 import pickle

@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from benchmarks.coverage.page import page
+from benchmarks.coverage.page import write_page
 from benchmarks.coverage.sweep import all_types, sweep
 from onnxkiln_workers.pipeline.runtime.machine import cpu_limit
 
@@ -11,4 +11,4 @@ results = []
 for result in sweep(sys.argv[2:] or all_types(), cpu_limit()):
     results.append(result)
     print(len(results), result["type"], result.get("reason", "parity"), flush=True)
-Path(sys.argv[1]).write_text(page(results), encoding="utf-8")
+write_page(Path(sys.argv[1]), results)

@@ -1,39 +1,45 @@
 """The page of architectures."""
 
+import csv
 import re
 from collections import Counter
+from pathlib import Path
 
 from benchmarks.coverage.sweep import Result
 from onnxkiln_workers.exporters.checkpoint.transformers5.environment import TRANSFORMERS
 
-_HEAD = """\
+_PAGE = """\
 # Architectures
 
-What became of each model type of transformers {release}. `make coverage` writes this page. It
-shrinks each usual config by one rule, saves a random model for the main task of its type, and runs
-the job in fp32 without the benchmark. A type counts only if it passes parity. These are tiny random
-models: [Tracing](tracing.md#on-real-weights) says which were tried on real weights. A failure may
-come from the shrunk config alone.
+[architectures.csv](architectures.csv) says what became of each model type of transformers
+{release}. `make coverage` writes it: for each type, it runs an fp32 job on a tiny random model, so
+a failure may come from the shrunk config alone. [Tracing](tracing.md) says which were tried on real
+weights.
 
-| Of {total} types | |
+| Of {total} types | Count |
 |---|---|
-| With parity | {passed}: {optimum} through Optimum, {traced} [traced](tracing.md) |
+| With parity | {passed}: {optimum} through Optimum, {traced} traced |
 | Their attention blocks fused | {fused:,} of {blocks:,} ({share:.1%}) |
 | The job failed or was refused | {failed} |
-| The rule made no model, so nothing is known | {unmade} |
-| No Auto class for a task that is served; mostly parts of other models | {parts} |
+| No tiny model could be made | {unmade} |
+| Without a class for a served task; mostly parts of other models | {parts} |
+
+[fusion.csv](fusion.csv) lists the architectures that CI tests with every kind of mask, and what
+each is fused into. Others work too, as the passes know no architecture by name.
 """
 _LONGEST = 170
+_COLUMNS = ("type", "outcome", "task", "route", "blocks fused", "reason")
+# By the stage at which a type ended.
+_OUTCOMES = {"job": "failed or refused", "shrink": "not shrunk", "class": "no class"}
 
 
-def page(results: list[Result]) -> str:
-    results = sorted(results, key=lambda result: result["type"])
+def write_page(path: Path, results: list[Result]) -> None:
+    """The summary, and beside it a CSV file with a row for each type."""
     passed = [result for result in results if "route" in result]
-    failed, unmade = ([r for r in results if r.get("stage") == s] for s in ("job", "shrink"))
-    parts = [f"`{result['type']}`" for result in results if result.get("stage") == "class"]
     fused, blocks = (sum(result[name] for result in passed) for name in ("fused", "blocks"))
     routes = Counter(result["route"] for result in passed)
-    head = _HEAD.format(
+    stages = Counter(result.get("stage") for result in results)
+    summary = _PAGE.format(
         release=TRANSFORMERS,
         total=len(results),
         passed=len(passed),
@@ -42,33 +48,21 @@ def page(results: list[Result]) -> str:
         fused=fused,
         blocks=blocks,
         share=fused / max(1, blocks),
-        failed=len(failed),
-        unmade=len(unmade),
-        parts=len(parts),
+        failed=stages["job"],
+        unmade=stages["shrink"],
+        parts=stages["class"],
     )
-    rows = [
-        (
-            r["type"],
-            r["task"],
-            r["route"],
-            f"{r['fused']} of {r['blocks']}",
-            *(r["unfused"] or [""])[:1],
-        )
-        for r in passed
-    ]
-    return "\n".join(
-        [
-            head,
-            _table("With parity", ("Type", "Task", "Route", "Blocks fused", "Why not all"), rows),
-            _table("Failed or refused", ("Type", "Reason"), _reasons(failed)),
-            _table("Not shrunk", ("Type", "Reason"), _reasons(unmade)),
-            f"## Without a class\n\n{', '.join(parts)}\n",
-        ]
-    )
+    path.write_text(summary, encoding="utf-8")
+    with path.with_suffix(".csv").open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file, lineterminator="\n").writerows([_COLUMNS, *sorted(map(_row, results))])
 
 
-def _reasons(results: list[Result]) -> list[tuple[str, ...]]:
-    return [(result["type"], _cause(result["reason"])) for result in results]
+def _row(result: Result) -> tuple[str, ...]:
+    if "route" not in result:
+        reason = "" if result["stage"] == "class" else _cell(_cause(result["reason"]))
+        return result["type"], _OUTCOMES[result["stage"]], "", "", "", reason
+    fused, reason = f"{result['fused']} of {result['blocks']}", (result["unfused"] or [""])[0]
+    return result["type"], "parity", result["task"], result["route"], fused, _cell(reason)
 
 
 def _cause(message: str) -> str:
@@ -79,15 +73,7 @@ def _cause(message: str) -> str:
     return found[1] if found else message
 
 
-def _table(title: str, heads: tuple[str, ...], rows: list[tuple[str, ...]]) -> str:
-    lines = [f"## {title}\n", f"| {' | '.join(heads)} |", f"|{'---|' * len(heads)}"]
-    lines += [f"| `{name}` | {' | '.join(map(_cell, rest))} |" for name, *rest in rows]
-    return "\n".join(lines) + "\n"
-
-
 def _cell(text: str) -> str:
-    text = re.sub(
-        r"(?:/[\w.+-]+){2,}/|tmp\w+/|https?://\S+", "", " ".join(text.split())
-    )  # No paths.
-    text = text if len(text) <= _LONGEST else f"{text[:_LONGEST]}…"
-    return re.sub(r"[|<\[*]", r"\\\g<0>", text)
+    """On one line, and without paths."""
+    text = re.sub(r"(?:/[\w.+-]+){2,}/|tmp\w+/|https?://\S+", "", " ".join(text.split()))
+    return text if len(text) <= _LONGEST else f"{text[:_LONGEST]}…"

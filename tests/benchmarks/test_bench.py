@@ -7,6 +7,7 @@ import pytest
 
 from benchmarks import accuracy, cases, page
 from benchmarks.contenders import PEERS, entrants
+from benchmarks.listing import listing
 from benchmarks.measure import is_right
 from benchmarks.results import key_of, vector_words
 from benchmarks.table import DISTILBERT, MINILM, RESNET, SMOLLM, WHISPER, matching, rows_for
@@ -123,13 +124,13 @@ def published(tmp_path):
     return publish
 
 
-@pytest.mark.parametrize("table", ["generation", "calls", "fp32", "int8", "int4"])
-def test_a_whole_table_is_written_and_a_part_of_one_is_not(published, tmp_path, table):
-    whole = [row for row in ROWS if row.table == table]
-    parts = [row for row in matching(ROWS, "SmolLM2") if row.table != "int4"]
-    new = published(results_of([*whole, *parts]))
+@pytest.mark.parametrize("suite", ["generation", "calls", "optimizers"])
+def test_a_whole_table_is_written_and_a_part_of_one_is_not(published, tmp_path, suite):
+    whole = page.rows_shown(suite)
+    new = published(results_of([*whole, *matching(ROWS, "SmolLM2")]))
     assert new.count("**3.00**") == len(whole)
-    assert [path.name for path in (tmp_path / "images").iterdir()] == [f"speed-{table}.svg"]
+    assert "missed" not in new and "|  |" not in new
+    assert [path.name for path in (tmp_path / "images").iterdir()] == [f"speed-{suite}.svg"]
 
 
 @pytest.mark.parametrize(
@@ -144,8 +145,9 @@ def test_a_whole_table_is_written_and_a_part_of_one_is_not(published, tmp_path, 
         ({"fault": "failed"}, "| failed |  | 2.80, missed; top token 82.0%, missed; KL 0.150, mis"),
     ],
 )
-def test_a_missed_target_is_marked(published, ours, words):
-    assert words in published(results_of(matching(ROWS, "optimizers int4"), **ours))
+def test_a_missed_target_is_marked(ours, words):
+    (row,) = matching(ROWS, "optimizers int4")
+    assert words in listing({row: cells_of(row, **ours)}, "cpu")
 
 
 @pytest.mark.parametrize(
@@ -165,7 +167,7 @@ def test_ours_is_set_against_its_rivals(row, figures, words):
     (row,) = matching(ROWS, row)
     (line,) = (
         line
-        for line in page.listing({row: cells_of(row, **figures)}, "cpu").splitlines()
+        for line in listing({row: cells_of(row, **figures)}, "cpu").splitlines()
         if "| onnxkiln |" in line
     )
     assert words in line
@@ -173,4 +175,4 @@ def test_ours_is_set_against_its_rivals(row, figures, words):
 
 def test_a_gpu_is_not_held_to_the_cpus_targets():
     (row,) = matching(ROWS, "optimizers int4")
-    assert "missed" not in page.listing({row: cells_of(row, value=0.5)}, "cuda")
+    assert "missed" not in listing({row: cells_of(row, value=0.5)}, "cuda")

@@ -1,8 +1,11 @@
 """Send one zoo architecture through export, passes and verification.
 
-`python -m tests.workers.passes.matrix docs/fusion.md` writes the documented table.
+`python -m tests.workers.passes.matrix docs/fusion.csv` writes the documented table, from each
+architecture's first attention. An encoder-decoder has ten blocks: two in the encoder, and four in
+each branch of the merged decoder. "bias" means that the graph's own mask goes into the operator.
 """
 
+import csv
 import sys
 import tempfile
 from pathlib import Path
@@ -12,9 +15,7 @@ from onnxkiln_workers.exporters.optimum.torch_model import TorchModel
 from tests.bundles import Bundled
 from tests.zoo import ZOO, build_model, build_preprocessor
 
-HEADER = """\
-| Architecture | Kind | Attention | Blocks fused | Into | Masks | Also fused |
-|---|---|---|---|---|---|---|"""
+HEADER = ["architecture", "kind", "attention", "blocks fused", "into", "masks", "also fused"]
 ALSO = {"RotaryEmbedding": "rotary", "RMSNormalization": "RMS norm"}
 
 
@@ -37,8 +38,8 @@ def row(name, graphs):
     """The table's line for an architecture, from the reports of its default attention."""
     entry, blocks = ZOO[name], [block for graph in graphs for block in graph.attention]
     fused = [block for block in blocks if block.fused]
-    cells = [
-        f"`{name}`",
+    return [
+        name,
         entry.family,
         ", ".join(entry.attentions),
         f"{len(fused)} of {len(blocks)}",
@@ -46,7 +47,6 @@ def row(name, graphs):
         "; ".join(sorted({block.mask.replace("the graph's own, as a ", "") for block in fused})),
         ", ".join(word for op, word in ALSO.items() if op in graphs[0].operators_after),
     ]
-    return f"| {' | '.join(cells)} |"
 
 
 def write_table(page):
@@ -54,8 +54,8 @@ def write_table(page):
     for name, entry in ZOO.items():
         with tempfile.TemporaryDirectory() as folder:
             rows.append(row(name, optimize(name, entry.attentions[0], Path(folder))[0]))
-    prose = page.read_text().partition(HEADER)[0]
-    page.write_text(prose + "\n".join([HEADER, *rows, ""]))
+    with page.open("w", newline="") as file:
+        csv.writer(file, lineterminator="\n").writerows([HEADER, *rows])
 
 
 if __name__ == "__main__":

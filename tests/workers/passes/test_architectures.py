@@ -1,5 +1,6 @@
 """Every architecture of the zoo, with each attention that the installed transformers has for it."""
 
+import csv
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ from tests.zoo import ZOO
 from tests.zoo.table import POSITIONS
 
 QUICK = {"bert", "gpt2", "llama", "gemma2", "bloom", "bart", "t5", "vit", "whisper"}
-PAGE = Path(__file__).parents[3] / "docs" / "fusion.md"
+PAGE = Path(__file__).parents[3] / "docs" / "fusion.csv"
 MATRIX = [
     pytest.param(name, attention, marks=[] if name in QUICK else [pytest.mark.wide])
     for name, entry in ZOO.items()
@@ -47,4 +48,4 @@ def test_every_block_is_fused_and_agrees_with_pytorch(name, attention, tmp_path)
     if "decoder" in entry.family or name == "whisper":
         assert set(calls) >= CACHED_CALLS
     if attention == entry.attentions[0] and transformers.__version__.startswith("4.57"):
-        assert row(name, graphs) in PAGE.read_text(), "Run `make docs`."
+        assert row(name, graphs) in csv.reader(PAGE.read_text().splitlines()), "Run `make docs`."

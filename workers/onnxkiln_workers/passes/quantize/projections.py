@@ -4,7 +4,8 @@
     MatMul(x, A) + a, MatMul(x, B)        Split(MatMul(x, [A B]) + [a 0])
 
 In a decoding step each call has a fixed cost: it rounds its input, and wakes the other threads.
-Every column keeps its codes and scales, so the results stay the same.
+Every column keeps its codes and scales, so the results stay the same. In fp32, where a step
+waits for memory, joining measured no faster.
 """
 
 from collections import defaultdict
