@@ -24,14 +24,14 @@ from onnxkiln_workers.contract.job import Job, Sender, Trigger
 from onnxkiln_workers.jobs.deployment import Deployment
 from onnxkiln_workers.jobs.notify.sender import delivering
 from onnxkiln_workers.jobs.publish.own_commits import BRANCH, why_ignored
-from onnxkiln_workers.jobs.submit.submission import Receipt
+from onnxkiln_workers.jobs.submit.submission import Receipt, was_turned_away
 
 log = logging.getLogger(__name__)
 
 
 class WebhookAnswer(BaseModel):
     jobs: list[Job] = Field(description="For a redelivery: those that the first delivery started.")
-    reason: str | None = Field(None, description="Why nothing was started.")
+    reason: str | None = Field(None, description="Why nothing was started, or not everything.")
 
 
 @asynccontextmanager
@@ -145,10 +145,13 @@ def _without_our_own(push: Push, deployment: Deployment) -> Push:
 
 
 def _answer(receipt: Receipt, response: Response) -> WebhookAnswer:
-    if not receipt.repeated:
-        return WebhookAnswer(jobs=receipt.jobs)
-    response.status_code = 200
-    return WebhookAnswer(jobs=receipt.jobs, reason="This was delivered before; no job was started.")
+    reasons = [job.error.message for job in receipt.jobs if job.error and was_turned_away(job)]
+    if reasons:
+        reasons.append("Deliver the push again to retry the jobs that failed.")
+    if receipt.repeated:
+        response.status_code = 200
+        reasons.insert(0, "This was delivered before; no job was started.")
+    return WebhookAnswer(jobs=receipt.jobs, reason=" ".join(dict.fromkeys(reasons)) or None)
 
 
 def _off(sender: Sender) -> KilnError:

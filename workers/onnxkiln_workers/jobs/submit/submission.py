@@ -1,4 +1,8 @@
-"""From requests to stored jobs: each is queued, joins a run, or ends at once with a result."""
+"""From requests to stored jobs: each is queued, joins a run, or ends at once with a result.
+
+A push has nobody to read a refusal and try again. So one that the service cannot take now is stored
+as a failed job, which sets its commit status and takes no place in the queue.
+"""
 
 import hashlib
 import logging
@@ -22,6 +26,7 @@ from onnxkiln_workers.jobs.db.tables import jobs, now, receipts
 from onnxkiln_workers.jobs.notify.addresses import admit_callback
 from onnxkiln_workers.jobs.notify.outbox import CommitStatus
 from onnxkiln_workers.jobs.publish.admission import expected_folder, token_for
+from onnxkiln_workers.jobs.queue import outcomes
 from onnxkiln_workers.jobs.queue.dbos_queue import Queue
 from onnxkiln_workers.jobs.queue.heartbeats import list_workers, require_worker_for
 from onnxkiln_workers.jobs.storage.backends import StorageError
@@ -31,6 +36,14 @@ from onnxkiln_workers.jobs.submit.admission import admit, check_limits
 from onnxkiln_workers.jobs.submit.source_ids import identify, identify_bases, joined
 from onnxkiln_workers.samples import from_request, require_labels
 
+# Refusals that come from the service's state at that moment, and not from the request.
+_NOT_NOW = (
+    ErrorCode.QUEUE_FULL,
+    ErrorCode.PROVIDER_UNAVAILABLE,
+    ErrorCode.SAMPLES_NOT_FOUND,
+    ErrorCode.MODEL_NOT_FOUND,
+)
+
 log = logging.getLogger(__name__)
 
 
@@ -39,6 +52,10 @@ class Submission:
     request: OptimizeRequest
     trigger: Trigger | None = None
     commit_status: CommitStatus | None = None
+
+    @property
+    def is_push(self) -> bool:
+        return self.trigger is not None and self.trigger.sender != "ci"
 
 
 @dataclass(frozen=True)
@@ -65,29 +82,34 @@ class Intake:
     def submit(self, submissions: Sequence[Submission], key: str | None) -> Receipt:
         digest = key and hashlib.sha256(key.encode(errors="backslashreplace")).hexdigest()
         with self.engine.connect() as connection:
-            if earlier := _receipt(connection, digest):
-                return earlier
+            earlier = _earlier_ids(connection, digest)
+            stored = _stored(connection, earlier)
+        if earlier and not any(map(was_turned_away, stored)):
+            return Receipt(stored, repeated=True)
         # All that may wait for the Hub, a disk or the storage comes before the transaction.
-        admitted = [replace(one, request=self._admit(one.request)) for one in submissions]
-        identities = self._identify([one.request for one in admitted])
+        admitted = [replace(one, request=self._admit(one)) for one in submissions]
+        pairs = list(zip(admitted, self._identify([one.request for one in admitted]), strict=True))
         with writing(self.engine) as connection:
             take_turns(connection, "submissions")
-            if earlier := _receipt(connection, digest):  # Its twin arrived in the same instant.
-                return earlier
-            pairs = zip(admitted, identities, strict=True)
-            ids = [self._start(connection, *pair) for pair in pairs]
-            if digest:
-                receipt = {"key": digest, "job_ids": ids, "created_at": now()}
-                connection.execute(sa.insert(receipts).values(receipt))
-            started = [placed(connection, require_row(connection, one)) for one in ids]
-        for job in started:
-            run = f", with the run of job {job.reused_from}" if job.reused_from else ""
-            log.info("Job %s was accepted%s.", job.id, run, extra={"job_id": job.id})
-        return Receipt(started)
+            if earlier := _earlier_ids(connection, digest):  # Also a twin of the same instant.
+                ids = self._start_again(connection, earlier, pairs)
+                its_receipt = sa.update(receipts).where(receipts.c.key == digest)
+                connection.execute(its_receipt.values(job_ids=ids))
+            else:
+                ids = [self._start_or_fail(connection, *pair) for pair in pairs]
+                if digest:
+                    receipt = {"key": digest, "job_ids": ids, "created_at": now()}
+                    connection.execute(sa.insert(receipts).values(receipt))
+            stored = _stored(connection, ids)
+        for job in stored:
+            if job.id not in earlier:
+                _log_arrival(job)
+        return Receipt(stored, repeated=ids == earlier)
 
-    def _admit(self, request: OptimizeRequest) -> OptimizeRequest:
-        request = admit_request(request, self.settings)
-        require_worker_for(self.engine, request.provider)
+    def _admit(self, submission: Submission) -> OptimizeRequest:
+        request = admit_request(submission.request, self.settings)
+        if not submission.is_push:  # Before the Hub is asked.
+            require_worker_for(self.engine, request.provider)
         if not isinstance(request.samples, str):  # Only an upload can have labels.
             require_labels(request.accuracy, None)
         if not isinstance(request.samples, list):
@@ -122,8 +144,38 @@ class Intake:
             for source, base, its_base in zip(sources, bases, found, strict=True)
         ]
 
+    def _start_or_fail(
+        self, connection: sa.Connection, submission: Submission, same: _Identity
+    ) -> str:
+        try:
+            return self._start(connection, submission, same)
+        except KilnError as refusal:
+            if not (submission.is_push and refusal.code in _NOT_NOW):
+                raise
+            row = _insert(connection, submission, same, twin=None)
+            outcomes.fail(connection, row, refusal.info, report=None)
+            return str(row["id"])
+
+    def _start_again(
+        self,
+        connection: sa.Connection,
+        earlier: Sequence[str],
+        pairs: Sequence[tuple[Submission, _Identity]],
+    ) -> list[str]:
+        """A redelivery starts what was turned away. While it cannot, the failed job stands."""
+        ids = list(earlier)
+        if len(ids) == len(pairs):  # Else the trigger file has changed since.
+            for index, pair in enumerate(pairs):
+                if any(map(was_turned_away, _stored(connection, [ids[index]]))):
+                    with suppress(KilnError):
+                        ids[index] = self._start(connection, *pair)
+        return ids
+
     def _start(self, connection: sa.Connection, submission: Submission, same: _Identity) -> str:
+        """Every refusal comes before the job is stored."""
         request = submission.request
+        if not same.builders:
+            require_worker_for(self.engine, request.provider)
         lock_recipe(connection, same.recipe)
         if isinstance(request.samples, str):
             use_upload(connection, request.samples)
@@ -158,6 +210,10 @@ class Intake:
                 f"The queue is full: at most {limit:,} jobs may wait. Try again later, add "
                 "workers, or raise ONNXKILN_MAX_QUEUED_JOBS.",
             )
+
+
+def was_turned_away(job: Job) -> bool:
+    return job.started_at is None and job.error is not None and job.error.code in _NOT_NOW
 
 
 def admit_request(request: OptimizeRequest, settings: Settings) -> OptimizeRequest:
@@ -201,11 +257,21 @@ def _insert(
     return require_row(connection, job_id)
 
 
-def _receipt(connection: sa.Connection, digest: str | None) -> Receipt | None:
-    ids = digest and connection.scalar(
-        sa.select(receipts.c.job_ids).where(receipts.c.key == digest)
-    )
-    if not ids:
-        return None
+def _earlier_ids(connection: sa.Connection, digest: str | None) -> list[str]:
+    query = sa.select(receipts.c.job_ids).where(receipts.c.key == digest)
+    return (connection.scalar(query) or []) if digest else []
+
+
+def _stored(connection: sa.Connection, ids: Sequence[str]) -> list[Job]:
+    """Those that have not been deleted."""
     rows = [find_row(connection, job_id) for job_id in ids]
-    return Receipt([placed(connection, row) for row in rows if row], repeated=True)
+    return [placed(connection, row) for row in rows if row]
+
+
+def _log_arrival(job: Job) -> None:
+    about = {"job_id": job.id}
+    if job.error:
+        log.warning("Job %s was turned away. %s", job.id, job.error.message, extra=about)
+    else:
+        run = f", with the run of job {job.reused_from}" if job.reused_from else ""
+        log.info("Job %s was accepted%s.", job.id, run, extra=about)
