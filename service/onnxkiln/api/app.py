@@ -12,6 +12,7 @@ from fastapi import Depends, FastAPI
 
 from onnxkiln.api import events, jobs, monitoring, openapi, optimize, uploads
 from onnxkiln.api.auth import require_key, require_key_if_set
+from onnxkiln.api.connections import TimedConnection
 from onnxkiln.api.listener import url_of
 from onnxkiln.api.origins import SecurityHeaders
 from onnxkiln.api.problems import answer_errors_as_problems, documented
@@ -66,7 +67,10 @@ def serve(settings: Settings, listener: socket.socket, workers: int) -> None:
         tempfile.tempdir = str(deployment.scratch)
         server = uvicorn.Server(
             uvicorn.Config(
-                create_app(deployment), log_config=None, timeout_graceful_shutdown=_DRAIN_SECONDS
+                create_app(deployment),
+                http=TimedConnection,
+                log_config=None,
+                timeout_graceful_shutdown=_DRAIN_SECONDS,
             )
         )
         # uvicorn raises the signal again when it has stopped; the workers are still to be ended.

@@ -1,11 +1,12 @@
-"""Read a request's body: only after its sender is known, and only up to a limit."""
+"""Read a request's body: only after its sender is known, up to a limit, and while it moves."""
 
+import asyncio
 import json
 from collections.abc import AsyncIterator
 from itertools import accumulate
 from typing import Literal
 
-from fastapi import Request
+from fastapi import HTTPException, Request
 from starlette.requests import ClientDisconnect
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
@@ -31,13 +32,25 @@ async def stream_body(request: Request, setting: BodyLimit) -> AsyncIterator[byt
         raise too_large
     received = 0
     try:
-        async for chunk in request.stream():
+        async for chunk in _while_moving(request):
             received += len(chunk)
             if received > limit:
                 raise too_large
             yield chunk
     except ClientDisconnect:
         raise KilnError(ErrorCode.MALFORMED_REQUEST, "The body broke off. Send it again.") from None
+
+
+async def _while_moving(request: Request) -> AsyncIterator[bytes]:
+    """Only the wait for the sender counts, and not our work on what it has sent."""
+    seconds, chunks = _settings(request).read_timeout_seconds, request.stream()
+    try:
+        while (chunk := await asyncio.wait_for(anext(chunks, None), seconds)) is not None:
+            yield chunk
+    except TimeoutError:
+        advice = f"Send it again, or raise {variable('read_timeout_seconds')}."
+        message = f"No more of the body arrived for {seconds:g} s. {advice}"
+        raise HTTPException(408, message, {"Connection": "close"}) from None
 
 
 async def read_body(request: Request, setting: BodyLimit = "max_request_bytes") -> bytes:

@@ -72,6 +72,7 @@ class Settings(PipelineSettings):
     publish_token: SecretStr | None = None
     publish_repositories: Annotated[tuple[str, ...], NoDecode] = ()
 
+    read_timeout_seconds: float = Field(60, gt=0, allow_inf_nan=False)
     max_request_bytes: Size = ByteSize(8 << 20)
     max_webhook_bytes: Size = ByteSize(25 << 20)  # GitHub sends no more.
     max_json_depth: int = Field(_DEEPEST_JSON, ge=4, le=_DEEPEST_JSON)  # A request has 4 levels.
