@@ -73,6 +73,8 @@ outputs:
 runs:
   using: composite
   steps:
+    # The workflow's later steps keep their own Python. But then nothing exports LD_LIBRARY_PATH,
+    # which this Python needs outside /opt/hostedtoolcache, so each step below sets it for itself.
     - id: python
       uses: actions/setup-python@v6
       with:
@@ -85,6 +87,7 @@ runs:
       env:
         PYTHON: ${{ steps.python.outputs.python-path }}
       run: |
+        export LD_LIBRARY_PATH="${PYTHON%/bin/*}/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
         "$PYTHON" -m venv "$RUNNER_TEMP/onnxkiln"
         pip="$RUNNER_TEMP/onnxkiln/bin/pip"
         "$pip" install --quiet -c "$GITHUB_ACTION_PATH/constraints.txt" httpx pydantic rich tenacity typer
@@ -95,6 +98,7 @@ runs:
       name: Submit the job and wait for it
       shell: bash
       env:
+        PYTHON: ${{ steps.python.outputs.python-path }}
         ONNXKILN_URL: ${{ inputs.url }}
         ONNXKILN_API_KEY: ${{ inputs.api-key }}
         MODEL: ${{ inputs.model }}
@@ -123,6 +127,7 @@ runs:
         FAIL_UNDECIDED: ${{ inputs.fail-undecided }}
         ARGUMENTS: ${{ inputs.arguments }}
       run: |
+        export LD_LIBRARY_PATH="${PYTHON%/bin/*}/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
         bin="$RUNNER_TEMP/onnxkiln/bin"
         results=$(mktemp -d "$RUNNER_TEMP/onnxkiln-XXXXXX")
         flags=(--wait --json --markdown "$results/report.md")

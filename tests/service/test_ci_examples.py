@@ -4,8 +4,10 @@ import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
+import psutil
 import pytest
 import yaml
 
@@ -33,17 +35,38 @@ def service(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def runner_temp(tmp_path_factory):
+def python(tmp_path_factory):
+    """As setup-python leaves it on a self-hosted runner: it needs a library from its own `lib`,
+    and does not know where that is. Ours may have no libpython, so libc plays that part."""
+    root = tmp_path_factory.mktemp("tool cache")
+    for folder in ("bin", "lib"):
+        (root / folder).mkdir()
+    standard = Path(sysconfig.get_path("stdlib"))
+    (root / "lib" / standard.name).symlink_to(standard)
+    libc = next(one.path for one in psutil.Process().memory_maps() if "/libc.so" in one.path)
+    (root / "lib/libX.so.6").symlink_to(libc)
+    program = Path(sys.executable).read_bytes()
+    python = root / "bin/python"
+    python.write_bytes(program.replace(b"libc.so.6", b"libX.so.6").replace(b"$ORIGIN", b"/absent"))
+    python.chmod(0o755)
+    assert "error while loading shared libraries" in bash('"$P" -V', root, P=python).stderr
+    return python
+
+
+@pytest.fixture(scope="module")
+def runner_temp(tmp_path_factory, python):
     """With the client installed by the action's own step."""
     folder = tmp_path_factory.mktemp("runner")
-    variables = {"PYTHON": sys.executable, "RUNNER_TEMP": folder, "GITHUB_ACTION_PATH": ROOT}
+    variables = {"PYTHON": python, "RUNNER_TEMP": folder, "GITHUB_ACTION_PATH": ROOT}
     result = bash(INSTALL["run"], folder, **variables)
     assert result.returncode == 0, result.stderr
     return folder
 
 
 @pytest.mark.parametrize(("limit", "status", "verdict"), [("1", 0, "passed"), ("99", 1, "failed")])
-def test_the_action_follows_the_verdict(service, runner_temp, tmp_path, limit, status, verdict):
+def test_the_action_follows_the_verdict(
+    service, python, runner_temp, tmp_path, limit, status, verdict
+):
     (tmp_path / "my texts.txt").write_text("one\ntwo\n")
     inputs = {
         "url": service.http.base_url,
@@ -62,9 +85,13 @@ def test_the_action_follows_the_verdict(service, runner_temp, tmp_path, limit, s
         "min-speedup": limit,
         "arguments": '--workload\n{"name": "a b", "lengths": [8]}\n\n--logits=last\n',
     }
-    names = {name: re.search(r"inputs\.(\S+)", text)[1] for name, text in SUBMIT["env"].items()}
+    found = {name: re.search(r"inputs\.(\S+)", text) for name, text in SUBMIT["env"].items()}
+    names = {name: match[1] for name, match in found.items() if match}
+    assert SUBMIT["env"]["PYTHON"] == INSTALL["env"]["PYTHON"]
     assert set(names.values()) == set(ACTION["inputs"])
-    variables = {name: inputs.get(source, "") for name, source in names.items()}
+    variables = {name: inputs.get(source, "") for name, source in names.items()} | {
+        "PYTHON": python
+    }
     files = {"GITHUB_OUTPUT": tmp_path / "outputs", "GITHUB_STEP_SUMMARY": tmp_path / "summary"}
     result = bash(SUBMIT["run"], tmp_path, RUNNER_TEMP=runner_temp, **variables, **files)
     assert result.returncode == status, result.stderr
@@ -81,13 +108,19 @@ def test_the_action_follows_the_verdict(service, runner_temp, tmp_path, limit, s
     assert (tmp_path / "my model/model.onnx").is_file()
 
 
+def test_the_action_leaves_later_steps_their_own_python():
+    assert SETUP["with"]["update-environment"] is False
+    assert not re.search("GITHUB_(ENV|PATH)", INSTALL["run"] + SUBMIT["run"])
+
+
 def test_the_gitlab_job_goes_red_on_its_gate_and_leaves_its_artifacts(
-    service, runner_temp, tmp_path
+    service, python, runner_temp, tmp_path
 ):
     job = yaml.safe_load((ROOT / "examples/ci/gitlab-ci.yml").read_text())["optimize"]
     (tmp_path / "model-revision").write_text("5a\n")
     script = "\n".join([f'PATH="{runner_temp}/onnxkiln/bin:$PATH"', *job["script"]])
     variables = {"ONNXKILN_URL": service.http.base_url, "ONNXKILN_API_KEY": KEY}
+    variables["LD_LIBRARY_PATH"] = python.parents[1] / "lib"
     result = bash(script, tmp_path, MODEL="test/measured", **variables)
     assert_refused(result, 1, "gate_failed")
     assert "3 of 4 attention blocks are fused" in result.stderr
