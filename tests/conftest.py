@@ -11,6 +11,9 @@ from tests.service.processes import HOME_NAME
 
 # Read when torch is imported. Its idle threads otherwise spin, and starve the other test process.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# Read once in a process, by hf_xet. Its own five retries otherwise take a minute for each fault.
+os.environ.setdefault("HF_XET_CLIENT_RETRY_MAX_ATTEMPTS", "1")
+os.environ.setdefault("HF_XET_CLIENT_RETRY_BASE_DELAY", "1ms")
 # As in a producer's process: importing and tracing make millions of objects, and little garbage.
 gc.set_threshold(200_000, 20)
 

@@ -88,6 +88,7 @@ class CommitApi:
     faults: dict = field(default_factory=dict)
     # Called with a repository's name and its old and new commit, before the commit is answered.
     on_commit: object = None
+    xet: object = None  # The storage that takes large files in place of LFS, if a client can.
     _parts: dict = field(default_factory=dict)
     _turn: threading.Lock = field(default_factory=threading.Lock)
 
@@ -196,6 +197,8 @@ class CommitApi:
 
     def _batch(self, body, **_):
         objects = json.loads(body)["objects"]
+        if self.xet and "xet" in json.loads(body)["transfers"]:
+            return {"transfer": "xet", "objects": objects}
         for one in (one for one in objects if one["oid"] not in self.stored):
             place, count = f"{self.url}/storage/{one['oid']}", -(-one["size"] // PART_BYTES)
             parts = {str(n): f"{place}/{n}?Signature=signed" for n in range(1, count + 1)}
@@ -231,6 +234,8 @@ class CommitApi:
             return None
         if key == "lfsFile" and value["oid"] in self.stored:
             return self.stored[value["oid"]]
+        if key == "lfsFile" and self.xet and (sent := self.xet.find(value["oid"], value["size"])):
+            return sent
         content = base64.b64decode(value.get("content", ""))
         if key == "file" and not _is_lfs(value["path"], len(content)):
             return content

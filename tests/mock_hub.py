@@ -9,7 +9,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from tests.mock_commits import CommitApi
+from tests.mock_commits import LFS_SUFFIXES, CommitApi
+from tests.mock_xet import XetStorage
 
 
 @dataclass
@@ -26,12 +27,14 @@ class Repo:
     faults: dict = field(default_factory=dict)
     states_sizes: bool = True  # A mirror may not.
     pause: threading.Event | None = None  # Weights stop before their last byte until it is set.
+    xet: bool = False  # Its weights are offered over Xet too.
 
 
 @dataclass
 class MockHub:
     url: str
     git: CommitApi  # The repositories that can be written to.
+    xet: XetStorage
     repos: dict = field(default_factory=dict)
     requests: list = field(default_factory=list)  # (method, path, Authorization header)
     ranges: list = field(default_factory=list)  # The first byte of each download that resumed.
@@ -45,7 +48,7 @@ class MockHub:
 def serve_hub():
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         url = f"http://127.0.0.1:{server.server_port}"
-        server.hub = MockHub(url, CommitApi(url))
+        server.hub = MockHub(url, CommitApi(url), XetStorage(url))
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server.hub
@@ -59,19 +62,21 @@ class _Handler(BaseHTTPRequestHandler):
         given = self.headers.get("Authorization")
         hub.requests.append((self.command, path, given))
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        if answer := hub.git.answer(self.command, path, (given or "")[len("Bearer ") :], body):
+        token = (given or "").removeprefix("Bearer ")
+        answer = hub.xet.answer(self.command, path, self.headers, body)
+        if answer := answer or hub.git.answer(self.command, path, token, body):
             return None if answer == "lose" else self._answer(*answer)
         describing = path.startswith("/api/models/")
         owner, name, *rest = path.removeprefix("/api/models").strip("/").split("/", 4)
         repo = hub.repos.get(f"{owner}/{name}")
         revision = rest[1] if rest else "main"
         if repo is None:
-            return self._answer(404, {"X-Error-Code": "RepoNotFound"})
+            return self._deny_existence(token)
         if repo.status:
             return self._answer(repo.status)
-        if repo.token and given != f"Bearer {repo.token}":
+        if repo.token and token != repo.token:
             if not repo.gated:
-                return self._answer(401)
+                return self._deny_existence(token)
             if not describing:
                 return self._answer(403 if given else 401, {"X-Error-Code": "GatedRepo"})
         if revision not in ("main", repo.commit):
@@ -81,7 +86,7 @@ class _Handler(BaseHTTPRequestHandler):
         if fault not in (None, "drop"):
             return self._answer(*(fault if isinstance(fault, tuple) else [fault]))
         if not describing:
-            return self._send_file(repo, rest[2], drop=fault == "drop")
+            return self._send_file(f"{owner}/{name}", repo, rest[2], drop=fault == "drop")
         files = [p.relative_to(repo.folder) for p in repo.folder.rglob("*") if p.is_file()]
         if rest[:1] == ["tree"]:
             entries = [{"type": "file", "path": str(f), "size": 0, "oid": "0"} for f in files]
@@ -95,9 +100,21 @@ class _Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_POST = do_PUT = do_GET
 
-    def _send_file(self, repo, file, drop):
+    def _deny_existence(self, token):
+        """A private repository and a missing one get the same answer."""
+        hub = self.server.hub
+        if not token:
+            self._answer(401, {"X-Error-Message": "Invalid username or password."})
+        elif token in hub.git.accounts or any(token == one.token for one in hub.repos.values()):
+            self._answer(404, {"X-Error-Code": "RepoNotFound"})
+        else:
+            self._answer(401, {"X-Error-Message": "Invalid credentials in Authorization header"})
+
+    def _send_file(self, name, repo, file, drop):
         body = (repo.folder / file).read_bytes()
         headers = {"X-Repo-Commit": repo.commit, "ETag": f'"{hashlib.sha256(body).hexdigest()}"'}
+        if repo.xet and file.endswith(LFS_SUFFIXES):
+            headers |= self.server.hub.xet.announce(name, repo.commit, body)
         if self.command == "GET" and file == repo.cut:
             body = body[: len(body) // 2]
         elif start := int(self.headers.get("Range", "bytes=0-")[6:].partition("-")[0]):

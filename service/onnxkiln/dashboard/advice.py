@@ -4,15 +4,21 @@ from onnxkiln_workers.contract.errors import ErrorCode as Code
 
 _ADVICE = {
     (Code.MODEL_NOT_FOUND, Code.REVISION_NOT_FOUND): (
-        "Edit the request: paste the address of the model's page on the Hub, or upload it again."
+        "Edit the request and check the spelling, or paste the address of the model's page on the "
+        "Hub. If it was an upload, upload it again."
     ),
-    (Code.MODEL_PRIVATE, Code.MODEL_GATED): (
+    (Code.MODEL_PRIVATE,): (
+        "Check the spelling first, since the Hub answers a mistyped id as it does a private model: "
+        "edit the request and paste the address of the model's page. If the id is right, restart "
+        "the service with an HF_TOKEN that can read the model. Your browser's login does not count."
+    ),
+    (Code.MODEL_GATED,): (
         "The token is the service's, not the browser's: restart the service with an HF_TOKEN "
         "that can read this model, then run the job again."
     ),
     (Code.HUB_UNREACHABLE,): (
-        "Run the job again. If it keeps failing, check HF_ENDPOINT and the proxy settings of the "
-        "machine that runs the worker."
+        "Run the job again in a few minutes. If it keeps failing, follow the message on the "
+        "machine that runs the worker, and restart the worker after changing a setting."
     ),
     (Code.UNSUPPORTED_TASK, Code.MISSING_HEAD, Code.EXPORT_FAILED): (
         "Edit the request and choose the task that this checkpoint was trained for."
@@ -52,7 +58,8 @@ _ADVICE = {
     ),
     (Code.LIMIT_EXCEEDED,): "Edit the request to stay within that limit, or have it raised.",
     (Code.STORAGE_UNUSABLE, Code.UNAVAILABLE): (
-        "Check that the workers reach the database and the storage, then run the job again."
+        "Check that the workers reach the database and the storage, and may write to their own "
+        "folders, then run the job again."
     ),
     (Code.PROVIDER_UNAVAILABLE,): "Edit the request and choose the CPU, or run a worker on a GPU.",
     (Code.INVALID_WORKLOAD,): "Edit the request: change the workloads, or clear them.",
@@ -66,7 +73,10 @@ _ADVICE = {
         "Give the worker more memory (and raise ONNXKILN_JOB_MEMORY_BYTES, if it is set), run "
         "fewer workers on its machine, or use smaller workloads."
     ),
-    (Code.DISK_FULL,): "Delete jobs whose artifacts you no longer need, then run this one again.",
+    (Code.DISK_FULL,): (
+        "Free some space, for example by deleting jobs whose artifacts you no longer need, then "
+        "run this one again."
+    ),
 }
 _OTHERWISE = "Run the job again. If it fails the same way, report it with the service's log."
 

@@ -51,7 +51,7 @@ OPTIMUM = {"exporter": "optimum"}
 REFUSALS = [
     (adapter(), {}, "no_weights", "names no base"),
     (adapter(base_model_name_or_path="/gone"), {}, "model_not_found", "'/gone'"),
-    (adapter(base_model_name_or_path="acme/gone"), {}, "model_not_found", "acme/gone"),
+    (adapter(base_model_name_or_path="acme/gone"), {}, "model_private", "acme/gone"),
     (adapter(peft_type="PREFIX_TUNING") | config(), {}, "unsupported_architecture", "PREFIX"),
     (adapter(alora_invocation_tokens=[1]), {}, "unsupported_architecture", "alora"),
     (adapter(init_lora_weights="loftq"), {}, "unsupported_architecture", "loftq"),

@@ -7,12 +7,14 @@ from types import SimpleNamespace
 import huggingface_hub.constants
 import pytest
 
+from onnxkiln.dashboard.advice import advice_for
 from onnxkiln_workers.contract.errors import ErrorCode
 from onnxkiln_workers.contract.progress import Download, Log, StageStarted
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.exporters.checkpoint import hub_faults
 from onnxkiln_workers.pipeline.run import run_pipeline
 from tests.checkpoints import edit_json, optimized, refusal, resolved
+from tests.mock_commits import Account
 from tests.mock_hub import Repo, serve_hub
 from tests.zoo import build_model, save_model
 
@@ -122,7 +124,7 @@ def test_a_second_job_downloads_nothing_and_works_offline(hub, repo, tmp_path, m
 @pytest.mark.parametrize(
     ("state", "token", "code", "advice"),
     [
-        ({"status": 404}, None, ErrorCode.MODEL_NOT_FOUND, "Check the id"),
+        ({"status": 404}, None, ErrorCode.MODEL_NOT_FOUND, "Check the spelling"),
         ({"token": "right"}, None, ErrorCode.MODEL_PRIVATE, "set HF_TOKEN"),
         ({"token": "right"}, "hf_wrong", ErrorCode.MODEL_PRIVATE, "refused HF_TOKEN"),
         ({"token": "right", "gated": True}, None, ErrorCode.MODEL_GATED, "Accept its terms"),
@@ -221,8 +223,25 @@ def test_a_model_too_large_is_refused_before_its_first_shard(
     assert resolved(MODEL, tmp_path).source.commit == repo.commit
 
 
-def test_a_missing_model_and_a_missing_revision_differ(repo, tmp_path):
-    assert refusal("acme/other", tmp_path).code == ErrorCode.MODEL_NOT_FOUND
+@pytest.mark.parametrize(
+    ("token", "code"),
+    [
+        (None, ErrorCode.MODEL_PRIVATE),
+        ("hf_valid", ErrorCode.MODEL_NOT_FOUND),
+        ("hf_revoked", ErrorCode.MODEL_PRIVATE),
+    ],
+)
+def test_a_mistyped_id_is_told_to_check_the_spelling_first(hub, tmp_path, monkeypatch, token, code):
+    hub.git.accounts["hf_valid"] = Account("acme")
+    if token:
+        monkeypatch.setenv("HF_TOKEN", token)
+    error = refusal("acme/tniy", tmp_path)
+    assert error.code == code
+    assert error.message.split(". ")[1].startswith("Check the spelling of the id first")
+    assert "spelling" in advice_for(error.code).split(". ")[0]
+
+
+def test_a_missing_revision_has_its_own_code(repo, tmp_path):
     assert refusal(MODEL, tmp_path, revision="v9").code == ErrorCode.REVISION_NOT_FOUND
 
 

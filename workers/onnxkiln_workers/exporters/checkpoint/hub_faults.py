@@ -1,7 +1,6 @@
 """When the Hub fails: try again where that can help, and otherwise explain it."""
 
 import errno
-import os
 import re
 import time
 from collections.abc import Callable
@@ -14,13 +13,18 @@ import requests
 from huggingface_hub import errors
 from tenacity import RetryCallState, Retrying, retry_if_exception_type
 
-from onnxkiln_workers.contract.errors import ErrorCode, KilnError
+from onnxkiln_workers.contract.errors import ErrorCode, KilnError, is_disk_full
 from onnxkiln_workers.contract.progress import Emit, Log
+from onnxkiln_workers.exporters.checkpoint.xet_faults import with_errno, xet_fault
 
 PAUSES_SECONDS: tuple[float, ...] = (1, 2, 4, 8)
 # The Hub counts requests in windows of five minutes. A longer wait would only block the worker.
 LONGEST_WAIT_SECONDS = 330
 _SERVER_FAULTS = (500, 502, 503, 504)
+_SPELLING_FIRST = (
+    "Check the spelling of the id first. If the model is private, set HF_TOKEN to a token that may "
+    "read it."
+)
 
 Answer = TypeVar("Answer")
 
@@ -58,7 +62,7 @@ class HubCalls:
             return spent or state.upcoming_sleep > LONGEST_WAIT_SECONDS
 
         return Retrying(
-            retry=retry_if_exception_type((OSError, RuntimeError)),  # Xet fails with the second.
+            retry=retry_if_exception_type((OSError, RuntimeError)),  # hf_xet raises both.
             wait=pause,
             stop=stop,
             before_sleep=self._warn,
@@ -83,18 +87,39 @@ def _cause(state: RetryCallState) -> BaseException:
     # A failed download is reported as a miss in the cache, with the real failure as its cause.
     if isinstance(error, errors.LocalEntryNotFoundError):
         return error.__cause__ or error
-    if isinstance(error, RuntimeError) and os.strerror(errno.ENOSPC) in str(error):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
-    if getattr(error, "errno", None) and not isinstance(error, requests.RequestException):
-        raise error
+    error = with_errno(error)
+    if isinstance(error, OSError) and not isinstance(error, requests.RequestException):
+        _raise_if_local(error)
     return error
 
 
+def _raise_if_local(error: OSError) -> None:
+    if is_disk_full(error):
+        raise KilnError(
+            ErrorCode.DISK_FULL,
+            "The disk that holds the cache of Hub models is full. Free some space there, or set "
+            "HF_HOME to a folder on another disk.",
+        ) from error
+    if error.errno in (errno.EACCES, errno.EROFS):
+        raise KilnError(
+            ErrorCode.STORAGE_UNUSABLE,
+            f"The cache of Hub models cannot be written ({error.strerror}). Let the user that "
+            "runs onnxkiln write to it, or set HF_HOME to another folder.",
+        ) from error
+    if error.errno:
+        raise error
+
+
 def _retries(error: BaseException, client_repeats: bool) -> int:
+    if xet := xet_fault(error):
+        if xet.unreachable or xet.is_expired:
+            return 1
+        return len(PAUSES_SECONDS) if xet.is_busy or not xet.status else 0
     status = status_of(error)
     if status == 429 or asked_wait(error) or _was_cut(error):
         return len(PAUSES_SECONDS)
-    if client_repeats:  # It has already, for each of the faults below.
+    # It has already, for each of the faults below, but it asks only once for its pass to Xet.
+    if client_repeats and "/xet-read-token/" not in _url_of(error):
         return 0
     if status in _SERVER_FAULTS:
         return len(PAUSES_SECONDS)
@@ -122,6 +147,10 @@ def status_of(error: BaseException) -> int | None:
     return getattr(getattr(error, "response", None), "status_code", None)
 
 
+def _url_of(error: BaseException) -> str:
+    return getattr(getattr(error, "request", None), "url", None) or ""
+
+
 def _was_cut(error: BaseException) -> bool:
     # The client's check of a file's size raises a bare OSError.
     broken = isinstance(error, requests.exceptions.ChunkedEncodingError | RuntimeError)
@@ -130,12 +159,19 @@ def _was_cut(error: BaseException) -> bool:
 
 def _briefly(error: BaseException) -> str:
     """The exception's own text is left out: it can hold a signed URL or a proxy's password."""
+    if xet := xet_fault(error):
+        return f"its Xet storage {xet.cause}"
     if status := status_of(error):
         return f"it answered {status}"
     return "a download was cut short" if _was_cut(error) else type(error).__name__
 
 
 def _explain(error: BaseException, model: str, revision: str | None, token: bool) -> KilnError:
+    if xet := xet_fault(error):
+        return KilnError(
+            ErrorCode.HUB_UNREACHABLE,
+            f"The Hub has {model}, but its Xet storage {xet.cause}. {xet.way_out}",
+        )
     status = status_of(error)
     account = (
         "the account behind HF_TOKEN" if token else "an account, and set HF_TOKEN to its token"
@@ -154,20 +190,19 @@ def _explain(error: BaseException, model: str, revision: str | None, token: bool
     if status in (401, 403) and token:
         return KilnError(
             ErrorCode.MODEL_PRIVATE,
-            f"The Hub refused HF_TOKEN for {model}. Check the id, and that the token is valid "
-            "and may read this repository.",
+            f"The Hub refused HF_TOKEN for {model}. Check the spelling of the id first, then "
+            "that the token is valid and may read this repository.",
         )
     if status == 401:
         return KilnError(
             ErrorCode.MODEL_PRIVATE,
-            f"{model} is private or does not exist; without a token the Hub does not say which. "
-            "Check the id, and for a private model set HF_TOKEN to a token that may read it.",
+            f"{model} does not exist or is private; without a token the Hub does not say which. "
+            f"{_SPELLING_FIRST}",
         )
     if status in (403, 404, 410) or isinstance(error, errors.DisabledRepoError):
         return KilnError(
             ErrorCode.MODEL_NOT_FOUND,
-            f"The Hub does not serve {model} (it answered {status}). Check the id; if the model "
-            "is private, set HF_TOKEN to a token that may read it.",
+            f"The Hub does not serve {model} (it answered {status}). {_SPELLING_FIRST}",
         )
     if status == 429:
         wait = asked_wait(error)
@@ -176,6 +211,12 @@ def _explain(error: BaseException, model: str, revision: str | None, token: bool
             f"The Hub refused {model} for too many requests (it answered 429). Try again "
             + (f"in {wait:,.0f} s" if wait else "later")
             + ("." if token else ", or set HF_TOKEN, which raises its limit."),
+        )
+    if status in _SERVER_FAULTS:
+        return KilnError(
+            ErrorCode.HUB_UNREACHABLE,
+            f"The Hub failed to serve {model} (it answered {status}). Try again later, or set "
+            "HF_HUB_OFFLINE=1 to use a model downloaded earlier.",
         )
     return unreachable(model, _briefly(error))
 

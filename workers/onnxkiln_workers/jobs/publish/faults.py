@@ -1,5 +1,6 @@
 """Why a push failed, in words that hold no secret, and whether another try can help."""
 
+import errno
 import math
 import re
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from huggingface_hub.errors import OfflineModeIsEnabled
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError, is_disk_full
 from onnxkiln_workers.contract.secrets import hide_values
 from onnxkiln_workers.exporters.checkpoint.hub_faults import asked_wait, status_of
+from onnxkiln_workers.exporters.checkpoint.xet_faults import with_errno, xet_fault
 
 # `later`: once someone has seen to the token, the settings or the disk.
 Retry = Literal["soon", "later", "never"]
@@ -39,11 +41,21 @@ def _explain(error: BaseException, token: str, token_name: str) -> PushFailed:
     cause = error
     while status_of(cause) is None and cause.__cause__:
         cause = cause.__cause__
-    status = status_of(cause)
+    cause, status = with_errno(cause), status_of(cause)
     if isinstance(cause, OfflineModeIsEnabled):
         return PushFailed("HF_HUB_OFFLINE is set. Unset it to publish.", "later")
     if is_disk_full(cause):
         return PushFailed("The disk is full. Free some space.", "later")
+    if isinstance(cause, OSError) and cause.errno in (errno.EACCES, errno.EROFS):
+        return PushFailed(
+            f"A file of the artifact or of the Hub's cache cannot be used ({cause.strerror}). "
+            "Check their permissions, or set HF_HOME to another folder.",
+            "later",
+        )
+    if xet := xet_fault(cause):
+        passing = xet.is_busy or xet.is_expired or not xet.status
+        message = f"The Hub's Xet storage {xet.cause}. {xet.way_out}"
+        return PushFailed(message, "soon" if passing else "later")
     if status is None:
         return PushFailed(
             f"The Hub could not be reached, or the upload broke off ({type(cause).__name__}). "
