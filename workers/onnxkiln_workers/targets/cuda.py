@@ -1,4 +1,8 @@
-"""onnxruntime's CUDA provider. Its limits are read from the kernels' source; see docs/cuda.md."""
+"""onnxruntime's CUDA provider. Its limits are read from the kernels' source.
+
+GroupQueryAttention is not used: it reaches the same Flash kernel, and gains only where past and
+present share a buffer. Nor are the Packed attention operators, which have no CPU kernel to test on.
+"""
 
 from onnxkiln_workers.targets.cpu import CPU
 from onnxkiln_workers.targets.target import Target
@@ -21,7 +25,7 @@ CUDA = Target(
     # The memory-efficient kernel multiplies scores by log2(e), which turns the lowest float into
     # -inf and a row of it into NaN. And `Attention` zeroes a row that lies at or below -1e30.
     lowest_bias=-1e29,
-    has_fp16_kernels=True,
+    has_fp16_kernels=True,  # MatMulNBits' weight-only product takes only 16-bit activations.
     without_fp16=frozenset({"EyeLike", "GridSample", "RoiAlign"}),  # from opset 12 on
     weight_alignment=32,  # Two of the smallest blocks: it reads 4-bit zero points in pairs.
     quantizes_in_blocks=True,  # It has no product of integers with a float result.

@@ -19,6 +19,7 @@ _DRAFT = 3.0
 # draft of it doubles the divergence.
 _LARGE_HEAD = 1 / 3
 # The outputs for each input from which a decoder's layer pays for a scale for each token.
+# Without VNNI, that integer product reads a prompt twice as fast as blocks do.
 _WIDE = 4
 # Split, Squeeze and Unsqueeze take their sizes as inputs from this opset on.
 _OPSET = 13
