@@ -2,8 +2,8 @@
 
 import pytest
 
-from onnxkiln.dashboard.pages.compare import shared_workloads
 from onnxkiln_workers.reporting.charts import Axis
+from onnxkiln_workers.reporting.comparison import shared_workloads
 from onnxkiln_workers.reporting.findings import headline
 from tests.service.dashboard.staged import a_report
 

@@ -78,8 +78,8 @@ def test_history_has_a_point_for_each_commit_and_keeps_other_options_apart(stage
         page = text(stage, "/ui/history", model="test/history", **query)
         return re.findall(r'<a href="/ui/jobs/(\w+)" tabindex', page)
 
-    assert points() == [first_again, second] * 2
-    assert points(like=other) == [other] * 2
+    assert points() == [first_again, second] * 3
+    assert points(like=other) == [other] * 3
 
 
 def test_comparing_warns_when_the_machines_differ(stage):
@@ -129,7 +129,7 @@ def test_a_generation_is_shown_judged_and_compared(stage):
 
 def test_a_job_with_nothing_to_compare_says_so(stage):
     done, waiting = stage.succeeded(), stage.service.submit("test/model")
-    assert "Only a job with a report" in text(stage, "/ui/compare", job=[done, waiting])
+    assert "B is still queued." in text(stage, "/ui/compare", job=[done, waiting])
 
 
 @pytest.mark.parametrize(

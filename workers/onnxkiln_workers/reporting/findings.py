@@ -59,10 +59,14 @@ def _speed(benchmark: Benchmark, other: str) -> tuple[str, str, str]:
 
 
 def _size(benchmark: Benchmark) -> tuple[str, str, str]:
-    saved = 1 - benchmark.optimized.size_bytes / benchmark.baseline.size_bytes
+    return "is", size_change(benchmark.optimized.size_bytes, benchmark.baseline.size_bytes), ""
+
+
+def size_change(after: int, before: int) -> str:
+    saved = 1 - after / before
     if abs(saved) < _SAME_SIZE:
-        return "is", "the same size", ""
-    return "is", f"{abs(saved):.1%} {'smaller' if saved > 0 else 'larger'}", ""
+        return "the same size"
+    return f"{abs(saved):.1%} {'smaller' if saved > 0 else 'larger'}"
 
 
 def why_passed_over(speedup: Interval, winner: str, winning: Interval) -> str:

@@ -1,38 +1,23 @@
 """Two jobs side by side."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Annotated, Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Annotated, Any, TypeVar
 
 from fastapi import Query, Request, Response
 
 from onnxkiln.api.state import Jobs
 from onnxkiln.dashboard.rendering import page_router, render
-from onnxkiln_workers.contract.accuracy import Metric, MetricResult, Score, ScoreResult
 from onnxkiln_workers.contract.job import Job
-from onnxkiln_workers.contract.measurements import Interval, WorkloadResult
 from onnxkiln_workers.contract.report import Report
 from onnxkiln_workers.jobs.db.listing import JobFilter
 from onnxkiln_workers.reporting import findings
-from onnxkiln_workers.reporting.captions import fused_count
+from onnxkiln_workers.reporting.captions import artifact_bytes, fused_count
+from onnxkiln_workers.reporting.comparison import same_setup, shared_workloads, sum_up
 
 _CHOICES = 100
+_Item = TypeVar("_Item")
 
 router = page_router()
-
-
-@dataclass(frozen=True)
-class Pair:
-    """One shape, as both jobs measured it."""
-
-    first: WorkloadResult
-    second: WorkloadResult
-
-    @property
-    def speedup(self) -> Interval:
-        """Of the second over the first. It excludes 1 only if their intervals do not overlap."""
-        a, b = self.first.optimized.p50_ms, self.second.optimized.p50_ms
-        return Interval(value=a.value / b.value, low=a.low / b.high, high=a.high / b.low)
 
 
 @router.get("/ui/compare")
@@ -42,55 +27,59 @@ def compare(
     chosen = [jobs.get(job_id) for job_id in (job or ())[:2] if job_id]
     if order == "age":
         chosen.sort(key=lambda one: one.created_at)
-    latest = jobs.page(JobFilter(status=["succeeded"], limit=_CHOICES)).jobs
+    latest = jobs.page(JobFilter(status=["succeeded", "failed"], limit=_CHOICES)).jobs
     choices = {one.id: one for one in (*latest, *chosen)}
     reports = [
-        Report.model_validate_json(jobs.report(one.id)) for one in chosen if one.links.report
+        Report.model_validate_json(jobs.report(one.id)) if one.links.report else None
+        for one in chosen
     ]
     return render(
         request,
         "compare.html",
         chosen=chosen,
         choices=list(choices.values()),
-        reports=reports,
-        **(_differences(chosen, *reports) if len(reports) == 2 else {}),
+        **(_sides(chosen, reports) if len(chosen) == 2 else {}),
     )
 
 
-def shared_workloads(first: Report, second: Report) -> list[Pair]:
-    """Matched by shape, since a name may mean different things in two requests."""
-    if not (first.benchmark and second.benchmark):
-        return []
-    theirs = {_shape(result): result for result in second.benchmark.workloads}
-    ours = first.benchmark.workloads
-    return [Pair(result, theirs[_shape(result)]) for result in ours if _shape(result) in theirs]
-
-
-def _shape(result: WorkloadResult) -> str:
-    return result.workload.model_dump_json(exclude={"name"})
-
-
-def _metrics(reports: Sequence[Report]) -> dict[Metric, list[MetricResult | None]]:
-    found = [{r.metric: r for r in one.accuracy.results} if one.accuracy else {} for one in reports]
-    return {metric: [one.get(metric) for one in found] for either in found for metric in either}
-
-
-def _scores(reports: Sequence[Report]) -> dict[Score, list[ScoreResult | None]]:
-    found = [{r.score: r for r in one.accuracy.scores} if one.accuracy else {} for one in reports]
-    return {score: [one.get(score) for one in found] for either in found for score in either}
-
-
-def _differences(jobs: list[Job], first: Report, second: Report) -> dict[str, Any]:
-    both = (first, second)
-    counts = [findings.total(graph.operators_after for graph in one.graphs) for one in both]
-    setups = [(one.machine, one.benchmark and one.benchmark.threads) for one in both]
-    providers = {job.request.provider for job in jobs}
+def _sides(jobs: Sequence[Job], reports: Sequence[Report | None]) -> dict[str, Any]:
+    """A list holds A's value and B's, with None for a job that has none."""
+    first, second = reports
+    marks = [one and one.benchmark for one in reports]
+    checks = [one and one.accuracy for one in reports]
+    pairs = shared_workloads(first, second) if first and second else []
+    paired = [result for pair in pairs for result in (pair.first, pair.second)]
+    unpaired = [[r for r in one.workloads if r not in paired] if one else [] for one in marks]
     return {
-        "pairs": shared_workloads(first, second),
-        "metrics": _metrics(both),
-        "scores": _scores(both),
-        "fused": [fused_count(one.graphs) for one in both],
-        "worst": [findings.worst_case(one.parity) for one in both],
-        "operators": [row for row in findings.count_changes(*counts) if row[1] != row[2]],
-        "same_machine": setups[0] == setups[1] and len(providers) == 1,
+        "sentence": sum_up(jobs, reports),
+        "reports": reports,
+        "marks": marks,
+        "checks": checks,
+        "pairs": pairs,
+        "unpaired": _align(unpaired, lambda result: result.workload.name),
+        "gates": _align([job.gates for job in jobs], lambda result: result.gate),
+        "metrics": _align([one.results if one else [] for one in checks], lambda r: r.metric),
+        "scores": _align([one.scores if one else [] for one in checks], lambda r: r.score),
+        "generations": [one and one.generation for one in marks],
+        "artifact_sizes": [one and artifact_bytes(one) for one in reports],
+        "fused": [one and fused_count(one.graphs) for one in reports],
+        "worst": [one and findings.worst_case(one.parity) for one in reports],
+        "on_the_cpu": [
+            one and (str(len(one.fallbacks)) if job.request.provider == "cuda" else "all")
+            for job, one in zip(jobs, reports, strict=True)
+        ],
+        "operators": _operators(first, second) if first and second else [],
+        "same_machine": first and second and same_setup(first, second),
     }
+
+
+def _align(
+    sides: Sequence[Iterable[_Item]], name: Callable[[_Item], str]
+) -> dict[str, list[_Item | None]]:
+    found = [{name(item): item for item in side} for side in sides]
+    return {key: [side.get(key) for side in found] for either in found for key in either}
+
+
+def _operators(*reports: Report) -> list[tuple[str, int, int]]:
+    counts = [findings.total(graph.operators_after for graph in one.graphs) for one in reports]
+    return [row for row in findings.count_changes(*counts) if row[1] != row[2]]

@@ -1,72 +1,111 @@
-"""One model's speed-up and size over its revisions."""
+"""Every model's newest revision, and one model's latency, speed-up and size over its revisions."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
 
 from fastapi import Request, Response
 
-from onnxkiln.api.state import Jobs
+from onnxkiln.api.state import Deployed
 from onnxkiln.dashboard.rendering import page_router, render
-from onnxkiln_workers.contract.job import Job
-from onnxkiln_workers.jobs.db.listing import MAX_PAGE_SIZE, JobFilter
+from onnxkiln.dashboard.revisions import Series, series_of
+from onnxkiln_workers.contract.measurements import Benchmark, Interval
+from onnxkiln_workers.contract.request import Workload
+from onnxkiln_workers.jobs.db.history import (
+    MAX_JOBS,
+    Entry,
+    model_key,
+    read_entries,
+    read_measured,
+)
 from onnxkiln_workers.reporting.charts import Axis
+from onnxkiln_workers.reporting.comparison import Measured, same_setup
 
 _MAX_POINTS = 40
 _MAX_LABELS = 4  # As many commits as fit side by side on a phone.
-_TOP, _BOTTOM = 12, 172
-# Samples and bounds decide which layers stay at a higher precision, and so the speed and the size.
-_SHAPING = {
-    *("subfolder", "onnx_file", "precision", "provider", "logits"),
-    *("workloads", "samples", "accuracy", "outputs", "exporter"),
-}
+_TOP, _BOTTOM = 26, 172
 
 router = page_router()
 
 
+@dataclass(frozen=True)
+class Plot:
+    figures: dict[str, Interval]  # By job id.
+    axis: Axis
+
+
 @router.get("/ui/history")
-def show_history(request: Request, jobs: Jobs, model: str = "", like: str = "") -> Response:
-    wanted = JobFilter(status=["succeeded"], model_id=model or None, limit=MAX_PAGE_SIZE)
-    summarized = [job for job in jobs.page(wanted).jobs if job.summary]
+def show_history(
+    request: Request, deployment: Deployed, model: str = "", like: str = ""
+) -> Response:
+    entries = read_entries(deployment.engine, model or None)
     if not model:
-        models: dict[str, list[Job]] = {}
-        for job in summarized:
-            models.setdefault(job.request.model_id, []).append(job)
-        return render(request, "models.html", models=models)
-    groups = by_options(summarized)
-    liked = (group for group in groups if any(job.id == like for job in group))
-    group = next(liked, groups[0] if groups else [])
-    points = revisions(group)[-_MAX_POINTS:]
-    summaries = [job.summary for job in points if job.summary]
-    ends = [end for one in summaries if one.speedup for end in (one.speedup.low, one.speedup.high)]
+        cut_at = MAX_JOBS if len(entries) == MAX_JOBS else None
+        return render(request, "models.html", models=_by_model(entries), cut_at=cut_at)
+    choices = series_of(entries)
+    if not choices:
+        return render(request, "history.html", model=model, series=None)
+    liked = (one for one in choices if any(entry.job.id == like for entry in one.entries))
+    series = next(liked, choices[0])
+    points = series.points[-_MAX_POINTS:]
+    too_old = {point.revision for point in series.points[:-_MAX_POINTS]}
+    rows = [entry for entry in reversed(series.entries) if entry.revision not in too_old]
+    measured = read_measured(deployment.engine, [row.job.id for row in rows if row.job.summary])
+    marks = {row.job.id: measured[row.job.id].benchmark for row in rows if row.job.id in measured}
+    timed = {job_id: benchmark for job_id, benchmark in marks.items() if benchmark}
+    speedups = {job_id: one.speedup for job_id, one in timed.items()}
+    sizes = {job_id: _exact(one.optimized.size_bytes) for job_id, one in timed.items()}
     return render(
         request,
         "history.html",
         model=model,
-        groups=groups,
-        group=group,
+        choices=choices,
+        series=series,
         points=points,
+        rows=rows,
         label_every=math.ceil(len(points) / _MAX_LABELS),
-        speed_axis=Axis([1, *ends], _BOTTOM, _TOP),
-        size_axis=Axis([0, *(one.size_bytes or 0 for one in summaries)], _BOTTOM, _TOP),
+        latencies=[
+            (workload, _plot(figures, points, 0)) for workload, figures in _latencies(timed)
+        ],
+        speedups=_plot(speedups, points, 1) if timed else None,
+        sizes=_plot(sizes, points, 0) if timed else None,
+        moved=_on_another_machine([one for one in points if one.job.id in timed], measured),
     )
 
 
-def by_options(jobs: Sequence[Job]) -> list[list[Job]]:
-    """Jobs whose figures can be set against each other, together."""
-    groups: dict[object, list[Job]] = {}
-    for job in jobs:
-        request = job.request
-        options = request.model_dump_json(include=_SHAPING)
-        found = job.summary and (job.summary.task, job.summary.speedup is None)
-        key = (options, request.passes.names(), found)
-        groups.setdefault(key, []).append(job)
-    return list(groups.values())
+def _by_model(entries: Sequence[Entry]) -> list[list[Series]]:
+    """The model with the latest job first."""
+    models: dict[str, list[Entry]] = {}
+    for entry in reversed(entries):
+        models.setdefault(model_key(entry.job.request.model_id), []).insert(0, entry)
+    return [found for its in models.values() if (found := series_of(its))[0].points]
 
 
-def revisions(newest_first: Sequence[Job]) -> list[Job]:
-    """Each commit's latest job, in the order in which the commits were first run."""
-    latest = {}
-    for job in reversed(newest_first):
-        commit = job.summary.commit if job.summary else None
-        latest[commit or job.id] = job  # A local folder may differ at every run.
-    return list(latest.values())
+def _latencies(timed: Mapping[str, Benchmark]) -> list[tuple[Workload, dict[str, Interval]]]:
+    """A workload whose shape changed is another, as it is to the regression gate."""
+    found: dict[str, tuple[Workload, dict[str, Interval]]] = {}
+    for job_id, benchmark in timed.items():
+        for result in benchmark.workloads:
+            _, figures = found.setdefault(result.workload.model_dump_json(), (result.workload, {}))
+            figures[job_id] = result.optimized.p50_ms
+    return list(found.values())
+
+
+def _plot(figures: dict[str, Interval], points: Sequence[Entry], origin: float) -> Plot:
+    drawn = [figures[point.job.id] for point in points if point.job.id in figures]
+    ends = [end for figure in drawn for end in (figure.low, figure.value, figure.high)]
+    return Plot(figures, Axis([origin, *ends], _BOTTOM, _TOP))
+
+
+def _exact(value: float) -> Interval:
+    return Interval(value=value, low=value, high=value)
+
+
+def _on_another_machine(timed: Sequence[Entry], measured: Mapping[str, Measured]) -> list[Entry]:
+    """The points that were not measured as the one before them was."""
+    return [
+        entry
+        for before, entry in pairwise(timed)
+        if not same_setup(measured[before.job.id], measured[entry.job.id])
+    ]

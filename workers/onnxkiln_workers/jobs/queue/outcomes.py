@@ -7,15 +7,12 @@ import sqlalchemy as sa
 from onnxkiln_workers.contract.errors import ErrorInfo
 from onnxkiln_workers.contract.gates import verdict_of
 from onnxkiln_workers.contract.job import Job, Summary
-from onnxkiln_workers.contract.model_id import UPLOAD_PREFIX, is_local, model_name, upload_hash
 from onnxkiln_workers.contract.report import Report
+from onnxkiln_workers.jobs.db.history import commit_of, same_model
 from onnxkiln_workers.jobs.db.job_rows import Row, as_job, change_status, find_row
 from onnxkiln_workers.jobs.db.tables import jobs, reports
 from onnxkiln_workers.reporting.captions import fused_count
 from onnxkiln_workers.reporting.gates import Baseline, judge
-
-# Uploads of one name are versions of one model, unless it is a name that every exporter gives.
-_DEFAULT_NAMES = ("model", "model.onnx", "onnx", "decoder_model", "decoder_model_merged")
 
 
 def succeed(
@@ -69,40 +66,22 @@ def _summarize(report: Report) -> Summary:
 
 def _find_baseline(connection: sa.Connection, job: Job, report: Report) -> Baseline | None:
     """The latest job that passed for another commit, with the same options and kind of machine."""
-    commit, model_id = _commit(job, report.source.commit), job.request.model_id
+    commit, model_id = commit_of(job, report.source.commit), job.request.model_id
     if commit is None:
         return None
     options, machine = _options(job, report.source.task), _machine(report)
-    query = sa.select(jobs.c.id).where(jobs.c.verdict == "passed", _same_model(model_id))
+    query = sa.select(jobs.c.id).where(jobs.c.verdict == "passed", same_model(model_id))
     for other_id in connection.scalars(query.order_by(jobs.c.number.desc())).all():
         row = find_row(connection, other_id)
         if row is None or (other := as_job(row)).summary is None:  # Deleted just now.
             continue
-        its_commit = _commit(other, other.summary.commit)
+        its_commit = commit_of(other, other.summary.commit)
         if its_commit in (None, commit) or _options(other, other.summary.task) != options:
             continue
         body = connection.scalar(sa.select(reports.c.body).where(reports.c.job_id == other_id))
         if its_commit and body and _machine(its := Report.model_validate_json(body)) == machine:
             return Baseline(other_id, its_commit, its)
     return None
-
-
-def _same_model(model_id: str) -> sa.ColumnElement[bool]:
-    stored, name = jobs.c.model_id, model_name(model_id)
-    if is_local(model_id):
-        return stored == model_id
-    if not upload_hash(model_id):
-        return sa.func.lower(stored) == model_id.lower()  # The Hub ignores letter case.
-    if name in _DEFAULT_NAMES:
-        return sa.false()
-    return stored.startswith(UPLOAD_PREFIX) & stored.endswith(f"/{name}", autoescape=True)
-
-
-def _commit(job: Job, built: str | None) -> str | None:
-    """A local folder has no commit of its own, but the push that triggered its job has one."""
-    return (
-        built or upload_hash(job.request.model_id) or (job.trigger.commit if job.trigger else None)
-    )
 
 
 def _options(job: Job, task: str) -> dict[str, Any]:

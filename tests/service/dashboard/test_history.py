@@ -1,0 +1,167 @@
+"""The history, Models and Compare, on jobs that are put into each state."""
+
+import re
+from itertools import count
+
+import pytest
+
+from onnxkiln.dashboard.figures import MINUS, NOTHING
+from onnxkiln_workers.reporting.captions import TIMES
+from tests.service.dashboard.phone import unreadable_cells
+from tests.service.dashboard.staged import a_report
+
+GATE = {"max_regression": 0.05}
+_models = count()
+
+
+def timed(commit, ms=20, long_ms=None, **fields):
+    """The speed-up stays what it is, as when a model gains layers."""
+    report = a_report(1.58, commit=commit * 40, **fields)
+    [single] = report.benchmark.workloads
+    long = single.model_copy(deep=True)
+    long.workload = long.workload.model_copy(update={"name": "long", "lengths": [512]})
+    for result, median in ((single, ms), (long, long_ms or 4 * ms)):
+        interval = result.optimized.p50_ms
+        interval.value, interval.low, interval.high = median, 0.98 * median, 1.02 * median
+    report.benchmark.workloads.append(long)
+    return report
+
+
+def disagreeing(stage, model, commit, **fields):
+    report = a_report(commit=commit * 40, error=0.5)
+    return stage.failed("parity_failed", "The logits differ.", report, model, **fields)
+
+
+@pytest.fixture
+def model():
+    return f"acme/reranker-{next(_models)}"
+
+
+def history(stage, model):
+    return stage.service.http.get("/ui/history", params={"model": model}).text
+
+
+def predecessors(stage, model):
+    links = re.findall(r"/ui/compare\?job=(\w+)&amp;job=(\w+)", history(stage, model))
+    return {job: previous for previous, job in links}
+
+
+def on_models(stage, model):
+    """What Models says of the model with the latest job."""
+    return stage.words("/ui/history").partition(model.replace("/", "/ "))[2].split("acme/")[0]
+
+
+def test_a_revision_that_doubles_its_latency_shows_it_and_names_the_gate(stage, model):
+    for commit, ms in [("1", 20), ("2", 20), ("3", 40)]:
+        stage.succeeded(model, timed(commit, ms), gates=GATE)
+    words = stage.words("/ui/history", model=model)
+    assert f"Missed a gate 40.0 ms +100.0% 160 ms +100.0% 1.58{TIMES}" in words
+    assert "33333333: 40.0 ms, missed max_regression" in words
+    assert "The newest revision, 33333333 : Missed max_regression. The change in" in words
+    assert history(stage, model).count('<circle class="missed"') == 4  # One in each chart.
+    assert "Missed max_regression." in on_models(stage, model)
+
+
+def test_a_failed_revision_is_listed_with_its_reason_until_a_newer_one_passes(stage, model):
+    good, bad = stage.succeeded(model, timed("1")), disagreeing(stage, model, "2")
+    stage.succeeded(model, timed("1"), force=True)
+    words = stage.words("/ui/history", model=model)
+    assert "2 revisions" in words and f"22222222 {bad[:8]} Failed" in words
+    for shown in (words, on_models(stage, model)):
+        assert "Parity failed. The logits differ." in shown
+    assert TIMES not in on_models(stage, model)
+    fixed = stage.succeeded(model, timed("3"))
+    assert "Failed" not in on_models(stage, model)
+    assert predecessors(stage, model)[fixed] not in (good, bad)  # The rerun of the good one.
+
+
+def test_models_tells_of_other_options_that_failed_on_the_newest_revision(stage, model):
+    disagreeing(stage, model, "1", target="onnx")
+    stage.succeeded(model, timed("1"))
+    assert "fp32 on CPU, for onnx : Parity failed." in on_models(stage, model)
+
+
+def test_a_failure_that_says_nothing_of_a_revision_hides_no_result(stage, model):
+    stage.succeeded(model, timed("1"))
+    stage.failed("revision_not_found", "No such commit.", model_id=model, revision="f" * 40)
+    stage.failed("out_of_memory", "Killed.", model_id=model, revision="1" * 40)
+    assert "Succeeded" in on_models(stage, model)
+    stage.failed("hub_unreachable", "No answer.", model_id=model)
+    assert "Hub unreachable. No answer." in on_models(stage, model)
+    stage.succeeded(model, timed("2"))
+    words = stage.words("/ui/history", model=model)
+    assert "2 revisions" in words and "newest revision" not in words
+    assert all(reason in words for reason in ("No such commit.", "Killed.", "No answer."))
+
+
+def test_the_predecessor_is_the_earlier_revision_and_not_the_earlier_job(stage, model):
+    _, two, three, one_again = (stage.succeeded(model, timed(c, 10 * int(c))) for c in "1231")
+    assert predecessors(stage, model) == {two: one_again, three: two}
+
+
+def test_ids_that_differ_in_letter_case_have_one_history(stage, model):
+    first, second = stage.succeeded(model.title(), timed("1")), stage.succeeded(model, timed("2"))
+    assert predecessors(stage, model.upper()) == {second: first}
+    assert stage.words("/ui/history").lower().count(f" {model.partition('/')[2]} ") == 1
+
+
+def test_the_line_breaks_where_the_machine_changes(stage, model):
+    for commit, cpu in zip("123", "aab", strict=True):
+        stage.succeeded(model, timed(commit, cpu=cpu))
+    page = history(stage, model)
+    assert "changed at 33333333." in page
+    assert page.partition('id="speed"')[0].count('class="trace"') == 2  # One for each workload.
+
+
+@pytest.mark.parametrize(
+    ("second", "sentence"),
+    [
+        (
+            {"ms": 40, "long_ms": 240, "size": 150_000_000},
+            f"Against A, B runs 2.00{TIMES} to 3.00{TIMES} slower on 'single' and 'long', and is "
+            "100.0% larger. B missed max_latency_ms.",
+        ),
+        (
+            {"ms": 10, "long_ms": 81},
+            f"Against A, B runs 2.00{TIMES} faster on 'single', as fast (within the noise) on "
+            "'long', and is the same size.",
+        ),
+    ],
+)
+def test_a_comparison_sums_up_and_shows_the_gates_of_both(stage, model, second, sentence):
+    a = stage.succeeded(model, timed("1"), gates={"min_speedup": 1.1})
+    b = stage.succeeded(model, timed("2", **second), gates={"max_latency_ms": 100})
+    words = stage.words("/ui/compare", job=[a, b])
+    assert f"{sentence} A · " in words
+    assert "Gate min_speedup Passed The speed-up" in words
+    assert re.search(f"Gate max_latency_ms {NOTHING} (Passed|Failed) The median", words)
+
+
+@pytest.mark.parametrize("report", [None, a_report(error=0.5)], ids=["no report", "a report"])
+def test_a_comparison_keeps_the_good_figures_beside_a_failure(stage, model, report):
+    good = stage.succeeded(model, timed("1"))
+    bad = stage.failed("parity_failed", "The logits differ.", report, model)
+    words = stage.words("/ui/compare", job=[good, bad])
+    assert "A succeeded. B failed (parity failed)." in words and "The logits differ." in words
+    for figure in ("1.50 to 1.66", "20.0 ms (128 tokens)", "Size 75.0 MB", "Load time 100 ms"):
+        assert f"{figure} {NOTHING}" in words
+    assert f"Size {NOTHING} 75.0 MB Nodes" in stage.words("/ui/compare", job=[bad, good])
+
+
+@pytest.mark.wide
+def test_latency_is_drawn_and_no_cell_is_lost_on_a_phone(page, stage, model):
+    for commit, ms in [("1", 22), ("2", 20), ("3", 40)]:
+        last = stage.succeeded(model, timed(commit, ms), gates=GATE)
+    bad = disagreeing(stage, model, "4")
+    page.goto(f"{stage.url}/ui/history?model={model}")
+    dots = page.locator("#latencies .card").first.locator("circle.second").all()
+    one, two, three = (dot.bounding_box()["y"] for dot in dots)
+    assert three < one < two
+    assert f"{MINUS}9.1%" in page.locator("#runs").inner_text()
+    assert unreadable_cells(page) == []
+    page.locator(f"#job-{last}").get_by_role("link", name="Compare with previous").click()
+    assert f"2.00{TIMES} slower" in page.locator("#sentence").inner_text()
+    assert unreadable_cells(page, "#sides") == []
+    for path in ("/ui/history", f"/ui/compare?job={last}&job={bad}"):
+        page.goto(stage.url + path)
+        assert unreadable_cells(page) == []
