@@ -1,7 +1,9 @@
 """The `/jobs` routes, but for the event stream. A download is streamed, and can resume."""
 
 import re
+from collections.abc import Iterator
 from email.utils import formatdate
+from itertools import chain
 from typing import Annotated
 
 from anyio import CapacityLimiter, to_thread
@@ -125,8 +127,18 @@ def download(request: Request, file: StoredFile, filename: str) -> Response:
         status, part = 206, range(min(p.start for p in parts), max(p.stop for p in parts))
         headers["Content-Range"] = f"bytes {part.start}-{part.stop - 1}/{size}"
     headers["Content-Length"] = str(len(part))
-    body = iter(()) if request.method == "HEAD" else file.stream(part.start, part.stop)
+    body = iter(()) if request.method == "HEAD" else _opened(file, part)
     return StreamingResponse(body, status, headers, "application/zip")
+
+
+def _opened(file: StoredFile, part: range) -> Iterator[bytes]:
+    """The first chunk is read before the headers leave, while a lost file can still be a 404.
+
+    On a disk, the open file then outlasts its deletion. A bucket is asked anew for each chunk, so
+    a deletion there cuts the connection.
+    """
+    chunks = file.stream(part.start, part.stop)
+    return chain([next(chunks, b"")], chunks)
 
 
 def _read_ranges(header: str, size: int) -> list[range]:

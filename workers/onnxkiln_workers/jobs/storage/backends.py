@@ -49,6 +49,14 @@ class StorageError(KilnError):
         self.lasting = lasting
 
 
+class FileRemoved(KilnError):
+    """It was found a moment ago. A DELETE or retention can come between any two steps."""
+
+    def __init__(self) -> None:
+        message = "The artifact's file has been removed from the server. Submit the request again."
+        super().__init__(ErrorCode.NO_ARTIFACT, message)
+
+
 @dataclass(frozen=True)
 class StoredFile:
     backend: "Backend"
@@ -112,7 +120,11 @@ class Folder:
         return StoredFile(self, key, found.st_size, datetime.fromtimestamp(found.st_mtime, UTC))
 
     def open(self, key: str, size: int, read_ahead: int) -> BinaryIO:
-        return (self.path / key).open("rb")
+        try:
+            return (self.path / key).open("rb")
+        except FileNotFoundError:
+            self.check()
+            raise FileRemoved from None
 
     def remove(self, key: str) -> None:
         self.check()
@@ -178,7 +190,10 @@ class _Raw(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         with _translated():
-            data = memoryview(self._reader.read(len(buffer)))
+            try:
+                data = memoryview(self._reader.read(len(buffer)))
+            except FileNotFoundError:
+                raise FileRemoved from None
         buffer[: len(data)] = data
         return len(data)
 

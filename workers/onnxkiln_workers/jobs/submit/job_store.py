@@ -22,7 +22,7 @@ from onnxkiln_workers.jobs.db.listing import JobFilter, placed, read_page
 from onnxkiln_workers.jobs.db.tables import events, jobs, reports
 from onnxkiln_workers.jobs.queue.dbos_queue import Queue
 from onnxkiln_workers.jobs.storage.artifacts import ArtifactStorage
-from onnxkiln_workers.jobs.storage.backends import StoredFile
+from onnxkiln_workers.jobs.storage.backends import FileRemoved, StoredFile
 from onnxkiln_workers.jobs.storage.uploads import Uploads
 from onnxkiln_workers.jobs.submit.submission import Intake, Receipt, Submission
 
@@ -107,10 +107,7 @@ class JobStore:
             raise KilnError(ErrorCode.NO_ARTIFACT, f"There is no artifact. {_why_not(row)}")
         file = self.artifacts.find(row["artifact_key"])
         if file is None:
-            raise KilnError(
-                ErrorCode.NO_ARTIFACT,
-                "The artifact's file has been removed from the server. Submit the request again.",
-            )
+            raise FileRemoved
         return file
 
     def cancel(self, job_id: str) -> Job:
