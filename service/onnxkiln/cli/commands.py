@@ -87,7 +87,11 @@ def submit(
     markdown: flags.Markdown = None,
     reconnect_seconds: Annotated[
         float,
-        Option(metavar="S", min=0, help="How long to wait for a service that is away or full."),
+        Option(
+            metavar="S",
+            min=0,
+            help="How long to wait for a service that is away or full, or for a push that fails.",
+        ),
     ] = 300,
     json: Annotated[
         bool, Option("--json", help="Print the job, alone, on standard output.")
@@ -156,7 +160,11 @@ def publish(
     folder: Annotated[Path, Argument(metavar="DIR", help="An artifact, as `optimize` wrote it.")],
     repository: Annotated[str, Argument(metavar="OWNER/NAME", help="Where it goes on the Hub.")],
 ) -> None:
-    """Push an artifact to the Hub, as --publish does. The token is HF_TOKEN, or the saved one."""
+    """Push an artifact to the Hub, as --publish does, without judging any gates.
+
+    It sends the report and the files that this lists, provided that none has changed. The token is
+    ONNXKILN_PUBLISH_TOKEN, else HF_TOKEN, else the one that `hf auth login` saved.
+    """
     from onnxkiln.cli.publishing import run_publish
 
     run_publish(folder, repository)

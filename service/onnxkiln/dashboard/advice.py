@@ -31,7 +31,10 @@ _ADVICE = {
         "If you trust that code, have the operator list its commit, then edit the request and "
         "trust it. Or export the model to ONNX yourself, and upload that file."
     ),
-    (Code.UNSUPPORTED_ARCHITECTURE, Code.UNTRANSLATABLE_SETTING): (
+    (Code.UNTRANSLATABLE_SETTING,): (
+        "Edit the request and choose the trace under transformers 5 as its exporter."
+    ),
+    (Code.UNSUPPORTED_ARCHITECTURE,): (
         "Running it again will not help. If you can export the model to ONNX yourself, "
         "upload that file in a new request."
     ),

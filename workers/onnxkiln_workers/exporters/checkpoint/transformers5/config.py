@@ -62,8 +62,8 @@ def _untranslatable(setting: str, value: Any) -> KilnError:
     return KilnError(
         ErrorCode.UNTRANSLATABLE_SETTING,
         f"The checkpoint was saved by transformers 5 with {setting} = {str(value)[:120]}, which "
-        "transformers 4 cannot express; exports run under 4.49 to 4.57. Use a checkpoint without "
-        "that setting, or export this one yourself and name the .onnx file.",
+        "transformers 4 cannot express, and Optimum runs under 4.49 to 4.57. Use --exporter traced "
+        "(exporter in a request), or export it yourself and name the .onnx file.",
     )
 
 
