@@ -4,9 +4,10 @@ import tempfile
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from typing import Annotated, Any
 from urllib.parse import quote
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from starlette.datastructures import FormData
 from starlette.formparsers import MultiPartException, MultiPartParser
@@ -16,6 +17,7 @@ from onnxkiln.api.problems import documented
 from onnxkiln.api.state import Jobs
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.job import ModelUpload, Upload
+from onnxkiln_workers.contract.samples import MAX_COLUMN, TEXT_COLUMN
 from onnxkiln_workers.contract.settings import Settings, variable
 from onnxkiln_workers.jobs.storage.model_archive import OpenFile
 from onnxkiln_workers.jobs.storage.uploads import naming_a_full_disk
@@ -24,15 +26,15 @@ from onnxkiln_workers.jobs.storage.uploads import naming_a_full_disk
 _FILES_PER_SAMPLE = 2
 _FILE = {"type": "string", "format": "binary"}
 _FILES = {"type": "array", "items": _FILE, "minItems": 1}
-_BODY = {
-    "required": True,
-    "content": {
-        "multipart/form-data": {
-            "schema": {"type": "object", "properties": {"files": _FILES}, "required": ["files"]}
-        },
+
+
+def _body(**fields: Any) -> dict[str, Any]:
+    form = {"type": "object", "properties": {"files": _FILES, **fields}, "required": ["files"]}
+    content = {
+        "multipart/form-data": {"schema": form},
         "application/octet-stream": {"schema": _FILE},
-    },
-}
+    }
+    return {"required": True, "content": content}
 
 
 @dataclass(frozen=True)
@@ -41,9 +43,12 @@ class _Limits:
     count: str
     invalid: ErrorCode
     example: str
+    fields: tuple[str, ...] = ()  # of its form, beside the files
 
 
-_SAMPLES = _Limits("max_samples_bytes", "max_samples", ErrorCode.INVALID_SAMPLES, "samples.txt")
+_SAMPLES = _Limits(
+    "max_samples_bytes", "max_samples", ErrorCode.INVALID_SAMPLES, "samples.txt", ("text_column",)
+)
 _MODEL = _Limits("max_upload_bytes", "max_upload_files", ErrorCode.INVALID_UPLOAD, "model.onnx")
 
 router = APIRouter()
@@ -61,13 +66,25 @@ router = APIRouter()
         ErrorCode.INVALID_SAMPLES,
         ErrorCode.DISK_FULL,
     ),
-    openapi_extra={"requestBody": _BODY},
+    openapi_extra={
+        "requestBody": _body(text_column={"type": "string", "description": TEXT_COLUMN})
+    },
 )
-async def upload_samples(request: Request, response: Response, jobs: Jobs) -> Upload:
+async def upload_samples(
+    request: Request,
+    response: Response,
+    jobs: Jobs,
+    text_column: Annotated[
+        str | None,
+        Query(max_length=MAX_COLUMN, description=f"{TEXT_COLUMN} May also be a field of the form."),
+    ] = None,
+) -> Upload:
     """One file of texts (lines, JSON Lines, CSV or TSV), several images or clips, or a zip."""
-    async with _read_files(request, _SAMPLES, raw_name="") as sent:
+    async with _read_files(request, _SAMPLES, raw_name="") as (sent, fields):
         files = await run_in_threadpool(lambda: [(name, file.read()) for name, file in sent])
-    upload = await run_in_threadpool(jobs.uploads.add, files)
+    upload = await run_in_threadpool(
+        jobs.uploads.add, files, fields.get("text_column") or text_column
+    )
     response.headers["Location"] = f"/samples/{upload.id}"
     return upload
 
@@ -95,12 +112,12 @@ def read_upload(id: str, jobs: Jobs) -> Upload:
         ErrorCode.LIMIT_EXCEEDED,
         ErrorCode.DISK_FULL,
     ),
-    openapi_extra={"requestBody": _BODY},
+    openapi_extra={"requestBody": _body()},
 )
 async def upload_model(request: Request, response: Response, jobs: Jobs) -> ModelUpload:
     """An `.onnx` file with its external data, and perhaps a config and a tokenizer, each under its
     relative path; or one zip of their folder."""
-    async with _read_files(request, _MODEL, raw_name="model.zip") as files:
+    async with _read_files(request, _MODEL, raw_name="model.zip") as (files, _):
         upload = await run_in_threadpool(jobs.uploads.add_model, files)
     response.headers["Location"] = f"/models/{quote(upload.id, safe='/:')}"
     return upload
@@ -169,26 +186,31 @@ async def read_multipart(request: Request) -> tuple[list[tuple[str, str]], list[
 @asynccontextmanager
 async def _read_files(
     request: Request, limits: _Limits, raw_name: str
-) -> AsyncIterator[list[OpenFile]]:
-    """Those of a form, or the body as one file."""
+) -> AsyncIterator[tuple[list[OpenFile], dict[str, str]]]:
+    """Those of a form, with its fields; or the body as one file."""
     if not request.headers.get("content-type", "").lower().startswith("multipart/"):
         with naming_a_full_disk(), tempfile.TemporaryFile() as file:
             async for chunk in stream_body(request, limits.size):
                 await run_in_threadpool(file.write, chunk)
             file.seek(0)
-            yield [(raw_name, file)]
+            yield [(raw_name, file)], {}
         return
     async with _reading_form(request, limits) as form:
         files: list[OpenFile] = []
+        fields: dict[str, str] = {}
         for name, part in form.multi_items():
-            if isinstance(part, str):
+            if not isinstance(part, str):
+                files.append((part.filename or "", part.file))
+            elif name in limits.fields:
+                fields[name] = part
+            else:
                 raise KilnError(
                     limits.invalid,
-                    f"The form's field {name[:80]!r} is no file. Send only files; with curl, "
+                    f"The form's field {name[:80]!r} is no file. Send only "
+                    f"{' and '.join(('files', *limits.fields))}; with curl, "
                     f"as -F files=@{limits.example}.",
                 )
-            files.append((part.filename or "", part.file))
-        yield files
+        yield files, fields
 
 
 def _malformed(cause: str, limits: _Limits) -> KilnError:

@@ -61,6 +61,14 @@ def request_fields(
             "transcripts add scores. Default: a small built-in set.",
         ),
     ] = None,
+    text_column: Annotated[
+        str | None,
+        Option(
+            metavar="NAME",
+            help="The samples' column or JSON field; A,B for a pair; its number, from 1, in a "
+            "table without a header. Default: found by its name.",
+        ),
+    ] = None,
     accuracy: Annotated[
         list[str] | None,
         Option(
@@ -160,6 +168,7 @@ def request_fields(
         "onnx_file": onnx_file,
         "precision": precision,
         "samples": samples,
+        "text_column": text_column,
         "accuracy": _bounds(accuracy),
         "logits": logits,
         "outputs": [name.strip() for name in outputs.split(",") if name.strip()],

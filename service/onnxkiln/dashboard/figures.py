@@ -6,7 +6,7 @@ from typing import Any
 
 from onnxkiln_workers.contract.job import Job
 from onnxkiln_workers.contract.request import Workload
-from onnxkiln_workers.reporting import captions, gate_wording, generation, targets
+from onnxkiln_workers.reporting import captions, gate_wording, generation, sample_files, targets
 from onnxkiln_workers.reporting.captions import plural
 
 MINUS = "\N{MINUS SIGN}"
@@ -89,6 +89,7 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "gate_figures": gate_wording.gate_figures,
     "outcome_of": gate_wording.outcome_of,
     "undecided_gates": gate_wording.undecided_gates,
+    "how_read": sample_files.how_read,
     "generation_lengths": generation.lengths,
     "generation_line": generation.in_a_line,
     "generation_rows": generation.rows,

@@ -24,7 +24,9 @@ from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.gates import GateResult
 from onnxkiln_workers.contract.job import Publication
 from onnxkiln_workers.contract.progress import Download, Emit, Log, Progress
+from onnxkiln_workers.contract.samples import SampleFile
 from onnxkiln_workers.reporting.captions import plural, size
+from onnxkiln_workers.reporting.sample_files import how_read
 
 # The event stream has a ping every 15 s, so a longer silence means a dead connection.
 _SILENCE_SECONDS = 60
@@ -82,6 +84,7 @@ class _Upload(BaseModel):
     id: str
     kind: str
     count: int
+    sample_file: SampleFile | None = None
 
 
 class _Away(Exception):
@@ -108,10 +111,13 @@ class Connection:
     last_event: int = 0
     _away_since: float | None = None
 
-    def upload(self, name: str, content: bytes) -> str:
+    def upload(self, name: str, content: bytes, text_column: str | None) -> str:
         """Returns the id of the samples, which is the same however often they are sent."""
-        upload = self._upload("/samples", files={"files": (name, content)})
+        fields = {"text_column": text_column} if text_column else None
+        upload = self._upload("/samples", files={"files": (name, content)}, data=fields)
         self.emit(Log(message=f"Uploaded {upload.count:,} samples ({upload.kind}): {upload.id}"))
+        if how := how_read(upload.sample_file):
+            self.emit(Log(message=how))
         return upload.id
 
     def upload_model(self, files: Mapping[str, Path]) -> str:

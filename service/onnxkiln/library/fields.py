@@ -10,7 +10,8 @@ from typing import Any, Literal, TypedDict, TypeVar
 from onnxkiln_workers.contract.accuracy import RequestedPrecision
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.graphs import Provider
-from onnxkiln_workers.contract.request import Exporter, OptimizeRequest
+from onnxkiln_workers.contract.request import Exporter, OptimizeRequest, refuse_text_column
+from onnxkiln_workers.contract.samples import TEXT_COLUMN
 from onnxkiln_workers.contract.targets import TargetName
 from onnxkiln_workers.contract.validation import validate
 
@@ -22,6 +23,7 @@ _FIELDS = OptimizeRequest.model_fields
 _DESCRIPTIONS = {
     "samples": "For calibration and the accuracy check: texts, pairs of texts, or the path of a "
     "file or folder. Default: a small built-in set.",
+    "text_column": TEXT_COLUMN,
     "passes": '{"only": [names]} or {"skip": [names]}. Default: every pass.',
     "gates": 'Limits on the result, such as {"min_speedup": 1.1}. A missed one raises GateFailed. '
     'With "fail_undecided": True, so does one that noise leaves undecided.',
@@ -45,6 +47,7 @@ class Fields(TypedDict, total=False):
     workloads: Sequence[Mapping[str, object]] | None
     benchmark: bool
     samples: Iterable[str] | Iterable[Sequence[str]] | AnyPath | None
+    text_column: str | None
     accuracy: Mapping[str, float] | None
     gates: Mapping[str, float | str | bool] | None
     publish: str | None
@@ -102,7 +105,10 @@ def read_request(model_id: str, fields: Mapping[str, Any]) -> tuple[OptimizeRequ
         isinstance(samples, Mapping) or hasattr(samples, "columns")
     ):
         samples = list(samples)
-    return validate(OptimizeRequest, given | {"model_id": model_id, "samples": samples}), path
+    request = validate(OptimizeRequest, given | {"model_id": model_id, "samples": samples})
+    if path is None:
+        refuse_text_column(request)
+    return request, path
 
 
 def _plain(value: Any) -> Any:

@@ -72,7 +72,7 @@ def plan(model: AnyPath, output: AnyPath, fields: Mapping[str, Any]) -> Plan:
         if request.samples:
             samples: Samples | None = from_request(request.samples, load_settings().sample_limits)
         else:
-            samples = load_samples(samples_file)
+            samples = load_samples(samples_file, request.text_column)
         require_labels(request.accuracy, samples)
     return Plan(request, folder, sources, samples)
 
@@ -105,6 +105,7 @@ def _build(plan: Plan, progress: bool, verbose: bool) -> Outcome:
         order.scratch.mkdir()
         if plan.samples:
             order.samples = staging / "samples.zip"
+            order.sample_file = plan.samples.file
             samples_id = save(plan.samples, order.samples)
             order.request = request.model_copy(update={"samples": samples_id})
         result = run_order(order, staging, progress, verbose)
@@ -123,8 +124,10 @@ def run_order(order: Order, staging: Path, progress: bool, verbose: bool) -> Res
         return run_in_child(order, staging, emit, _stop_after_ctrl_c(), show_log=verbose)
 
 
-def load_samples(file: str | None) -> Samples | None:
-    return None if file is None else read_samples(samples_path(file), load_settings().sample_limits)
+def load_samples(file: str | None, text_column: str | None = None) -> Samples | None:
+    if file is None:
+        return None
+    return read_samples(samples_path(file), load_settings().sample_limits, text_column)
 
 
 def _stop_after_ctrl_c() -> Callable[[], None]:

@@ -87,7 +87,10 @@ def send(
     # Without the defaults, of which an older service may not know every one.
     body = submission.request.model_dump(mode="json", exclude_defaults=True)
     if samples := submission.samples:
-        body["samples"] = samples if isinstance(samples, str) else connection.upload(*samples)
+        column = submission.request.text_column
+        body["samples"] = (
+            samples if isinstance(samples, str) else connection.upload(*samples, column)
+        )
     job = connection.submit(body | {"model_id": model_id})
     place = f", at place {job.queue_position} in the queue" if job.queue_position else ""
     connection.emit(Log(message=f"Job {job.id}{place}: {service.page(job.id)}"))

@@ -82,6 +82,31 @@ def test_a_wrong_upload_is_refused_with_its_cause(service, post, status, code, c
     assert service.stored("artifacts") == before
 
 
+TABLE = ("a.csv", b"prompt,review\nSay it,Good\nSay more,\n")
+
+
+def test_an_upload_reads_the_named_column_and_a_request_cannot_choose_another(service):
+    refused = assert_problem(service.http.post("/samples", **form(TABLE)), 422, "invalid_samples")
+    assert "text_column" in refused["detail"]
+    column = {"text_column": "review"}
+    as_lines = service.http.post("/samples", content=b"Good").json()
+    upload = service.http.post("/samples", data=column, **form(TABLE)).json()
+    assert upload == service.http.post("/samples", params=column, content=TABLE[1]).json()
+    assert upload == service.http.get(f"/samples/{as_lines['id']}").json()
+    file = upload["sample_file"]
+    assert (file["columns"], file["left_out"]["no_text"]) == (["review"], 1)
+
+    events = list(service.events(service.submit("test/works", samples=upload["id"], **column)))
+    assert "columns ['review']" in [event.get("message") for event in events]
+    for samples, code in [
+        (upload["id"], "invalid_samples"),
+        (["a"], "invalid_value"),
+        (None, "invalid_value"),
+    ]:
+        body = {"model_id": "test/works", "samples": samples, "text_column": "prompt"}
+        assert_problem(service.http.post("/optimize", json=body), 422, code)
+
+
 def test_an_unknown_upload_is_refused_on_submission(service):
     response = service.http.post("/optimize", json={"model_id": "a/b", "samples": "unknown"})
     assert_problem(response, 422, "samples_not_found")

@@ -95,6 +95,7 @@ def test_every_request_field_has_a_flag_and_json_is_alone_on_stdout(tmp_path, tm
         "callback_url",
         "force",
         "publish",  # It has tests of its own, with a Hub.
+        "text_column",  # And this one with a table.
     }
     assert f"samples {samples_id}" in result.stderr
     assert report["notes"] == [expected.model_dump_json()]

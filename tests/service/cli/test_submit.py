@@ -121,6 +121,17 @@ def test_a_folder_of_samples_reaches_the_pipeline_and_its_id_reuses_the_run(subm
     assert re.fullmatch(r"[\w-]+\n", unawaited.stdout)
 
 
+def test_the_text_column_is_read_here_and_by_the_service(submit, tmp_path):
+    (tmp_path / "a.csv").write_text("prompt,review\nSay it,Fine\nSay more,\n")
+    flags = ("test/works", "--samples", "a.csv", "--text-column", "review")
+    here = onnxkiln("optimize", *flags, "-o", "out", cwd=tmp_path, **SCRIPTED)
+    there = submit(*flags, "--wait")
+    for result in (here, there):
+        assert f"samples {id_of(from_request(['Fine']).packed())}" in result.stderr
+        assert "columns ['review']" in result.stderr
+    assert "from the column 'review'. 1 row was left out" in there.stderr
+
+
 def test_an_onnx_file_is_uploaded_with_its_data_and_its_artifact_may_be_replaced(
     service, submit, tmp_path
 ):

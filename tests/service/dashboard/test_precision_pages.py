@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from onnxkiln.dashboard.form import BLANK
+from onnxkiln_workers.contract.samples import SampleFile
 from tests.lowered import check, lowered, missed, result
 from tests.service.dashboard.staged import a_report
 from tests.workers.reporting.lower_precision import scored
@@ -61,6 +62,15 @@ def test_a_job_and_a_comparison_show_the_scores(stage):
     assert "Macro F1 \N{EN DASH} 0.8800 (from 0.9000)" in stage.words(
         "/ui/compare", job=[plain, job]
     )
+
+
+def test_a_job_says_how_its_samples_were_read_and_that_built_in_ones_calibrated(stage):
+    report = lowered(a_report())
+    report.accuracy.source, report.accuracy.calibration_built_in = "request", 20
+    report.accuracy.sample_file = SampleFile(columns=["<b>"], left_out={"no_text": 2})
+    page = stage.words(f"/ui/jobs/{stage.succeeded(report=report, precision='auto')}")
+    assert "the 32 that calibration saw (12 supplied, 20 built-in)" in page
+    assert "from the column '<b>'. 2 rows were left out: 2 without text." in page
 
 
 def test_a_refused_file_starts_nothing_and_keeps_what_was_typed(stage):

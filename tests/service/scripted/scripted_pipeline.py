@@ -43,7 +43,16 @@ def require_provider(provider):
         raise KilnError(ErrorCode.PROVIDER_UNAVAILABLE, "There is no GPU.")
 
 
-def run_pipeline(request, output, scratch, emit, samples=None, base_roots=None, trusted_code=None):
+def run_pipeline(
+    request,
+    output,
+    scratch,
+    emit,
+    samples=None,
+    base_roots=None,
+    trusted_code=None,
+    sample_file=None,
+):
     name = request.model_id.rpartition("/")[2]
     target = target_for(request)
     require_provider(request.provider)
@@ -51,6 +60,8 @@ def run_pipeline(request, output, scratch, emit, samples=None, base_roots=None, 
     emit(Log(message="Starting."))
     if samples:
         emit(Log(message=f"samples {hashlib.sha256(samples.read_bytes()).hexdigest()}"))
+    if sample_file and sample_file.columns:
+        emit(Log(message=f"columns {sample_file.columns}"))
     if (source := Path(request.model_id)).is_relative_to(scratch.parent):  # An upload.
         top = source.parent if source.is_file() else source
         files = {str(f.relative_to(top)): f.read_text() for f in top.rglob("*") if f.is_file()}

@@ -65,6 +65,7 @@ def test_every_field_but_those_that_only_judge_or_tell_changes_the_recipe():
     }
     idle = {
         "revision": "main",
+        "text_column": "review",
         "gates": {"min_speedup": 2.0},
         "callback_url": "https://example.com/",
         "publish": "a/b-onnx",

@@ -5,6 +5,8 @@ from typing import Annotated, Literal, get_args
 
 from pydantic import BaseModel, Field
 
+from onnxkiln_workers.contract.samples import SampleFile
+
 Precision = Literal["fp32", "fp16", "int8", "int4"]
 RequestedPrecision = Literal["fp32", "fp16", "int8", "int4", "auto"]
 
@@ -62,8 +64,12 @@ class Accuracy(BaseModel):
     passed: bool
     metrics: list[MetricResult] = Field(description="The first is the task's main one.")
     samples: int = Field(description="The samples judged. Calibration saw none of them.")
-    calibration_samples: int
+    calibration_samples: int = Field(description="The request's and the built-in ones together.")
+    calibration_built_in: int = Field(
+        0, description="The built-in ones among those, which make up for few in the request."
+    )
     source: Literal["built-in", "request"] = Field(description="Where the samples came from.")
+    sample_file: SampleFile | None = Field(None, description="Where they came in a file of texts.")
     scores: list[ScoreResult] = Field([], description="Where the request's samples have labels.")
     labels: str | None = Field(None, description="Where the labels behind `scores` came from.")
     # Not among `metrics`, where a released client takes only the names that it knows.

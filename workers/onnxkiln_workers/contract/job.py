@@ -17,7 +17,7 @@ from onnxkiln_workers.contract.progress import (
     Step,
 )
 from onnxkiln_workers.contract.request import OptimizeRequest
-from onnxkiln_workers.contract.samples import SampleKind
+from onnxkiln_workers.contract.samples import SampleFile, SampleKind
 
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 UNFINISHED: tuple[Status, ...] = ("queued", "running")
@@ -149,6 +149,9 @@ class Upload(BaseModel):
     kind: SampleKind
     count: int
     size_bytes: int = Field(description="As stored.")
+    sample_file: SampleFile | None = Field(
+        None, description="For a file of texts. Of several with these samples, the latest."
+    )
 
 
 class ModelUpload(BaseModel):

@@ -16,6 +16,7 @@ from onnxkiln_workers.contract.measurements import WorkloadResult
 from onnxkiln_workers.contract.progress import Download, Log, StageFinished, StageStarted
 from onnxkiln_workers.contract.report import Machine, Report, RewriteReport
 from onnxkiln_workers.contract.request import OptimizeRequest, PassSelection
+from onnxkiln_workers.contract.samples import SampleFile
 
 
 class Goal(BaseModel):
@@ -31,6 +32,7 @@ class OptimizeOrder(BaseModel):
     output: Path
     scratch: Path
     samples: Path | None = None  # Saved by `onnxkiln_workers.samples`.
+    sample_file: SampleFile | None = None
     # Under which an adapter's base may lie on disk. None: anywhere, as for the command line.
     base_roots: tuple[Path, ...] | None = None
     # The commits whose code a request may trust. None: any model's.

@@ -20,9 +20,11 @@ from onnxkiln_workers.contract.model_id import (
     parse_revision,
     upload_hash,
 )
+from onnxkiln_workers.contract.samples import MAX_COLUMN, TEXT_COLUMN
 from onnxkiln_workers.contract.targets import TargetName, parse_release
 from onnxkiln_workers.contract.task_names import canonical_task
 from onnxkiln_workers.contract.urls import parse_http_url
+from onnxkiln_workers.contract.validation import FieldError, InvalidInput
 
 # Above real use; they keep a slip of the hand from occupying a worker until the time-out.
 MAX_WORKLOADS = 32
@@ -162,6 +164,14 @@ class OptimizeRequest(_Strict):
         description="For calibration and the accuracy check: texts, pairs of texts, or the id of "
         "an upload. Default: a small built-in set.",
     )
+    text_column: str | None = Field(
+        None,
+        max_length=MAX_COLUMN,
+        exclude_if=lambda column: column is None,
+        description=f"{TEXT_COLUMN} A file is read when it is uploaded, so give it there too: "
+        "the request is refused if its upload was read from another column.",
+        examples=["review"],
+    )
     accuracy: Bounds | None = Field(
         None,
         description="Bounds by metric, in place of the defaults. A missed bound fails the job. "
@@ -181,6 +191,7 @@ class OptimizeRequest(_Strict):
     def options(self) -> dict[str, Any]:
         """What changes how a model is built or measured, however the request spelled it."""
         others = {"model_id", "revision", "gates", "callback_url", "publish", "force"}
+        others.add("text_column")  # The samples' id stands for what it chose.
         # Left at their defaults, these change no key that was stored before they existed.
         later = "outputs", "exporter", "trust_remote_code", "target", "min_onnxruntime"
         others |= {n for n in later if getattr(self, n) == type(self).model_fields[n].default}
@@ -287,6 +298,17 @@ class OptimizeRequest(_Strict):
     def _one_kind_of_sample(cls, samples: Any) -> Any:
         return samples if samples is None else check_inline(samples)
 
+    @field_validator("text_column")
+    @classmethod
+    def _names_a_files_column(cls, column: str | None, info: ValidationInfo) -> str | None:
+        if not (column := (column or "").strip()):
+            return None
+        if not column.isprintable():
+            raise ValueError("This is no name of a column. Write it in one line, without tabs.")
+        if isinstance(info.data.get("samples"), list):
+            raise ValueError("A list of texts has no columns. Give a file, or leave this out.")
+        return column
+
     @field_validator("accuracy")
     @classmethod
     def _possible_bounds(cls, bounds: Bounds | None) -> Bounds | None:
@@ -338,6 +360,14 @@ def check_inline(samples: Any) -> Any:
         if any(re.search("[\0\ud800-\udfff]", text) for text in texts):
             raise ValueError(f"Sample {number} holds a NUL or half a surrogate pair. Remove it.")
     return samples
+
+
+def refuse_text_column(request: OptimizeRequest) -> None:
+    """For a request that has no samples, and will get none."""
+    if request.text_column:
+        message = "A text column is named, and there are no samples. Give their file too."
+        mistake = FieldError(field="text_column", code=ErrorCode.INVALID_VALUE, message=message)
+        raise InvalidInput([mistake])
 
 
 def check_logits(logits: str, task: str | None) -> None:

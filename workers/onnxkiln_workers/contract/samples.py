@@ -1,9 +1,37 @@
-"""The kinds of samples, and how many and how large they may be."""
+"""The kinds of samples, how many and how large they may be, and how their file was read."""
 
 from dataclasses import dataclass
 from typing import Literal
 
+from pydantic import BaseModel, Field
+
 SampleKind = Literal["text", "pairs", "images", "audio", "tensors"]
+
+MAX_COLUMN = 200  # characters
+TEXT_COLUMN = (
+    "The column or JSON field that holds the texts, or two with a comma between them for a pair. "
+    "For a table without a header, the column's number, from 1. Default: found by its name."
+)
+
+
+class LeftOut(BaseModel):
+    """The rows that gave no sample, by the reason. Blank lines are no rows."""
+
+    no_text: int = Field(0, description="Their text was empty or null.")
+    above_header: int = Field(0, description="Titles and notes above a table's header.")
+    repeated_header: int = Field(0, description="The header again, as in files that were joined.")
+    markdown: int = Field(0, description="Code fences, and the rule below a table's header.")
+
+
+class SampleFile(BaseModel):
+    """How a file of texts was read. It is no part of the samples' id."""
+
+    columns: list[str] = Field(
+        [],
+        description="The columns or JSON fields of the texts; their numbers if there is no header. "
+        "Empty where each line or item is a sample.",
+    )
+    left_out: LeftOut = LeftOut()
 
 
 @dataclass(frozen=True)

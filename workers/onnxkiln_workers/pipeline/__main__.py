@@ -15,6 +15,7 @@ def carry_out(text: bytes, emit: Emit) -> Result:
         report = run_pipeline(
             *(order.request, order.output, order.scratch, emit),
             *(order.samples, order.base_roots, order.trusted_code),
+            sample_file=order.sample_file,
         )
         return Optimized(report=report)
     return Rewritten(report=rewrite_file(order, emit))

@@ -13,6 +13,7 @@ from onnxkiln_workers.contract.orders import RewriteOrder
 from onnxkiln_workers.contract.progress import Emit, Log
 from onnxkiln_workers.contract.report import CheckFailed, Report, RewriteReport, Source
 from onnxkiln_workers.contract.request import OptimizeRequest
+from onnxkiln_workers.contract.samples import SampleFile
 from onnxkiln_workers.exporters.bundle.folder import Bundle
 from onnxkiln_workers.exporters.bundle.orders import ProducerOrder
 from onnxkiln_workers.exporters.checkpoint.hub import open_repository
@@ -49,6 +50,7 @@ def run_pipeline(
     samples: Path | None = None,
     base_roots: tuple[Path, ...] | None = None,
     trusted_code: tuple[str, ...] | None = None,
+    sample_file: SampleFile | None = None,
 ) -> Report:
     """`output` appears, complete, only on success. Nothing is left in `scratch` either way."""
     with _begin(request, scratch, emit) as (stages, bundle):
@@ -63,6 +65,7 @@ def run_pipeline(
             bundle=bundle.folder,
             pins=repository.pins,
             samples=samples,
+            sample_file=sample_file,
         )
         try:
             build, report = _run(order, stages)
@@ -180,6 +183,8 @@ def _run(order: ProducerOrder, stages: Stages) -> tuple[Build, Report]:
         chosen = choose(builds)
         report = report_on(chosen, builds, bundle.manifest, target)
         report.stage_seconds = stages.so_far()
+        if report.accuracy:
+            report.accuracy.sample_file = order.sample_file
         if chosen.error:
             raise CheckFailed(chosen.error.code, chosen.error.message, report)
         for dropped in chosen.dropped:

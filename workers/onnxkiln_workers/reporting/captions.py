@@ -162,6 +162,9 @@ def basis(accuracy: Accuracy, source: Source) -> str:
     text = f"Compared with {reference(source).accuracy} on {samples}"
     if others := accuracy.calibration_samples:
         text += f", held apart from the {others:,} that calibration saw"
+        if built_in := accuracy.calibration_built_in:
+            own = others - built_in
+            text += f" ({own:,} supplied, {built_in:,} built-in)" if own else " (all built-in)"
     if accuracy.beyond_ties and accuracy.ties:
         text += (
             f". In fp32, {accuracy.ties:,} of the {plural(accuracy.beyond_ties.count, 'answer')} "

@@ -11,6 +11,7 @@ from onnxkiln_workers.contract.report import Candidate, Report, Source
 from onnxkiln_workers.reporting import captions, generation, summary
 from onnxkiln_workers.reporting.captions import allowed, measured
 from onnxkiln_workers.reporting.gate_wording import outcome_of, undecided_gates
+from onnxkiln_workers.reporting.sample_files import how_read
 
 # GitHub refuses a comment of over 65,536 characters.
 _MAX_LISTED, _MAX_TEXT = 10, 600
@@ -45,7 +46,8 @@ def accuracy_table(accuracy: Accuracy, source: Source) -> str:
         for m in accuracy.results
     )
     head = ("Accuracy", "Verdict", "Measured", "Bound")
-    blocks = [captions.basis(accuracy, source), table(head, rows)]
+    basis = f"{captions.basis(accuracy, source)} {plain(how_read(accuracy.sample_file))}"
+    blocks = [basis.rstrip(), table(head, rows)]
     if accuracy.scores:
         blocks += [plain(captions.score_basis(accuracy, source)), _score_table(accuracy.scores)]
     return "\n\n".join(blocks)

@@ -26,6 +26,7 @@ from onnxkiln_workers.reporting.captions import (
     task_and_precision,
 )
 from onnxkiln_workers.reporting.findings import worst_case
+from onnxkiln_workers.reporting.sample_files import how_read
 
 _MAX_LISTED = 5
 
@@ -133,6 +134,8 @@ def _accuracy(report: Report) -> Iterator[Line]:
         )
         for result in accuracy.results:
             yield "", against_bound(result) + ("" if result.passed else " FAILED")
+        if how := how_read(accuracy.sample_file):
+            yield "Samples", how
         yield from score_lines(accuracy, report.source)
 
 

@@ -4,6 +4,7 @@ Importing this loads no numpy and no model library, so the API may use it.
 """
 
 from onnxkiln_workers.contract.samples import SampleLimits
+from onnxkiln_workers.samples.columns import require_column
 from onnxkiln_workers.samples.labels import require_labels
 from onnxkiln_workers.samples.reading import built_in, read_samples, read_uploads
 from onnxkiln_workers.samples.tensors import arrays_of
@@ -21,6 +22,7 @@ __all__ = [
     "load",
     "read_samples",
     "read_uploads",
+    "require_column",
     "require_labels",
     "save",
 ]

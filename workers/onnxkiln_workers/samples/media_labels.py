@@ -20,7 +20,7 @@ from onnxkiln_workers.samples.labels import (
     labels_of,
 )
 from onnxkiln_workers.samples.refusals import invalid, shown
-from onnxkiln_workers.samples.tables import body_of, find_header
+from onnxkiln_workers.samples.tables import are_names, body_of, find_header
 from onnxkiln_workers.samples.text_files import decoded, json_values
 from onnxkiln_workers.samples.texts import key_of, lines_of, tidy_name, trimmed
 from onnxkiln_workers.samples.value import LabelKind, NamedFile, Samples
@@ -165,7 +165,9 @@ def _in_record(record: dict[str, str]) -> Iterator[_Entry]:
 
 
 def _names_a_file(cells: Sequence[str]) -> bool:
-    return len(cells) > 1 and any(key_of(cell) in _FILE_COLUMNS for cell in cells)
+    return (
+        len(cells) > 1 and are_names(cells) and any(key_of(cell) in _FILE_COLUMNS for cell in cells)
+    )
 
 
 def _is_wanted(key: str) -> bool:

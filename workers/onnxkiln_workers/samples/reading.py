@@ -27,19 +27,29 @@ _DEFAULT_LIMITS = SampleLimits()
 _DATA = resources.files("onnxkiln_workers.samples") / "data"
 
 
-def read_samples(path: Path, limits: SampleLimits = _DEFAULT_LIMITS) -> Samples:
+def read_samples(
+    path: Path, limits: SampleLimits = _DEFAULT_LIMITS, text_column: str | None = None
+) -> Samples:
     """A file, a zip, or a folder with its subfolders."""
     with reading(path):
         if not path.is_dir():
             with path.open("rb") as source:  # It may be a pipe, which has no size.
-                return read_uploads([(path.name, source.read(limits.bytes + 1))], limits)
+                return read_uploads(
+                    [(path.name, source.read(limits.bytes + 1))], limits, text_column
+                )
         paths = dict(islice(files_in(path), FILES_PER_SAMPLE * (limits.count + 1)))
         check_count(len(paths) // FILES_PER_SAMPLE, limits)
         check_bytes(sum(file.stat().st_size for file in paths.values()), limits)
-        return _read([(name, file.read_bytes()) for name, file in paths.items()], limits)
+        return _read(
+            [(name, file.read_bytes()) for name, file in paths.items()], limits, text_column
+        )
 
 
-def read_uploads(files: Sequence[NamedFile], limits: SampleLimits = _DEFAULT_LIMITS) -> Samples:
+def read_uploads(
+    files: Sequence[NamedFile],
+    limits: SampleLimits = _DEFAULT_LIMITS,
+    text_column: str | None = None,
+) -> Samples:
     """One file of texts, images, clips, tensors, or a zip of these. Unnamed, content decides."""
     import filetype
 
@@ -47,10 +57,10 @@ def read_uploads(files: Sequence[NamedFile], limits: SampleLimits = _DEFAULT_LIM
     if len(files) > 1:
         files = [file for file in files if not is_clutter(file[0])]
     if len(files) == 1 and filetype.get_type(ext="zip").match(files[0][1]):
-        return _read(files if is_tensors(*files[0]) else unzipped(*files[0], limits), limits)
-    if len(files) > 1 and (zips := [name for name, _ in files if name.lower().endswith(".zip")]):
+        files = files if is_tensors(*files[0]) else unzipped(*files[0], limits)
+    elif len(files) > 1 and (zips := [name for name, _ in files if name.lower().endswith(".zip")]):
         raise invalid(f"{shown(zips[0])} is a zip among other files. Put them all in one zip.")
-    return _read(files, limits)
+    return _read(files, limits, text_column)
 
 
 @cache
@@ -64,8 +74,10 @@ def built_in(kind: SampleKind) -> Samples:
     return Samples(kind, tuple(tuple(line.replace("¶", "\n").split("\t")) for line in lines))
 
 
-def _read(files: Sequence[NamedFile], limits: SampleLimits) -> Samples:
-    files = _tidily_named(files)
+def _read(files: Sequence[NamedFile], limits: SampleLimits, text_column: str | None) -> Samples:
+    files, text_column = _tidily_named(files), (text_column or "").strip() or None
+    if text_column and any(media_kind(*file) or is_tensors(*file) for file in files):
+        raise invalid("Images, audio and tensors have no text column. Leave that option out.")
     if media := [file for file in files if media_kind(*file)]:
         taken = {name for name, _ in media}
         others = [file for file in files if file[0] not in taken]
@@ -73,7 +85,7 @@ def _read(files: Sequence[NamedFile], limits: SampleLimits) -> Samples:
     if tensors := [file for file in files if is_tensors(*file)]:
         return checked_tensors(tensors, limits)
     if len(files) == 1:
-        return read_text_file(*files[0], limits)
+        return read_text_file(*files[0], limits, text_column)
     if not files:
         raise invalid("There are no files of samples. Give a file of texts, or images or audio.")
     raise invalid(

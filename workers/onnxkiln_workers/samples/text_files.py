@@ -2,17 +2,18 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain, islice
 from pathlib import PurePosixPath
 from typing import Any
 
-from onnxkiln_workers.contract.samples import SampleLimits
-from onnxkiln_workers.samples.columns import Record, record, text_columns, with_text
+from onnxkiln_workers.contract.samples import MAX_COLUMN, LeftOut, SampleFile, SampleLimits
+from onnxkiln_workers.samples.columns import Record, doubting_guesses, record, text_columns
 from onnxkiln_workers.samples.labels import in_columns
 from onnxkiln_workers.samples.refusals import check_count, invalid, shown
-from onnxkiln_workers.samples.tables import FENCE, is_table, read_table
+from onnxkiln_workers.samples.tables import FENCE, is_export, read_table
 from onnxkiln_workers.samples.texts import Row, collect, lines_of, trimmed
 from onnxkiln_workers.samples.value import Samples
 
@@ -22,6 +23,8 @@ _ENCODINGS = (
 ).split()
 # Empty rows count as no samples, but take time. A spreadsheet may write a million of them.
 _MAX_LINES_PER_SAMPLE = 1000
+# Of those that were read. Each record of a JSON file may name its text differently.
+_MAX_COLUMNS = 8
 _OTHER_FORMATS = {
     "doc docx xls xlsx rtf pdf": "a spreadsheet or a document. Save it as CSV or plain text",
     "gz bz2 xz zst 7z rar zip tar": "an archive, or compressed. Unpack it first",
@@ -30,18 +33,31 @@ _JSON_START = re.compile(r'[\s\[]*\{\s*"[^"\n]*"\s*:|\s*\[[\s\[]*"[^\n]*"\s*[,\]
 _BETWEEN = re.compile(r"[\s,\ufeff\x1a]*")
 
 
-def read_text_file(name: str, data: bytes, limits: SampleLimits) -> Samples:
+def read_text_file(name: str, data: bytes, limits: SampleLimits, column: str | None) -> Samples:
     source, text = shown(name or "upload"), decoded(name, data)
     check_count(text.count("\n") // _MAX_LINES_PER_SAMPLE, limits)
-    cells = []
+    text, fences = _unfenced(text)
+    records = _records_in(text, PurePosixPath(name).suffix.lower(), source, column)
+    cells, columns, left_out = [], dict[str, None](), Counter(markdown=fences)
 
     def rows() -> Iterator[Row]:
-        for one in with_text(_records_in(text, PurePosixPath(name).suffix.lower(), source), source):
-            cells.append(one.labels)
-            yield one.place, one.texts
+        for one in doubting_guesses(records, source):
+            if one.has_text:
+                cells.append(one.labels)
+                columns.update(dict.fromkeys(one.columns))
+                yield one.place, one.texts
+            else:
+                left_out[one.reason] += 1
 
-    samples = collect(rows(), source, limits)
-    return replace(samples, labels=tuple(in_columns(cells)))
+    samples = collect(
+        rows(), f"The column {shown(column)} of {source}" if column else source, limits
+    )
+    # JSON can spell half a surrogate pair, which cannot be stored.
+    names = [
+        n.encode(errors="replace").decode()[:MAX_COLUMN] for n in islice(columns, _MAX_COLUMNS)
+    ]
+    file = SampleFile(columns=names, left_out=LeftOut(**left_out))
+    return replace(samples, labels=tuple(in_columns(cells)), file=file)
 
 
 def decoded(name: str, data: bytes) -> str:
@@ -71,27 +87,33 @@ def _decode(data: bytes, source: str) -> str:
         ) from None
 
 
-def _records_in(text: str, suffix: str, source: str) -> Iterator[Record]:
-    text = _unfenced(text)
+def _records_in(text: str, suffix: str, source: str, column: str | None) -> Iterator[Record]:
     if suffix in (".jsonl", ".ndjson", ".json") or _JSON_START.match(text):
-        return _json_records(text, source, suffix in (".jsonl", ".ndjson"))
+        return _json_records(text, source, suffix in (".jsonl", ".ndjson"), column)
     # Excel gives its tab-separated files the suffix .txt.
-    if suffix in (".csv", ".tsv", ".tab") or is_table(text, may_be_one_column=suffix != ".txt"):
-        return read_table(text, source, is_tsv=suffix in (".tsv", ".tab"))
-    lines = ((n, trimmed(line)) for n, line in enumerate(lines_of(text), 1))
-    return (Record(f"Line {n} of {source}", [t]) for n, t in lines if not FENCE.fullmatch(t))
+    if column or suffix in (".csv", ".tsv", ".tab") or is_export(text, suffix != ".txt"):
+        return read_table(text, source, suffix in (".tsv", ".tab"), column)
+    return (
+        Record(
+            f"Line {number} of {source}", [] if FENCE.fullmatch(line) else [line], reason="markdown"
+        )
+        for number, line in enumerate(map(trimmed, lines_of(text)), 1)
+        if line
+    )
 
 
-def _unfenced(text: str) -> str:
-    """Without a Markdown fence as its first or last line. Every line keeps its number."""
+def _unfenced(text: str) -> tuple[str, int]:
+    """Without the Markdown fences on its first and last line, and their count."""
     first = text.lstrip().partition("\n")[0].strip()
-    if FENCE.fullmatch(first):
-        text = text.replace(first, "", 1)
+    if opens := bool(FENCE.fullmatch(first)):
+        text = text.replace(first, "", 1)  # Every line keeps its number.
     rest, _, last = text.rstrip().rpartition("\n")
-    return rest if FENCE.fullmatch(last.strip()) else text
+    return (rest, opens + 1) if FENCE.fullmatch(last.strip()) else (text, int(opens))
 
 
-def _json_records(text: str, source: str, one_per_line: bool) -> Iterator[Record]:
+def _json_records(
+    text: str, source: str, one_per_line: bool, column: str | None
+) -> Iterator[Record]:
     """JSON Lines, or the JSON list that people give in its place."""
     values = json_values(text, source)
     first = list(islice(values, 2))
@@ -100,7 +122,7 @@ def _json_records(text: str, source: str, one_per_line: bool) -> Iterator[Record
         if not is_pair:
             first = [(f"Item {n} of {source}", item) for n, item in enumerate(whole, 1)]
     for place, value in chain(first, values):
-        yield _record(value, place)
+        yield _record(value, place, column)
 
 
 def json_values(text: str, source: str) -> Iterator[tuple[str, Any]]:
@@ -120,12 +142,14 @@ def json_values(text: str, source: str) -> Iterator[tuple[str, Any]]:
         yield f"Line {line} of {source}", value
 
 
-def _record(value: Any, place: str) -> Record:
+def _record(value: Any, place: str, column: str | None) -> Record:
     if isinstance(value, dict) and value:
         names = list(value)
-        columns = text_columns(names, place)
+        columns = text_columns(names, place, column)
         _texts([(f"its {shown(names[n])}", value[names[n]]) for n in columns], place)
-        return record(place, names, columns, list(value.values()))
+        return record(place, names, columns, list(value.values()), bool(column))
+    if column and value:
+        raise invalid(f"{place} has no fields, and so no {shown(column)}. Give no text column.")
     if isinstance(value, list | dict):
         return Record(place, _texts([("an item", item) for item in value], place))
     return Record(place, _texts([("it", value)], place))

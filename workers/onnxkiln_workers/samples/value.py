@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, Literal
 
 from pydantic import BaseModel, ValidationError
 
-from onnxkiln_workers.contract.samples import SampleKind
+from onnxkiln_workers.contract.samples import SampleFile, SampleKind
 from onnxkiln_workers.samples.refusals import invalid
 
 # The zip's first entry. Stored uploads depend on this layout.
@@ -40,6 +40,8 @@ class Samples:
     labels: tuple[Labels, ...] = ()
     # A sentence on each file that seemed to hold labels, and gave none.
     unread: tuple[str, ...] = ()
+    # Not saved: equal samples have one id, from whichever file they came.
+    file: SampleFile | None = field(default=None, compare=False)
 
     def __len__(self) -> int:
         return len(self.texts) + len(self.files)

@@ -61,10 +61,20 @@ def test_an_embedder_reads_each_text_of_a_pair_by_itself(bert):
 
 def test_the_notes_account_for_every_sample(bert):
     texts = [f"text {number % 60}" for number in range(70)]
-    first, second = split_samples(bert, from_request(texts)).notes
+    examples = split_samples(bert, from_request(texts))
+    first, second, third = examples.notes
     assert first.startswith("Of the 70 samples, 36 were judged; 10 repeated another")
     assert first.endswith("; 24 calibrated.")
     assert "only 36 samples" in second
+    assert examples.added == len(examples.calibration) - 24 > 0
+    assert f"those 24, so {examples.added} built-in samples joined" in third
+
+
+def test_where_nothing_calibrates_the_same_samples_are_judged_and_none_is_said_to(bert):
+    samples = from_request([f"text {number}" for number in range(60)])
+    examples = split_samples(bert, samples, calibrates=False)
+    assert (examples.judged, examples.calibration) == (split_samples(bert, samples).judged, [])
+    assert "24 were held back" in examples.notes[0] and "calibrat" not in "".join(examples.notes)
 
 
 def test_a_copy_of_the_built_in_clips_leaves_some_to_calibrate():

@@ -129,12 +129,14 @@ def job(plain_export, tmp_path):
         f"{text}\t{int(not c) if n < 10 else c}"
         for n, (text, c) in enumerate(zip(texts, classes, strict=True))
     )
-    save(read_uploads([("a.tsv", "\n".join(["text\tlabel", *rows]).encode())]), tmp_path / "a.zip")
+    table = read_uploads([("a.tsv", "\n".join(["text\tlabel", *rows]).encode())])
+    save(table, tmp_path / "a.zip")
     folder = shutil.copytree(plain, tmp_path / "model")
 
     def run(samples=tmp_path / "a.zip", **request):
         asked = OptimizeRequest(**{"model_id": str(folder), "benchmark": False} | request)
-        return run_pipeline(asked, tmp_path / "out", tmp_path / "scratch", lambda _: None, samples)
+        places = tmp_path / "out", tmp_path / "scratch"
+        return run_pipeline(asked, *places, lambda _: None, samples, sample_file=table.file)
 
     return run
 
@@ -149,7 +151,9 @@ def test_an_fp32_job_reports_its_scores(job, tmp_path):
         None,
     )
     assert 0 < f1.before == f1.after < 1
-    assert "| Accuracy | 0.7500 | 0.7500 | 0 |" in (tmp_path / "out/README.md").read_text()
+    card = (tmp_path / "out/README.md").read_text()
+    assert "| Accuracy | 0.7500 | 0.7500 | 0 |" in card
+    assert "read from the column 'text'. No row" in card and "calibration saw" not in card
 
 
 def test_a_bound_on_scores_without_labels_is_refused_before_the_model_is_looked_for(job):

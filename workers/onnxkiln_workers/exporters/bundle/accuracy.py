@@ -99,3 +99,4 @@ class AccuracySet:
     decoder: Literal["causal", "cross"] | None = None
     notes: tuple[str, ...] = ()
     scoring: Scoring | None = None
+    calibration_built_in: int = 0  # that joined the request's

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from onnxkiln_workers.contract.measurements import ParityCase
 from onnxkiln_workers.contract.request import OptimizeRequest
+from onnxkiln_workers.contract.samples import SampleFile
 from onnxkiln_workers.exporters.bundle.agreement import Finding, Tensors
 from onnxkiln_workers.exporters.bundle.cases import Line
 from onnxkiln_workers.exporters.bundle.manifest import Producer
@@ -47,6 +48,7 @@ class ProducerOrder(BaseModel):
     bundle: Path
     pins: Pins = Pins()
     samples: Path | None = None
+    sample_file: SampleFile | None = None
     # For `rewrite`: this graph alone, whatever lies beside it; its new name; and hints.
     graph: Path | None = None
     file: str = "model.onnx"

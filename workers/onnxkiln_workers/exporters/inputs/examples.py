@@ -56,12 +56,20 @@ class Examples:
     medium: SampleKind | None  # of `Example.data`
     from_request: bool
     notes: list[str]
+    # Of `calibration`: the built-in ones that joined the request's.
+    added: int = 0
 
 
 def split_samples(
-    source: SourceModel, samples: Samples | None, truths: Sequence[Truth | None] = ()
+    source: SourceModel,
+    samples: Samples | None,
+    truths: Sequence[Truth | None] = (),
+    calibrates: bool = True,
 ) -> Examples:
-    """Samples that have one of `truths` are judged before others, and calibrate after them."""
+    """Samples that have one of `truths` are judged before others, and calibrate after them.
+
+    Where nothing `calibrates`, the same ones are judged, so that the figures of two jobs compare.
+    """
     signature, (text, medium) = signature_of(source), _kinds_read(source)
     if samples is not None and ("text" if samples.texts else samples.kind) not in (
         text and "text",
@@ -114,17 +122,18 @@ def split_samples(
     calibration, rest = (
         _split(own, signature) if len(own) >= MIN_TO_SPLIT or not spare else ([], own)
     )
+    held_back = len(calibration)
     calibration += spare
     rest.sort(key=lambda example: example.truth is None)
     if text and medium:
         others = _split(distinct(built_in(text if kind == medium else medium)), signature)
         calibration, rest = map(_joined, (calibration, rest), others)
     calibration, judged = (
-        _for_calibration(calibration, signature),
+        _for_calibration(calibration, signature) if calibrates else [],
         _for_judging(rest, source, signature),
     )
 
-    notes = []
+    notes, added = [], max(0, len(calibration) - held_back)
     if samples is None:
         made_of = "samples" if has_tokenizer or not text else "token ids, for want of a tokenizer"
         notes.append(
@@ -132,8 +141,11 @@ def split_samples(
             "better: give it as samples."
         )
     else:
-        notes += _notes(len(samples), len(own), len(rest), len(judged))
-    return Examples(calibration, judged, medium, samples is not None, notes)
+        fate = "calibrated" if calibrates else "were held back, as for a lower precision"
+        notes += _notes(len(samples), len(own), len(rest), len(judged), fate)
+        if added:
+            notes.append(_added_note(added, held_back))
+    return Examples(calibration, judged, medium, samples is not None, notes, added)
 
 
 def _split(examples: list[Example], signature: Signature) -> tuple[list[Example], list[Example]]:
@@ -148,17 +160,25 @@ def _joined(examples: list[Example], others: list[Example]) -> list[Example]:
     return [replace(file, ids=words.ids, types=words.types) for file, words in pairs]
 
 
-def _notes(given: int, usable: int, held_out: int, judged: int) -> Iterator[str]:
+def _notes(given: int, usable: int, held_out: int, judged: int, fate: str) -> Iterator[str]:
     fates = {
         "repeated another or gave no tokens that the model knows": given - usable,
-        "calibrated": usable - held_out,
+        fate: usable - held_out,
         "were past what the check holds": held_out - judged,
     }
-    if others := [f"{count} {fate}" for fate, count in fates.items() if count]:
+    if others := [f"{count} {what}" for what, count in fates.items() if count]:
         yield f"Of the {given} samples, {judged} were judged; {'; '.join(others)}."
     if judged == held_out < MIN_TO_SPLIT:
         samples = "1 sample" if judged == 1 else f"{judged} samples"
         yield f"Accuracy was judged on only {samples}. More would judge better."
+
+
+def _added_note(added: int, own: int) -> str:
+    if own:
+        return (
+            f"Calibration had room for more than those {own}, so {added} built-in samples joined."
+        )
+    return f"With under {MIN_TO_SPLIT} samples, none calibrates: {added} built-in ones did."
 
 
 def _kinds_read(source: SourceModel) -> tuple[SampleKind | None, SampleKind | None]:

@@ -87,14 +87,15 @@ def plan_accuracy(
     samples = samples_of(request, upload)
     sample_files.require_labels(request.accuracy, samples)
     bounds = bounds_for(source, request.precision, request.accuracy)
+    calibrates = request.precision != "fp32"
     with _reading_samples():
         labelled = read_labels(source, samples)
-        examples = split_samples(source, samples, labelled.truths)
+        examples = split_samples(source, samples, labelled.truths, calibrates)
         _require_inputs(source, examples)
     truths = [example.truth for example in examples.judged]
     scoring, notes = concluded(labelled, truths, (request.accuracy or {}).get("max_score_drop"))
     examples = replace(examples, notes=[*notes, *examples.notes])
-    return AccuracyPlan(examples, bounds, request.precision != "fp32", scoring)
+    return AccuracyPlan(examples, bounds, calibrates, scoring)
 
 
 def prepare_accuracy(plan: AccuracyPlan, sampler: Sampler) -> AccuracySet:
@@ -112,6 +113,7 @@ def prepare_accuracy(plan: AccuracyPlan, sampler: Sampler) -> AccuracySet:
             sampler.signature.decoder,
             tuple(examples.notes),
             plan.scoring,
+            examples.added,
         )
 
 

@@ -120,6 +120,7 @@ uploads = sa.Table(
     sa.Column("count", sa.Integer, nullable=False),
     sa.Column("size_bytes", sa.BigInteger, nullable=False),
     sa.Column("used_at", UtcTime, nullable=False),
+    sa.Column("sample_file", sa.JSON),
 )
 
 # Messages still to be sent. No foreign key: deleting a job does not take back its last word.

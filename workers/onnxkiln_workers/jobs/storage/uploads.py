@@ -28,18 +28,25 @@ class Uploads:
     artifacts: ArtifactStorage
     settings: Settings
 
-    def add(self, files: Sequence[tuple[str, bytes]]) -> Upload:
+    def add(self, files: Sequence[tuple[str, bytes]], text_column: str | None = None) -> Upload:
         """Read files, each a name and its content, as users save them."""
-        return self.keep(read_uploads(files, self.settings.sample_limits))
+        return self.keep(read_uploads(files, self.settings.sample_limits, text_column))
 
     def keep(self, samples: Samples) -> Upload:
         packed = samples.packed()
         upload = Upload(
-            id=id_of(packed), kind=samples.kind, count=len(samples), size_bytes=len(packed)
+            id=id_of(packed),
+            kind=samples.kind,
+            count=len(samples),
+            size_bytes=len(packed),
+            sample_file=samples.file,
         )
         with self._new_file("samples") as file:
             file.write_bytes(packed)
             self._store(upload, file)
+        with writing(self.engine) as connection:  # Another file may have given these samples.
+            latest = upload.model_dump(include={"sample_file"})
+            connection.execute(sa.update(uploads).where(uploads.c.id == upload.id).values(latest))
         return upload
 
     def add_model(self, files: Sequence[OpenFile]) -> ModelUpload:

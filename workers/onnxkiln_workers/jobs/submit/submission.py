@@ -16,7 +16,7 @@ import sqlalchemy as sa
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.job import Job, Publication, Trigger
 from onnxkiln_workers.contract.model_id import upload_hash
-from onnxkiln_workers.contract.request import OptimizeRequest
+from onnxkiln_workers.contract.request import OptimizeRequest, refuse_text_column
 from onnxkiln_workers.contract.settings import Settings
 from onnxkiln_workers.contract.workload_names import check_gate_workload
 from onnxkiln_workers.jobs.db.database import clock, take_turns, writing
@@ -34,7 +34,7 @@ from onnxkiln_workers.jobs.storage.uploads import Uploads, use_upload
 from onnxkiln_workers.jobs.submit import reuse
 from onnxkiln_workers.jobs.submit.admission import admit, check_limits
 from onnxkiln_workers.jobs.submit.source_ids import identify, identify_bases, joined
-from onnxkiln_workers.samples import from_request, require_labels
+from onnxkiln_workers.samples import from_request, require_column, require_labels
 
 # Refusals that come from the service's state at that moment, and not from the request.
 _NOT_NOW = (
@@ -112,6 +112,8 @@ class Intake:
             require_worker_for(self.engine, request.provider)
         if not isinstance(request.samples, str):  # Only an upload can have labels.
             require_labels(request.accuracy, None)
+        elif request.text_column:
+            require_column(request.text_column, self.uploads.get(request.samples).sample_file)
         if not isinstance(request.samples, list):
             return request
         # The request is repeated in every listing, status event and callback; its texts are not.
@@ -219,6 +221,8 @@ def was_turned_away(job: Job) -> bool:
 def admit_request(request: OptimizeRequest, settings: Settings) -> OptimizeRequest:
     """The request as it will run; refused if this service's settings do not allow it."""
     check_limits(request, settings)
+    if not request.samples:
+        refuse_text_column(request)
     check_gate_workload(request)
     if request.callback_url is not None:
         admit_callback(request.callback_url, settings)

@@ -174,6 +174,7 @@ def _build(
     order.trusted_code = deployment.settings.trusted_code
     if isinstance(request.samples, str):
         order.samples = fetch(request.samples, "samples.zip")
+        order.sample_file = deployment.jobs.uploads.get(request.samples).sample_file
     memory = deployment.settings.job_memory_bytes
     result = run_in_child(order, scratch, watch.record, watch.checkpoint, memory_bytes=memory)
     # Also after a failure. A service manager signals every process at once: then the child's

@@ -87,6 +87,7 @@ class AccuracyCheck:
             metrics=[worst[metric] for metric in bounds if metric in worst],
             samples=self.samples.judged_samples,
             calibration_samples=self.samples.calibration_samples,
+            calibration_built_in=self.samples.calibration_built_in,
             source=self.samples.source,
             beyond_ties=beyond_ties,
             ties=max(ties.values(), default=0),
