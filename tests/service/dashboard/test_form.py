@@ -1,6 +1,6 @@
 import pytest
 
-from onnxkiln.dashboard.form import BLANK, fill_form, read_form
+from onnxkiln.dashboard.form import BLANK, fill_form, filled, read_form
 from onnxkiln_workers.contract.request import OptimizeRequest
 
 MODEL = {**BLANK, "model_id": "test/model"}
@@ -80,7 +80,7 @@ def test_every_field_of_a_request_survives_the_form():
         ("gates.min_speedup", "0", "gates.min_speedup"),
         ("gates.max_size_bytes", "inf", "gates.max_size_bytes"),
         ("gates.min_fused_share", "101", "gates.min_fused_share"),
-        ("gates.workload", "single", "gates"),
+        ("gates.workload", "single", "gates.workload"),
         ("callback_url", "nowhere", "callback_url"),
     ],
 )
@@ -114,3 +114,60 @@ def test_texts_beside_an_upload_are_a_mistake_since_one_would_be_ignored():
 def test_choices_that_cannot_work_together_are_marked_at_the_target(values, beside):
     submission = read_form(MODEL | values)
     assert (submission.request, list(submission.mistakes)) == (None, [beside])
+
+
+@pytest.mark.parametrize(
+    "shape", ["1,024", "1 500", "1.024", "1, 024", "64, 2,048", "batch 1,000", "1 cache 4,096"]
+)
+def test_digits_that_could_be_one_number_or_two_are_not_guessed_at(shape):
+    mistakes = read_form({**MODEL, "workloads": f"long: {shape}"}).mistakes
+    assert "could be one number or two" in mistakes["workloads"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "lengths"),
+    [
+        ("1024", [1024]),
+        ("1, 128", [1, 128]),
+        ("128,64,20", [128, 64, 20]),
+        ("1024 512", [1024, 512]),
+    ],
+)
+def test_plain_lengths_are_read(shape, lengths):
+    request = read_form({**MODEL, "workloads": f"top 1,000: {shape}"}).request
+    assert request.workloads[0].lengths == lengths
+
+
+@pytest.mark.parametrize(
+    "text", ["1,024", "1,5", "1 024", "1_024", "9x", "5%", "-1", "nan", "1e999"]
+)
+@pytest.mark.parametrize("name", ["gates.max_latency_ms", "accuracy.kl_divergence"])
+def test_a_limit_is_a_plain_number(name, text):
+    assert read_form({**MODEL, name: text}).mistakes[name].startswith("Enter a number")
+
+
+@pytest.mark.parametrize(
+    ("typed", "beside", "words"),
+    [
+        ({"workloads": "\na: 1\n\nb: 5, 0"}, "workloads", "Row 2 in line 4 should be greater"),
+        ({"workloads": "a: batch 0"}, "workloads", "The batch in line 1 should"),
+        ({"workloads": "a: 1 cache 999999"}, "workloads", "The cache in line 1 should"),
+        ({"workloads": "a" * 65 + ": 1"}, "workloads", "The name in line 1: "),
+        ({"workloads": "a: 8, b: 16"}, "workloads", "Line 1 holds several workloads."),
+        ({"workloads": "model_id: 1\nmodel_id: 2"}, "workloads", "Two are named 'model_id'."),
+        ({"samples": "\n\nOne.\nTwo\tthree."}, "samples", "Line 4 has 1 tab."),
+        ({"onnx_file": "a.txt"}, "onnx_file", "ONNX file: Give"),
+        ({"gates.max_size_bytes": "0"}, "gates.max_size_bytes", "above 0, such as 500."),
+        ({"gates.workload": "single"}, "gates.workload", "Add “Minimum speed-up”, “Maximum"),
+        ({"gates.workload": "single", "gates.min_speedup": "9x"}, "gates.min_speedup", "1.2"),
+        (
+            {"gates.max_regression": "5", "no_benchmark": "on"},
+            "gates.max_regression",
+            "“Maximum regression” judges the benchmark, which is switched off. Drop that gate, "
+            "or untick “Skip the benchmark”.",
+        ),
+    ],
+)
+def test_messages_use_the_forms_labels_and_count_its_lines_from_one(typed, beside, words):
+    mistakes = read_form(filled((MODEL | typed).items())).mistakes
+    assert list(mistakes) == [beside] and words in mistakes[beside]

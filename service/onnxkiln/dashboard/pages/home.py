@@ -1,5 +1,6 @@
 """The first page: the submit form above the list of jobs."""
 
+import secrets
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any, get_args
@@ -10,16 +11,17 @@ from onnxkiln.api.state import Deployed
 from onnxkiln.api.uploads import read_multipart
 from onnxkiln.dashboard import form
 from onnxkiln.dashboard.commands import submit_command
-from onnxkiln.dashboard.rendering import go_to, page_router, render
+from onnxkiln.dashboard.form_fields import GATE_FIELDS, LABELS
+from onnxkiln.dashboard.form_mistakes import mistakes_in
+from onnxkiln.dashboard.rendering import page_router, render
+from onnxkiln.dashboard.starting import check, kept_upload, preview, start_once
 from onnxkiln_workers.contract.accuracy import BOUND_NAMES, DISTANCES, RequestedPrecision
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.graphs import PASS_NAMES
-from onnxkiln_workers.contract.job import Upload
 from onnxkiln_workers.contract.task_names import TASKS
 from onnxkiln_workers.jobs.db.listing import JobFilter
 from onnxkiln_workers.jobs.deployment import Deployment
 from onnxkiln_workers.jobs.queue.heartbeats import living_workers
-from onnxkiln_workers.jobs.submit.job_store import JobStore
 
 PAGE_SIZE = 25
 EXAMPLES = {
@@ -53,10 +55,17 @@ async def _posted(request: Request) -> _Sent:
 
 @router.get("/")
 def show_home(request: Request, deployment: Deployed, edit: str = "", model: str = "") -> Response:
-    values = {**form.BLANK, "model_id": model} if model else form.BLANK
-    if edit:
-        values = form.fill_form(deployment.jobs.get(edit).request)
-    return _page(request, deployment, values, replace(form.read_form(values), mistakes={}))
+    values, notice = {**form.BLANK, "model_id": model} if model else form.BLANK, None
+    if "refresh" in request.query_params:  # Only the list is taken from it.
+        values = form.BLANK
+    elif edit:
+        try:
+            values = form.fill_form(deployment.jobs.get(edit).request)
+        except KilnError as error:
+            if error.code != ErrorCode.JOB_NOT_FOUND:
+                raise
+            notice = "The job to edit is not there. It may have been deleted."
+    return _page(request, deployment, values, preview(values, deployment), notice)
 
 
 @router.post("/")
@@ -65,68 +74,72 @@ def submit(
 ) -> Response:
     """A browser never fills a file field again. So files are stored even if the rest of the form
     is wrong, and the form that comes back names their upload."""
-    (values, files), refusal = sent, None
+    (values, files), refused = sent, {}
+    if "example" in values:
+        values = {**values, "model_id": values["example"]}
     try:
         values = {**values, "upload": deployment.jobs.uploads.add(files).id} if files else values
     except KilnError as error:
-        refusal = error.message
-    submission = form.read_form(values)
-    if refusal:
-        submission = replace(submission, mistakes=submission.mistakes | {"files": refusal})
-    elif submission.request:
+        refused = {"files": error.message}
+    submission = check(values, deployment)
+    if submission.request and not refused:
         try:
-            return go_to(f"/ui/jobs/{deployment.jobs.submit(submission.request).id}")
+            return start_once(deployment.jobs, submission.request, values)
         except KilnError as error:
-            submission = replace(submission, mistakes=form.mistakes_in(error))
+            refused = mistakes_in(error, values)
+    submission = replace(submission, mistakes=submission.mistakes | refused)
     return _page(request, deployment, values, submission)
 
 
 @router.post("/ui/command")
-def command(request: Request, values: form.Posted) -> dict[str, str]:
-    """The form as it is now, as `curl`."""
+def command(request: Request, deployment: Deployed, values: form.Posted) -> dict[str, Any]:
+    """The form as it is now: as `curl`, or its mistakes."""
     files = values["files"].split("/") if "files" in values else []  # No name holds a slash.
-    return {"command": _command(request, form.read_form(values), files)}
+    submission = preview(values, deployment, with_files=bool(files))
+    return {
+        "command": _command(request, submission, files),
+        "mistakes": submission.mistakes,
+        "workloads": submission.workload_names,
+    }
 
 
 def _command(request: Request, submission: form.Submission, files: Sequence[str] = ()) -> str:
-    return submit_command(request, {"model_id": "ORG/MODEL", **submission.body}, files)
-
-
-def _kept_upload(values: form.Values, jobs: JobStore) -> tuple[Upload | None, str | None]:
-    """The upload that the form names, or why it cannot be used."""
-    try:
-        return jobs.uploads.get(values["upload"]) if "upload" in values else None, None
-    except KilnError as error:
-        if error.code != ErrorCode.SAMPLES_NOT_FOUND:
-            raise
-        return None, "The earlier samples are no longer stored. Upload them again."
+    """Empty with a mistake, since it would quietly lack that field."""
+    return "" if submission.mistakes else submit_command(request, submission.body, files)
 
 
 def _page(
-    request: Request, deployment: Deployment, values: form.Values, submission: form.Submission
+    request: Request,
+    deployment: Deployment,
+    values: form.Values,
+    submission: form.Submission,
+    notice: str | None = None,
 ) -> Response:
     query = request.query_params
     search, cursor = query.get("q", "").strip()[:200], query.get("cursor") or None
     shown = query.get("show", "") if query.get("show") in FILTERS else ""
     _, statuses, verdict = FILTERS[shown]
     wanted = JobFilter(status=statuses, verdict=verdict, q=search, cursor=cursor, limit=PAGE_SIZE)
-    upload, gone = _kept_upload(values, deployment.jobs)
-    mistakes = {"files": gone, **submission.mistakes} if gone else submission.mistakes
     return render(
         request,
         "home.html",
         values=values,
-        mistakes=mistakes,
-        upload=upload,
+        mistakes=submission.mistakes,
+        notice=notice,
+        returned=request.method == "POST",
+        once=values.get("once") or secrets.token_hex(16),
+        labels=LABELS,
+        workload_names=submission.workload_names,
+        upload=kept_upload(values, deployment.jobs),
         settings=deployment.settings,
-        unfolded=bool({*submission.body, *mistakes} - {"model_id"}),
+        unfolded=bool({*submission.body, *submission.mistakes} - {"model_id"}),
         command=_command(request, submission),
         tasks=TASKS,
         precisions=get_args(RequestedPrecision),
         metrics=BOUND_NAMES,
         distances={*DISTANCES, "max_score_drop"},
         passes=PASS_NAMES,
-        gate_fields=form.GATE_FIELDS,
+        gate_fields=GATE_FIELDS,
         examples=EXAMPLES,
         filters=FILTERS,
         search=search,

@@ -13,7 +13,9 @@ from onnxkiln.dashboard import form
 from onnxkiln.dashboard.advice import advice_for
 from onnxkiln.dashboard.commands import download_commands, submit_command
 from onnxkiln.dashboard.figures import duration
+from onnxkiln.dashboard.form_fields import GATE_FIELDS
 from onnxkiln.dashboard.rendering import go_to, local_path, page_router, render
+from onnxkiln.dashboard.starting import start_once
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.job import Event, Job
 from onnxkiln_workers.contract.progress import STAGES, Download, Stage
@@ -44,7 +46,7 @@ def show_job(request: Request, deployment: Deployed, id: str) -> Response:
         advice=job.error and advice_for(job.error.code),
         command=submit_command(request, body),
         download=job.links.artifact and download_commands(request, job),
-        gate_fields={gate.name: gate for gate in form.GATE_FIELDS},
+        gate_fields={gate.name: gate for gate in GATE_FIELDS},
         describe_push=describe,
         report=report,
         **(_findings(report) if report else {}),
@@ -52,15 +54,15 @@ def show_job(request: Request, deployment: Deployed, id: str) -> Response:
 
 
 @router.post("/ui/jobs/{id}/again")
-def run_again(jobs: Jobs, id: str) -> Response:
+def run_again(jobs: Jobs, id: str, values: form.Posted) -> Response:
     forced = jobs.get(id).request.model_copy(update={"force": True})
-    return go_to(f"/ui/jobs/{jobs.submit(forced).id}")
+    return start_once(jobs, forced, values)
 
 
 @router.post("/ui/jobs/{id}/publish")
-def publish_again(jobs: Jobs, id: str) -> Response:
+def publish_again(jobs: Jobs, id: str, values: form.Posted) -> Response:
     reusing = jobs.get(id).request.model_copy(update={"force": False})
-    return go_to(f"/ui/jobs/{jobs.submit(reusing).id}")
+    return start_once(jobs, reusing, values)
 
 
 @router.post("/ui/jobs/{id}/cancel")

@@ -1,36 +1,53 @@
-// What forms and buttons do beyond HTML: confirm, copy, search, the curl line, and shortcuts.
+// What forms and buttons do beyond HTML: confirm, send once, copy, and shortcuts.
 "use strict";
 
+function afterPause(work, milliseconds) {
+  let timer;
+  return () => {
+    clearTimeout(timer);
+    timer = setTimeout(work, milliseconds);
+  };
+}
+
 {
-  const PART_BYTES = 200; // At least what a multipart form adds to each of its fields.
   const byId = (id) => document.getElementById(id);
 
-  function afterPause(work) {
-    let timer;
-    return () => {
-      clearTimeout(timer);
-      timer = setTimeout(work, 150);
-    };
+  async function send(form) {
+    // A new page would empty the submit form's file fields.
+    if (byId("submit")) {
+      const body = new URLSearchParams(new FormData(form));
+      const response = await fetch(form.action, { method: "POST", body }).catch(() => null);
+      if (response?.ok) return window.dispatchEvent(new Event("addresschange"));
+    }
+    form.hidden = true;
+    document.body.append(form);
+    form.submit();
   }
 
-  // A double click must not start two jobs.
-  let sentAt = -Infinity;
   document.addEventListener("submit", (event) => {
-    const form = event.target;
-    if (form.dataset.confirm) {
-      event.preventDefault();
-      const dialog = byId("confirm");
-      byId("question").textContent = form.dataset.confirm;
-      byId("proceed").textContent = form.dataset.proceed;
-      dialog.returnValue = "";
-      dialog.onclose = () => dialog.returnValue && form.submit();
-      dialog.showModal();
-    } else if (form.method === "post") {
-      if (event.timeStamp - sentAt < 3000) event.preventDefault();
-      else sentAt = event.timeStamp;
-    }
+    if (!event.target.dataset.confirm) return;
+    event.preventDefault();
+    // A refresh may remove the form while the dialog is open.
+    const form = event.target.cloneNode(true);
+    const dialog = byId("confirm");
+    byId("question").textContent = form.dataset.confirm;
+    byId("proceed").textContent = form.dataset.proceed;
+    dialog.returnValue = "";
+    dialog.onclose = () => dialog.returnValue && send(form);
+    dialog.showModal();
   });
-  window.addEventListener("pageshow", () => (sentAt = -Infinity));
+
+  // The service starts one job for a request and its `once`, however often they are sent.
+  const newToken = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
+  let once = newToken();
+  document.addEventListener("formdata", ({ target, formData }) => {
+    if (target.method === "post" && !formData.has("once")) formData.set("once", once);
+  });
+  window.addEventListener("pageshow", ({ persisted }) => {
+    if (!persisted) return;
+    once = newToken();
+    for (const field of document.getElementsByName("once")) field.value = once;
+  });
 
   document.addEventListener("click", async (event) => {
     const button = event.target.closest("[data-copy]");
@@ -68,56 +85,4 @@
       target.focus();
     }
   });
-
-  const filters = byId("filters");
-  if (filters) {
-    const apply = afterPause(() => {
-      const query = new URLSearchParams([...new FormData(filters)].filter(([, value]) => value));
-      history.replaceState(null, "", query.size ? `/?${query}` : "/");
-      window.dispatchEvent(new Event("addresschange"));
-    });
-    filters.addEventListener("input", apply);
-    filters.addEventListener("submit", (event) => {
-      event.preventDefault();
-      apply();
-    });
-  }
-
-  const submit = byId("submit");
-  if (submit) {
-    const picker = byId("files");
-    // The service stops reading a form that is too large, and so could not give it back.
-    const limitSize = (field, values, setting) => {
-      const limit = Number(field.dataset.maxBytes);
-      const sizeOf = (value) => new Blob([value.name ?? "", value]).size + PART_BYTES;
-      const total = values.reduce((sum, value) => sum + sizeOf(value), 0);
-      const words = `These are over the limit of ${limit.toLocaleString("en")} bytes (${setting}).`;
-      field.setCustomValidity(total > limit ? words : "");
-    };
-    const checkSize = () => {
-      const texts = byId("samples");
-      limitSize(texts, [texts.value.replaceAll("\n", "\r\n")], "ONNXKILN_MAX_REQUEST_BYTES");
-      limitSize(picker, [...new FormData(submit).values()], "ONNXKILN_MAX_SAMPLES_BYTES");
-    };
-    submit.addEventListener("invalid", ({ target }) => target.closest("#options")?.setAttribute("open", ""), true);
-    let latest = 0;
-    const showCommand = afterPause(async () => {
-      const turn = ++latest;
-      const body = new URLSearchParams(new FormData(submit));
-      body.set("files", [...picker.files].map((file) => file.name).join("/"));
-      try {
-        const { command } = await (await fetch("/ui/command", { method: "POST", body })).json();
-        if (command && turn === latest) byId("command").textContent = command;
-      } catch {
-        // The list below says so when the service is away.
-      }
-    });
-    submit.addEventListener("input", ({ target }) => {
-      target.removeAttribute("aria-invalid");
-      byId(`${target.name}-mistake`)?.remove();
-      checkSize();
-      showCommand();
-    });
-    submit.querySelector("[aria-invalid]")?.focus();
-  }
 }

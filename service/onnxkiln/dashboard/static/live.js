@@ -74,11 +74,14 @@
       const response = await fetch(address, { signal: AbortSignal.timeout(PATIENCE_MS) });
       const html = await response.text();
       if (turn !== latest) return;
-      // Signed out, or deleted: the server's own page says which.
-      if (response.redirected || response.status === 404) {
+      if (response.redirected && document.querySelector("form[data-draft]")) {
+        live.replaceChildren(document.getElementById("signed-out").content.cloneNode(true));
+      } else if (response.redirected || response.status === 404) {
+        // Signed out, or deleted: the server's own page says which.
         return location.assign(location.pathname + location.search);
+      } else if (response.ok) {
+        show(html);
       }
-      if (response.ok) show(html);
       answered = response.ok;
     } catch {
       if (turn !== latest) return;

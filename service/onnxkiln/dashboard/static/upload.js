@@ -50,7 +50,7 @@
     request.onerror = () => refuse("The upload broke off. Choose the files again.");
     request.onload = () => {
       const answer = request.response;
-      if (request.status === 401) return refuse("You are signed out. Reload the page, and sign in.");
+      if (request.status === 401) return refuse("You are signed out. Sign in, and choose the files again.");
       if (!answer?.id) return refuse(answer?.detail ?? `The upload got HTTP ${request.status}.`);
       show(`Uploaded ${answer.count} ${answer.count === 1 ? "file" : "files"}.`);
       setModel(answer.id);
