@@ -27,17 +27,20 @@ def submit_command(request: Request, body: Mapping[str, Any], files: Sequence[st
         others = json.dumps({name: value for name, value in body.items() if name != "samples"})
         opening = shlex.quote(others.removesuffix("}") + ', "samples": "')
         data = f"""-d {opening}"$samples"'"}}'"""
-        return f"samples=$({_upload_command(request, files)}) &&\n{_lines(*start, data)}"
+        upload = _upload_command(request, files, body.get("text_column"))
+        return f"samples=$({upload}) &&\n{_lines(*start, data)}"
     text = json.dumps(body)
     if len(text) > _MAX_ARGUMENT_BYTES:
         return _lines(*start, f"-d @- <<'END'\n{text}\nEND")
     return _lines(*start, f"-d {shlex.quote(text)}")
 
 
-def _upload_command(request: Request, files: Sequence[str]) -> str:
+def _upload_command(request: Request, files: Sequence[str], text_column: str | None) -> str:
     # Within curl's own quotes, a comma or a semicolon is part of the name.
     names = (name.replace("\\", "\\\\").replace('"', '\\"') for name in files)
     parts = ["-F " + shlex.quote(f'files=@"{name}"') for name in names]
+    if text_column:  # -F would read a name that starts with @ or < as a file's.
+        parts.append("--form-string " + shlex.quote(f"text_column={text_column}"))
     return _lines(f"curl -sS {_url(request, '/samples')}", *_key(request), *parts, _READ_ID)
 
 

@@ -17,6 +17,7 @@ from onnxkiln_workers.contract.errors import ErrorCode, KilnError
 from onnxkiln_workers.contract.graphs import PASS_NAMES
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.contract.validation import InvalidInput, validate
+from onnxkiln_workers.contract.workload_names import default_workload_names
 from onnxkiln_workers.targets import target_for
 
 Values = Mapping[str, str]
@@ -25,7 +26,7 @@ Values = Mapping[str, str]
 _MAX_FIELDS = 1000
 _TEXT_FIELDS = (
     *("model_id", "revision", "subfolder", "onnx_file", "task", "min_onnxruntime"),
-    *("callback_url", "publish"),
+    *("text_column", "callback_url", "publish"),
 )
 _CHOICES = {
     "precision": "fp32",
@@ -45,10 +46,14 @@ class Submission:
     request: OptimizeRequest | None = None
     mistakes: dict[str, str] = field(default_factory=dict)
 
+    def with_mistakes(self, more: dict[str, str]) -> "Submission":
+        return Submission(self.body, None, self.mistakes | more) if more else self
+
     @property
     def workload_names(self) -> list[str]:
         """Those that a gate may judge."""
-        return [workload["name"] for workload in self.body.get("workloads", ())]
+        own = [workload["name"] for workload in self.body.get("workloads", ())]
+        return own or list(default_workload_names())
 
 
 async def posted(request: Request) -> Values:
@@ -127,6 +132,7 @@ def fill_form(request: OptimizeRequest) -> Values:
         values[f"accuracy.{metric}"] = repr(bound)
     if request.gates:
         values["gates.workload"] = request.gates.workload or ""
+        values["gates.fail_undecided"] = "on" if request.gates.fail_undecided else ""
         for gate in GATE_FIELDS:
             if (limit := getattr(request.gates, gate.name)) is not None:
                 values[f"gates.{gate.name}"] = f"{gate.to_form(limit):.12g}"
@@ -168,6 +174,8 @@ def _read_gates(values: Values, mistakes: dict[str, str]) -> dict[str, Any]:
                 gates[gate.name] = _read_limit(gate, values[name])
     if "gates.workload" in values:
         gates["workload"] = values["gates.workload"]
+    if "gates.fail_undecided" in values:
+        gates["fail_undecided"] = True
     return gates
 
 

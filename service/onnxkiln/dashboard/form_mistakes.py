@@ -18,27 +18,32 @@ _ENTRY = re.compile(r"(?P<field>\w+)\[(?P<index>\d+)\](?:\.(?P<part>\w+)(?:\[(?P
 _PARTS = {"batch_size": "batch", "cache_length": "cache"}
 # What stands in quotes is the user's, and stays.
 _QUOTED_OR_NAME = re.compile(r"""(?<!\w)(?:'[^']*'|"[^"]*")|(?<![\w/-])[a-z]+(?:_[a-z]+)+\b""")
-_FLAG = re.compile(r"leave out --[\w-]+ \((\w+) in a request\)")
+_FLAG = re.compile(r"(?P<without>leave out )?--[\w-]+ \((?P<name>\w+) in [^)]*\)")
 
 
 def mistakes_in(error: KilnError, values: Mapping[str, str]) -> dict[str, str]:
     """Each message under the name of the form's field that it belongs beside."""
     if not isinstance(error, InvalidInput):
-        path = _PATH_OF.get(error.message.partition(" ")[0], "model_id")
+        path = _PATH_OF.get(error.message.partition(" ")[0])
         message = re.sub(r"^publish\b", "Publishing", error.message)
-        return {_FIELD_OF.get(error.code, path): _with_labels(message)}
+        return {path or _FIELD_OF.get(error.code, "model_id"): with_labels(message)}
     found: dict[str, str] = {}
     for mistake in error.mistakes:
         path, message = mistake.field, mistake.message
-        if path == "gates":  # It lies between fields, and its message tells which.
+        if path == "gates":
             message = message.removeprefix("gates: ")
-            judged = "gates.workload" in values and "workload" in message
-            path = _PATH_OF.get(message.partition(" ")[0], "gates.workload" if judged else path)
+            path = _gate_meant(message)
         elif path and message.startswith((f"{path} ", f"{path}:")):
             message = _place(path, values) + message.removeprefix(path)
         name = path if path in LABELS else re.split(r"[.\[]", path)[0]
-        found.setdefault(name or "model_id", _with_labels(message))
+        found.setdefault(name or "model_id", with_labels(message))
     return found
+
+
+def _gate_meant(message: str) -> str:
+    """For a mistake that lies between a gate and another field."""
+    others = (f"gates.{name}" for name in ("workload", "fail_undecided") if name in message)
+    return _PATH_OF.get(message.partition(" ")[0]) or next(others, "gates")
 
 
 def _place(path: str, values: Mapping[str, str]) -> str:
@@ -52,8 +57,10 @@ def _place(path: str, values: Mapping[str, str]) -> str:
     return f"The {part} in line {line}" if part else f"Line {line}"
 
 
-def _with_labels(message: str) -> str:
-    message = _FLAG.sub(lambda flag: f"untick {_label(flag[1])}", message)
+def with_labels(message: str) -> str:
+    message = _FLAG.sub(
+        lambda flag: ("untick " if flag["without"] else "") + _label(flag["name"]), message
+    )
     return _QUOTED_OR_NAME.sub(lambda found: _label(found[0]), message)
 
 

@@ -1,7 +1,5 @@
 """Between the form and a job: hold it to this service's rules, and start it only once."""
 
-from dataclasses import replace
-
 from fastapi import Response
 
 from onnxkiln.dashboard import form
@@ -14,7 +12,7 @@ from onnxkiln_workers.jobs.deployment import Deployment
 from onnxkiln_workers.jobs.queue.heartbeats import require_worker_for
 from onnxkiln_workers.jobs.submit.job_store import JobStore
 from onnxkiln_workers.jobs.submit.submission import Submission, admit_request
-from onnxkiln_workers.samples import require_labels
+from onnxkiln_workers.samples import require_column, require_labels
 
 _UNSENT = "unsent"  # In place of an upload's id.
 
@@ -30,8 +28,9 @@ def preview(
 def check(values: form.Values, deployment: Deployment) -> form.Submission:
     """The form with every mistake that shows without storing anything or asking the Hub."""
     submission = form.read_form(values)
-    mistakes = dict(submission.mistakes)
-    if values.get("upload", _UNSENT) != _UNSENT and not kept_upload(values, deployment.jobs):
+    mistakes = {}
+    upload = kept_upload(values, deployment.jobs)
+    if not upload and values.get("upload", _UNSENT) != _UNSENT:
         mistakes["files"] = "The earlier samples are no longer stored. Upload them again."
     if request := submission.request:
         try:
@@ -39,9 +38,11 @@ def check(values: form.Values, deployment: Deployment) -> form.Submission:
             require_worker_for(deployment.engine, request.provider)
             if "upload" not in values:
                 require_labels(request.accuracy, None)
+            elif upload and request.text_column:
+                require_column(request.text_column, upload.sample_file)
         except KilnError as error:
             mistakes |= mistakes_in(error, values)
-    return replace(submission, request=None if mistakes else request, mistakes=mistakes)
+    return submission.with_mistakes(mistakes)
 
 
 def kept_upload(values: form.Values, jobs: JobStore) -> Upload | None:

@@ -1,6 +1,8 @@
 """The submit form in Chromium: what was typed is neither lost, nor changed, nor sent twice."""
 
+import json
 import re
+import subprocess
 
 import pytest
 from playwright.sync_api import expect
@@ -74,6 +76,46 @@ def test_a_command_that_is_behind_the_form_cannot_be_copied(page, stage, expecte
     expect(button(page, "Copy the curl command")).to_be_disabled()
     held[0].abort()
     expect(page.locator("#command")).to_contain_text('"min_speedup": 9')
+
+
+def test_the_names_of_workloads_are_offered_and_a_misspelt_one_is_marked(page, stage):
+    def offered():
+        return field.evaluate("field => [...field.list.options].map(option => option.value)")
+
+    open_form(page, f"{stage.url}/?model=judged/model")
+    field = page.get_by_label("Judge speed on")
+    assert "padded-batch" in offered()
+    page.get_by_label("Minimum speed-up").fill("1.1")
+    field.fill("paded-batch")
+    button(page, "Optimize").click()
+    expect(field).to_be_focused()
+    expect(field).to_be_in_viewport()
+    expect(field).to_have_accessible_description(re.compile("^Judge speed on: .*'padded-batch'"))
+    page.get_by_label("Workloads").fill("short: 8\nlong: 99")
+    expect(field).to_have_accessible_description(re.compile("The workloads are: short, long"))
+    assert offered() == ["short", "long"] and jobs_of(stage, "judged/model") == []
+
+
+def test_the_text_column_and_undecided_gates_reach_the_job_as_by_curl(page, stage, tmp_path):
+    table = tmp_path / "table.csv"
+    table.write_text("@left,right\nOne of these.,Two of those.\nThree more.,Four at last.\n")
+    open_form(page, f"{stage.url}/?model=column/model")
+    picker = page.get_by_label("Or upload files")
+    picker.set_input_files(table)
+    page.get_by_label("Text column").fill("middle")
+    page.get_by_label("Minimum speed-up").fill("1.1")
+    page.get_by_label("Fail a gate that noise").check()
+    button(page, "Optimize").click()
+    expect(picker).to_have_accessible_description(re.compile("'middle'"))
+    expect(page.locator("#restored")).to_contain_text("the samples (table.csv)")
+    picker.set_input_files(table)
+    page.get_by_label("Text column").fill("@left")
+    expect(page.locator("#command")).to_contain_text("text_column=@left")
+    command = page.locator("#command").text_content()
+    by_curl = json.loads(subprocess.check_output(["sh", "-c", command], cwd=tmp_path))["request"]
+    button(page, "Optimize").click()
+    assert stage.service.job(job_shown(page))["request"] == by_curl
+    assert (by_curl["text_column"], by_curl["gates"]["fail_undecided"]) == ("@left", True)
 
 
 def test_cancelling_deleting_and_paging_leave_the_form_as_it_is(page, stage):

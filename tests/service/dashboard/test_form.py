@@ -1,6 +1,7 @@
 import pytest
 
 from onnxkiln.dashboard.form import BLANK, fill_form, filled, read_form
+from onnxkiln_workers.contract.gates import Gates
 from onnxkiln_workers.contract.request import OptimizeRequest
 
 MODEL = {**BLANK, "model_id": "test/model"}
@@ -35,6 +36,7 @@ def test_every_field_of_a_request_survives_the_form():
             {"name": "images", "batch_size": 8},
         ],
         "samples": "ab" * 32,
+        "text_column": "question,answer",
         "accuracy": {"kl_divergence": 1.5, "top_token_agreement": 0.0, "text_agreement": 1e-7},
         "force": True,
         "gates": {
@@ -46,10 +48,12 @@ def test_every_field_of_a_request_survives_the_form():
             "max_first_token_ms": 250,
             "min_tokens_per_second": 7.5,
             "workload": "images",
+            "fail_undecided": True,
         },
         "callback_url": "https://ci.example/done?run=1",
     }
     assert set(fields) == set(OptimizeRequest.model_fields), "the form lacks a new field"
+    assert set(fields["gates"]) == set(Gates.model_fields), "the form lacks a new gate"
     request = OptimizeRequest(**fields)
     assert read_form(fill_form(request)).request == request
     untimed = OptimizeRequest(model_id="test/model", benchmark=False)
@@ -156,6 +160,7 @@ def test_a_limit_is_a_plain_number(name, text):
         ({"workloads": "a: 8, b: 16"}, "workloads", "Line 1 holds several workloads."),
         ({"workloads": "model_id: 1\nmodel_id: 2"}, "workloads", "Two are named 'model_id'."),
         ({"samples": "\n\nOne.\nTwo\tthree."}, "samples", "Line 4 has 1 tab."),
+        ({"gates.fail_undecided": "on"}, "gates.fail_undecided", "or untick “Fail a gate that"),
         ({"onnx_file": "a.txt"}, "onnx_file", "ONNX file: Give"),
         ({"gates.max_size_bytes": "0"}, "gates.max_size_bytes", "above 0, such as 500."),
         ({"gates.workload": "single"}, "gates.workload", "Add “Minimum speed-up”, “Maximum"),

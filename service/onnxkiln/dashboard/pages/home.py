@@ -2,7 +2,6 @@
 
 import secrets
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Annotated, Any, get_args
 
 from fastapi import Depends, Request, Response
@@ -12,7 +11,7 @@ from onnxkiln.api.uploads import read_multipart
 from onnxkiln.dashboard import form
 from onnxkiln.dashboard.commands import submit_command
 from onnxkiln.dashboard.form_fields import GATE_FIELDS, LABELS
-from onnxkiln.dashboard.form_mistakes import mistakes_in
+from onnxkiln.dashboard.form_mistakes import mistakes_in, with_labels
 from onnxkiln.dashboard.rendering import page_router, render
 from onnxkiln.dashboard.starting import check, kept_upload, preview, start_once
 from onnxkiln_workers.contract.accuracy import BOUND_NAMES, DISTANCES, RequestedPrecision
@@ -74,20 +73,23 @@ def submit(
 ) -> Response:
     """A browser never fills a file field again. So files are stored even if the rest of the form
     is wrong, and the form that comes back names their upload."""
-    (values, files), refused = sent, {}
+    values, files = sent
     if "example" in values:
         values = {**values, "model_id": values["example"]}
-    try:
-        values = {**values, "upload": deployment.jobs.uploads.add(files).id} if files else values
-    except KilnError as error:
-        refused = {"files": error.message}
+    if files:
+        try:
+            upload = deployment.jobs.uploads.add(files, values.get("text_column"))
+        except KilnError as error:
+            submission = preview(values, deployment, with_files=True)
+            refused = submission.with_mistakes({"files": with_labels(error.message)})
+            return _page(request, deployment, values, refused)
+        values = {**values, "upload": upload.id}
     submission = check(values, deployment)
-    if submission.request and not refused:
+    if submission.request:
         try:
             return start_once(deployment.jobs, submission.request, values)
         except KilnError as error:
-            refused = mistakes_in(error, values)
-    submission = replace(submission, mistakes=submission.mistakes | refused)
+            submission = submission.with_mistakes(mistakes_in(error, values))
     return _page(request, deployment, values, submission)
 
 
