@@ -83,6 +83,7 @@ def test_the_action_follows_the_verdict(
         "subfolder": "my part",
         "onnx-file": "a b.onnx",
         "min-speedup": limit,
+        "fail-undecided": "true",
         "arguments": '--workload\n{"name": "a b", "lengths": [8]}\n\n--logits=last\n',
     }
     found = {name: re.search(r"inputs\.(\S+)", text) for name, text in SUBMIT["env"].items()}

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
 
+from onnxkiln_workers.contract import digits
 from onnxkiln_workers.contract.job import Job
 from onnxkiln_workers.contract.request import Workload
 from onnxkiln_workers.reporting import captions, gate_wording, generation, sample_files, targets
@@ -22,7 +23,7 @@ def number(value: float | None) -> str:
 
 
 def scientific(value: float | None) -> str:
-    return NOTHING if value is None else captions.scientific(value)
+    return NOTHING if value is None else digits.scientific(value)
 
 
 def change(after: float, before: float) -> str:

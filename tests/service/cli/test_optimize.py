@@ -257,6 +257,20 @@ def test_a_missed_gate_exits_1_and_keeps_the_artifact(tmp_path):
     assert (tmp_path / "a/b.md").read_text().startswith("### onnxkiln failed: test/measured")
 
 
+def test_an_undecided_gate_fails_the_build_on_request(tmp_path):
+    gates = ("--min-speedup", "2", "--fail-undecided")
+    result = optimize("test/measured", "-o", "out", *gates, cwd=tmp_path)
+    assert_refused(result, 1, "gate_failed")
+    assert "min_speedup failed as undecided" in result.stdout
+
+
+def test_a_misspelt_workload_is_refused_before_any_work(tmp_path):
+    gates = ("--min-speedup", "2", "--gate-workload", "singel")
+    result = optimize("test/measured", "-o", "out", *gates, cwd=tmp_path)
+    assert_refused(result, 2, "invalid_workload")
+    assert "Did you mean 'single'?" in " ".join(result.stderr.split())
+
+
 def test_a_failed_run_is_written_as_markdown_too(tmp_path):
     result = optimize("test/disagrees", "-o", "out", "--markdown", "run.md", cwd=tmp_path)
     assert_refused(result, 1, "parity_failed")

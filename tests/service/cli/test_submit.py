@@ -167,7 +167,7 @@ def test_an_impossible_speedup_exits_1_with_the_artifact_and_the_reason(submit, 
     flags = ("--min-speedup", "1000", "-o", "out", "--markdown", summary)
     result = submit("test/measured", *flags, GITHUB_STEP_SUMMARY=summary)
     assert_refused(result, 1, "gate_failed")
-    assert "min_speedup failed. The speed-up on 'single' is 2.000x" in result.stdout
+    assert "min_speedup failed. The speed-up on 'single' is 2.00x" in result.stdout
     assert names(tmp_path / "out") == ARTIFACT
     assert summary.read_text().startswith("What the step wrote before.\n\n### onnxkiln failed")
 

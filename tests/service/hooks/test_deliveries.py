@@ -96,7 +96,11 @@ def test_a_cancelled_jobs_callback_outlasts_a_kill_and_needs_no_worker(tmp_path,
 
 @pytest.mark.parametrize(
     ("latency", "state", "words"),
-    [("5", "success", "Gates: 1 passed."), ("9", "failure", "Missed max_latency_ms.")],
+    [
+        ("5", "success", "Gates: 1 passed."),
+        ("6", "success", "Undecided: max_latency_ms."),
+        ("9", "failure", "Missed max_latency_ms."),
+    ],
 )
 def test_a_github_push_gets_a_pending_status_and_then_its_verdict(
     service, receiver, latency, state, words

@@ -52,6 +52,7 @@ def run_pipeline(
     base_roots=None,
     trusted_code=None,
     sample_file=None,
+    goals=(),
 ):
     name = request.model_id.rpartition("/")[2]
     target = target_for(request)

@@ -51,7 +51,7 @@ def test_it_shows_the_verdict_the_gates_and_the_figures():
     markdown = render("a/b", whole, judge(Gates(min_speedup=1.5), whole), None, "http://kiln/ui")
     for expected in (
         "### onnxkiln passed: a/b",
-        "| min\\_speedup | passed | The speed-up on 'single' is 2.000x",
+        "| min\\_speedup | passed | The speed-up on 'single' is 2.00x",
         "commit 01234567",
         "3 of 4 blocks fused",
         "| single | 10.00 ms | 5.00 ms | 2.00x (1.96 to 2.04) |",

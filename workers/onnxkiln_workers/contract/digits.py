@@ -18,10 +18,10 @@ def shifted(value: float, places: int) -> float:
     return float(Decimal(str(value)).scaleb(places))
 
 
-def error_and_bound(error: float, bound: float) -> tuple[str, str]:
-    """A computed bound is not worth all its digits, so both get as many as tell them apart."""
-    for digits in range(1, 17):
-        texts = f"{error:.{digits}e}", f"{bound:.{digits}e}"
-        if texts[0] != texts[1] or error == bound:
-            break
-    return texts
+def scientific(value: float, digits: int = 1) -> str:
+    return f"{value:.{digits}e}".replace("e-0", "e-") if value else "0"
+
+
+def digits_between(one: float, other: float) -> int:
+    """For a computed limit, which is not worth all its digits: the fewest that tell two apart."""
+    return next((n for n in range(1, 17) if scientific(one, n) != scientific(other, n)), 1)

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from pydantic import BaseModel, Field
 
+from onnxkiln_workers.contract.digits import digits_between, scientific
 from onnxkiln_workers.contract.graphs import Provider
 from onnxkiln_workers.contract.request import Workload
 
@@ -17,6 +18,14 @@ class ParityCase(BaseModel):
     bound: float
     passed: bool
     detail: str | None = None
+
+    @property
+    def figures(self) -> tuple[str, str]:
+        """The error and the bound as text, in as many digits as tell them apart."""
+        if self.error is None:
+            return "\N{EN DASH}", scientific(self.bound)
+        digits = digits_between(self.error, self.bound)
+        return scientific(self.error, digits), scientific(self.bound, digits)
 
 
 class Parity(BaseModel):
@@ -39,8 +48,8 @@ class Parity(BaseModel):
         """The first failed case, in a sentence."""
         for case in self.cases:
             if not case.passed:
-                off = f"off by {case.error:.1e} of its scale" if case.error is not None else None
-                cause = f"{off}, where {case.bound:.0e} is allowed" if off else case.detail
+                off = "off by {} of its scale, where {} is allowed".format(*case.figures)
+                cause = case.detail if case.error is None else off
                 return f"In the case '{case.name}', {case.output}: {cause}."
         return None if self.passed else "No case could be run."
 

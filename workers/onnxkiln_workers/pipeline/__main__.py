@@ -16,6 +16,7 @@ def carry_out(text: bytes, emit: Emit) -> Result:
             *(order.request, order.output, order.scratch, emit),
             *(order.samples, order.base_roots, order.trusted_code),
             sample_file=order.sample_file,
+            goals=order.goals,
         )
         return Optimized(report=report)
     return Rewritten(report=rewrite_file(order, emit))

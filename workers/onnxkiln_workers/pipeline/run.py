@@ -1,7 +1,7 @@
 """The stages, joined: from a request to an artifact, or from one graph to its rewritten file."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import count
@@ -9,17 +9,24 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError
-from onnxkiln_workers.contract.orders import RewriteOrder
+from onnxkiln_workers.contract.gates import Gates
+from onnxkiln_workers.contract.orders import Goal, RewriteOrder
 from onnxkiln_workers.contract.progress import Emit, Log
 from onnxkiln_workers.contract.report import CheckFailed, Report, RewriteReport, Source
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.contract.samples import SampleFile
+from onnxkiln_workers.contract.workload_names import require_workload
 from onnxkiln_workers.exporters.bundle.folder import Bundle
 from onnxkiln_workers.exporters.bundle.orders import ProducerOrder
 from onnxkiln_workers.exporters.checkpoint.hub import open_repository
 from onnxkiln_workers.exporters.checkpoint.repository import Repository
 from onnxkiln_workers.exporters.resolve import choose_producer, is_optimums_fault, without_trust
-from onnxkiln_workers.pipeline.benchmark.measure import benchmark, may_be_slower
+from onnxkiln_workers.pipeline.benchmark.measure import (
+    Sittings,
+    benchmark,
+    may_be_slower,
+    measure_longer,
+)
 from onnxkiln_workers.pipeline.build import Build
 from onnxkiln_workers.pipeline.consumers.delivery import Delivery
 from onnxkiln_workers.pipeline.consumers.finish import admit, finish
@@ -35,7 +42,7 @@ from onnxkiln_workers.pipeline.runtime.host_lock import heavy_work
 from onnxkiln_workers.pipeline.runtime.other_runtimes import oldest_runtime
 from onnxkiln_workers.pipeline.runtime.progress import Stages, telling_steps
 from onnxkiln_workers.pipeline.runtime.sessions import require_provider
-from onnxkiln_workers.pipeline.search import Search, choose
+from onnxkiln_workers.pipeline.search import Search, choose, settled
 from onnxkiln_workers.pipeline.verify.parity import Verifier
 from onnxkiln_workers.reporting.model_card import write_card
 from onnxkiln_workers.samples import load, require_labels
@@ -51,8 +58,10 @@ def run_pipeline(
     base_roots: tuple[Path, ...] | None = None,
     trusted_code: tuple[str, ...] | None = None,
     sample_file: SampleFile | None = None,
+    goals: Sequence[Goal] = (),
 ) -> Report:
     """`output` appears, complete, only on success. Nothing is left in `scratch` either way."""
+    goals = goals or [Goal(gates=request.gates or Gates())]
     with _begin(request, scratch, emit) as (stages, bundle):
         if "max_score_drop" in (request.accuracy or ()):
             require_labels(request.accuracy, load(samples) if samples else None)
@@ -68,12 +77,12 @@ def run_pipeline(
             sample_file=sample_file,
         )
         try:
-            build, report = _run(order, stages)
+            build, report = _run(order, stages, goals)
         except KilnError as failure:
             if not _may_be_traced(repository, order, failure):
                 raise
             bundle = Bundle(bundle.folder.with_name("traced") / "bundle")
-            build, report = _run_traced(repository, order, bundle, stages, failure)
+            build, report = _run_traced(repository, order, bundle, stages, goals, failure)
         with heavy_work(emit):
             report.fallbacks = cpu_fallbacks(build, request.provider)
             write_card(report, build.folder)
@@ -92,6 +101,7 @@ def _run_traced(
     failed: ProducerOrder,
     bundle: Bundle,
     stages: Stages,
+    goals: Sequence[Goal],
     failure: KilnError,
 ) -> tuple[Build, Report]:
     """Where the trace does no better, the job fails as Optimum's export did."""
@@ -102,9 +112,10 @@ def _run_traced(
     request = failed.request.model_copy(update={"exporter": "traced"})
     try:
         changes = {"producer": choose_producer(repository, request), "bundle": bundle.folder}
-        build, report = _run(failed.model_copy(update={**changes, "request": request}), stages)
+        order = failed.model_copy(update={**changes, "request": request})
+        build, report = _run(order, stages, goals)
     except KilnError as error:
-        if error.code == ErrorCode.ACCURACY_FAILED:
+        if error.code in (ErrorCode.ACCURACY_FAILED, ErrorCode.INVALID_WORKLOAD):
             raise
         stages.emit(Log(level="warning", message=f"The trace failed too. {error.message}"))
         raise failure from None
@@ -155,12 +166,16 @@ def _begin(request: OptimizeRequest, scratch: Path, emit: Emit) -> Iterator[tupl
     stages.finish()
 
 
-def _run(order: ProducerOrder, stages: Stages) -> tuple[Build, Report]:
+def _run(order: ProducerOrder, stages: Stages, goals: Sequence[Goal] = ()) -> tuple[Build, Report]:
     """The build to deliver. Raises if none may be."""
     request, emit, target = order.request, stages.emit, target_for(order.request)
     producer = ProducerProcess(order, stages.relay)
     bundle = producer.produce()  # It enters the stage `export`, once it has the model.
     admit(bundle, target)
+    if any(goal.gates.workload for goal in goals):
+        names = [load.workload.name for load in bundle.loads()]
+        require_workload([goal.gates for goal in goals], names)
+    sittings: dict[Path, Sittings] = {}
     folders = (bundle.folder.with_name(f"build-{number}") for number in count(1))
     shared = heavy_work(emit)
     verifier = Verifier(bundle, target, producer)
@@ -172,12 +187,17 @@ def _run(order: ProducerOrder, stages: Stages) -> tuple[Build, Report]:
         shared(lambda passes: optimize(bundle, passes, target, next(folders))),
         verify,
         shared(lambda base: quantize(bundle, base, prospects, target, verify, emit)),
-        lambda build: benchmark(bundle, build.folder, target, emit),
+        lambda build: benchmark(bundle, build.folder, target, emit, sittings),
         lambda build: may_be_slower(bundle, build.folder, target, emit),
         passes_are_named=request.passes.only is not None,
         halve=halve if target.computes_in_half else None,
         times_unchecked=not target.isolates_sessions,
     )
+
+    def longer(build: Build) -> Build:
+        assert build.benchmark is not None
+        found = measure_longer(sittings[build.folder], build.benchmark, goals, emit)
+        return replace(build, benchmark=found)
 
     def conclude(builds: list[Build]) -> tuple[Build, Report]:
         chosen = choose(builds)
@@ -194,7 +214,7 @@ def _run(order: ProducerOrder, stages: Stages) -> tuple[Build, Report]:
         if order.graph is None:
             stages.enter("package")
         shared(finish)(delivery := Delivery(request, chosen, report, verifier))
-        time_generation(delivery, emit)
+        time_generation(delivery, goals, emit)
         return chosen, report
 
     stages.enter("optimize")
@@ -212,7 +232,7 @@ def _run(order: ProducerOrder, stages: Stages) -> tuple[Build, Report]:
 
     if not choose(builds).error and order.graph is None:
         stages.enter("benchmark")
-        builds = search.timed(base, builds) if request.benchmark else builds
+        builds = settled(search.timed(base, builds), longer) if request.benchmark else builds
     return conclude(builds)
 
 

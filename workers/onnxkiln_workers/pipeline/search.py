@@ -216,3 +216,12 @@ def choose(builds: Sequence[Build]) -> Build:
         if other.benchmark.speedup.low > best.benchmark.speedup.value:
             best = other
     return best
+
+
+def settled(builds: Sequence[Build], measure_longer: Callable[[Build], Build]) -> list[Build]:
+    """With the one to deliver measured as long as the gates need, which may make it another."""
+    found, done = list(builds), set()
+    while (chosen := choose(found)).benchmark and not chosen.error and chosen.folder not in done:
+        done.add(chosen.folder)
+        found = [measure_longer(build) if build is chosen else build for build in found]
+    return found

@@ -93,10 +93,6 @@ def ratio(value: float) -> str:
     return f"{value:.2f}{TIMES}"
 
 
-def scientific(value: float) -> str:
-    return f"{value:.1e}".replace("e-0", "e-") if value else "0"
-
-
 def metric_in_sentence(metric: BoundName) -> str:
     label = METRIC_LABELS[metric]
     return label if label[1].isupper() else label.lower()

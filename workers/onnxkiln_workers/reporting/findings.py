@@ -12,7 +12,6 @@ from onnxkiln_workers.reporting.captions import (
     metric_in_sentence,
     ratio,
     reference,
-    scientific,
     trend,
 )
 
@@ -37,7 +36,7 @@ def headline(report: Report) -> Headline:
     against, worst = reference(report.source), worst_case(report.parity)
     parity = (f"matches {against.parity}", "in every check", "")
     if worst and worst.error:
-        parity = (f"matches {against.parity} to", scientific(worst.error), "")
+        parity = (f"matches {against.parity} to", worst.figures[0], "")
     if report.precision != "fp32" and report.accuracy and report.accuracy.metrics:
         # Parity was checked before the precision was lowered, so it says nothing of this model.
         main = report.accuracy.metrics[0]

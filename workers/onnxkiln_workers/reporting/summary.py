@@ -99,25 +99,24 @@ def dropped_lines(report: Report | RewriteReport) -> list[Line]:
 
 def size_lines(report: Report | RewriteReport, arrow: str) -> Iterator[Line]:
     if isinstance(report, Report) and (timed := report.benchmark):
-        yield (
-            "Size",
-            f"{size(timed.baseline.size_bytes)} {arrow} {size(timed.optimized.size_bytes)}",
-        )
+        graphs = f"{size(timed.baseline.size_bytes)} {arrow} {size(timed.optimized.size_bytes)}"
+        whole = f"; {size(artifact_bytes(report))} in all files" if report.files else ""
+        yield "Size", f"{graphs} in graphs{whole}"
     elif report.files:
-        yield "Size", size(artifact_bytes(report))
+        yield "Size", f"{size(artifact_bytes(report))} in all files"
 
 
 def parity_lines(parity: Parity) -> Iterator[Line]:
     if parity.passed:
         worst, closest = worst_case(parity), ""
         if worst:
-            closest = f"; worst error {worst.error:.1e} against a bound of {worst.bound:.1e}"
+            closest = "; worst error {} against a bound of {}".format(*worst.figures)
         yield "Parity", f"passed {len(parity.cases)} checks{closest}"
         return
     failed = [case for case in parity.cases if not case.passed]
     yield "Parity", f"FAILED {len(failed)} of {len(parity.cases)} checks"
     for case in failed[:_MAX_LISTED]:
-        found = case.detail if case.error is None else f"{case.error:.1e} > {case.bound:.1e}"
+        found = case.detail if case.error is None else " > ".join(case.figures)
         yield "", f"{case.name}, {case.output}: {found}"
 
 

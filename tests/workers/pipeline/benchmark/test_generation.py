@@ -7,7 +7,7 @@ from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.exporters.bundle.generation import LOADER, TIMED, Prompt
 from onnxkiln_workers.exporters.generation import onnx_generation
 from onnxkiln_workers.pipeline.benchmark import measure
-from onnxkiln_workers.pipeline.benchmark.generation import time_in_loader
+from onnxkiln_workers.pipeline.benchmark.generation import race_in_loader
 from onnxkiln_workers.pipeline.consumers import generation_speed
 from onnxkiln_workers.pipeline.consumers.genai import engine
 from onnxkiln_workers.pipeline.run import run_pipeline
@@ -38,7 +38,7 @@ def test_a_generation_that_fails_costs_a_note_and_not_the_artifact(tmp_path, mon
     def fail(plain, *_):
         raise RuntimeError(f"{plain}/model.onnx is odd")
 
-    monkeypatch.setattr(generation_speed, "time_in_loader", fail)
+    monkeypatch.setattr(generation_speed, "race_in_loader", fail)
     report = timed_job(tmp_path, monkeypatch)
     assert report.benchmark.generation is None
     assert "A whole generation could not be timed (./model.onnx is odd)." in report.notes
@@ -72,7 +72,9 @@ def test_the_first_token_and_the_rest_are_told_apart_on_each_side(plain_export, 
     monkeypatch.setattr(onnx_generation.Graph, "run", ticking)
     monkeypatch.setattr(time, "perf_counter", lambda: now[0])
     prompt = Prompt({"input_ids": np.array([[5, 9, 4]])}, new_tokens=5)
-    found = time_in_loader(folder, folder, "cpu", prompt, seconds=0)
+    race = race_in_loader(folder, folder, "cpu", prompt)
+    earlier, found = race(0, 1), race(0, 1)
+    assert found.optimized.runs == 2 * earlier.optimized.runs
     figures = [
         figure.value
         for side in (found.baseline, found.optimized)
@@ -86,6 +88,6 @@ def test_the_first_token_and_the_rest_are_told_apart_on_each_side(plain_export, 
 def test_an_encoder_decoders_prompt_fits_it(plain_export, name):
     source, folder = plain_export(name)
     prompt = Bundled(source, folder).bundle.read(TIMED, Prompt)
-    found = time_in_loader(folder, folder, "cpu", prompt, seconds=0)
+    found = race_in_loader(folder, folder, "cpu", prompt)(0, 1)
     assert (found.prompt_tokens is None) == (name == "whisper")
     assert 0 < found.optimized.first_token_ms.value < found.optimized.total_ms.value

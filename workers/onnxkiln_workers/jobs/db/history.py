@@ -2,12 +2,14 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Protocol
 
 import sqlalchemy as sa
 
 from onnxkiln_workers.contract.errors import ErrorCode
-from onnxkiln_workers.contract.job import Job
+from onnxkiln_workers.contract.job import Job, Trigger
 from onnxkiln_workers.contract.model_id import UPLOAD_PREFIX, is_local, model_name, upload_hash
+from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.jobs.db.job_rows import Row, as_job
 from onnxkiln_workers.jobs.db.tables import jobs, reports
 from onnxkiln_workers.jobs.submit.source_ids import JOINED
@@ -61,7 +63,16 @@ def same_model(model_id: str) -> sa.ColumnElement[bool]:
     return stored.startswith(UPLOAD_PREFIX) & is_named
 
 
-def commit_of(job: Job, built: str | None) -> str | None:
+class Asked(Protocol):
+    """A job, or a submission that is to become one."""
+
+    @property
+    def request(self) -> OptimizeRequest: ...
+    @property
+    def trigger(self) -> Trigger | None: ...
+
+
+def commit_of(job: Asked, built: str | None) -> str | None:
     """A local folder has no commit of its own, but the push that triggered its job has one."""
     return (
         built or upload_hash(job.request.model_id) or (job.trigger.commit if job.trigger else None)

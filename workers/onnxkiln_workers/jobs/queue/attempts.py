@@ -13,6 +13,7 @@ import sqlalchemy as sa
 
 from onnxkiln_workers.contract.errors import ErrorCode, ErrorInfo
 from onnxkiln_workers.contract.model_id import is_local, upload_hash
+from onnxkiln_workers.contract.orders import Goal
 from onnxkiln_workers.contract.progress import Log, Progress, StageFinished, StageStarted
 from onnxkiln_workers.contract.report import Report
 from onnxkiln_workers.contract.request import OptimizeRequest
@@ -29,7 +30,8 @@ from onnxkiln_workers.jobs.db.tables import jobs
 from onnxkiln_workers.jobs.metrics import count_stage
 from onnxkiln_workers.jobs.queue import outcomes
 from onnxkiln_workers.jobs.queue.heartbeats import list_workers
-from onnxkiln_workers.jobs.submit.reuse import find_result, take_result
+from onnxkiln_workers.jobs.queue.judging import goal_of, is_undecided
+from onnxkiln_workers.jobs.submit.reuse import answers, find_result, take_result
 from onnxkiln_workers.jobs.submit.source_ids import (
     Listing,
     hash_folder,
@@ -63,6 +65,8 @@ class Attempt:
     listing: Listing | None
     # Those of the folder that it names as its base, if it is an adapter.
     base_listing: Listing | None = None
+    # Of the jobs that were in the run when the attempt began, the first job's first.
+    goals: tuple[Goal, ...] = ()
 
     def require_current(self) -> None:
         with self.engine.connect() as connection:
@@ -87,12 +91,21 @@ class Attempt:
             source = joined(source, base.commit or self._hash_of_base())
         with writing(self.engine) as connection:
             for row in self._served(connection, source, built=True):
-                outcomes.succeed(connection, row, report, artifact_key, source=source)
+                job = as_job(row)
+                came_late = all(goal.gates != job.request.gates for goal in self.goals)
+                if came_late and is_undecided(connection, job, report):
+                    _run_apart(connection, row, "measured too little to decide this job's gates")
+                else:
+                    outcomes.succeed(connection, row, report, artifact_key, source=source)
 
     def fail(self, error: ErrorInfo, report: Report | None = None) -> None:
         with writing(self.engine) as connection:
             for row in self._served(connection, report.source.commit if report else None):
-                outcomes.fail(connection, row, error, report)
+                is_alike = _gate_workload(as_job(row).request) == _gate_workload(self.request)
+                if error.code == ErrorCode.INVALID_WORKLOAD and not is_alike:
+                    _run_apart(connection, row, "may have failed on another job's gates")
+                else:
+                    outcomes.fail(connection, row, error, report)
 
     def retry(self, error: ErrorInfo) -> None:
         """Queue the run again, or fail it with `error` if that was its last attempt."""
@@ -124,8 +137,7 @@ class Attempt:
             if same_files or (same_name and not (built and joined_late)):
                 served.append(row)
             else:
-                notice = "The shared run may have read other files. The job will start again."
-                _take_back(connection, row, notice, reused_from=None)
+                _run_apart(connection, row, "may have read other files")
         return served
 
     def _rows(self, connection: sa.Connection, lock: bool = True) -> Sequence[Row]:
@@ -146,15 +158,17 @@ def begin_attempt(engine: sa.Engine, run_id: str, worker_id: str) -> Attempt | N
             return None
         request = as_job(first).request
         builder = worker.kind(request.provider) if worker else None
+        rows = run_rows(connection, run_id)
         # It may have been built while the run waited, or no worker lived to say what suits it.
         if builder and not request.force:
             result = find_result(connection, first["recipe"], first["source"], [builder])
-            if result is not None:
-                for row in run_rows(connection, run_id):
+            if result and all(answers(connection, as_job(row), result) for row in rows):
+                for row in rows:
                     take_result(connection, row, result)
                 return None
         attempt_id = f"{first['id']}-{uuid.uuid4().hex[:8]}"
-        for row in run_rows(connection, run_id):
+        goals = tuple(goal_of(connection, row, worker.machine if worker else None) for row in rows)
+        for row in rows:
             change_status(
                 connection,
                 row,
@@ -168,7 +182,7 @@ def begin_attempt(engine: sa.Engine, run_id: str, worker_id: str) -> Attempt | N
             )
     listing = list_folder(request.model_id) if is_local(request.model_id) else None
     base_listing = list_folder(base) if (base := local_base(request)) else None
-    return Attempt(engine, attempt_id, run_id, first["id"], request, listing, base_listing)
+    return Attempt(engine, attempt_id, run_id, first["id"], request, listing, base_listing, goals)
 
 
 def write_off_attempts(engine: sa.Engine, worker_id: str) -> None:
@@ -195,6 +209,15 @@ def _write_off(
         )
     else:
         outcomes.fail(connection, row, error, None)
+
+
+def _gate_workload(request: OptimizeRequest) -> str | None:
+    return request.gates.workload if request.gates else None
+
+
+def _run_apart(connection: sa.Connection, row: Row, cause: str) -> None:
+    notice = f"The shared run {cause}. The job will start again."
+    _take_back(connection, row, notice, reused_from=None)
 
 
 def _take_back(connection: sa.Connection, row: Row, notice: str, **values: Any) -> None:

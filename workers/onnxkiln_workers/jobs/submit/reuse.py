@@ -18,18 +18,23 @@ from onnxkiln_workers.contract.model_id import is_local, model_name
 from onnxkiln_workers.contract.progress import Log
 from onnxkiln_workers.contract.report import Base, Report
 from onnxkiln_workers.contract.request import OptimizeRequest
+from onnxkiln_workers.contract.workload_names import require_workload
 from onnxkiln_workers.jobs.db.database import clock, writing
+from onnxkiln_workers.jobs.db.history import Asked
 from onnxkiln_workers.jobs.db.job_rows import (
     Row,
     add_event,
     append_events,
+    as_job,
     change_status,
     lock_recipe,
 )
 from onnxkiln_workers.jobs.db.tables import IS_DOWNLOAD, IS_STEP, events, jobs, reports
 from onnxkiln_workers.jobs.queue import outcomes
+from onnxkiln_workers.jobs.queue.judging import is_undecided
 from onnxkiln_workers.jobs.storage.artifacts import ArtifactStorage
 from onnxkiln_workers.jobs.submit.source_ids import JOINED
+from onnxkiln_workers.reporting.gates import workloads_in
 
 
 def recipe_of(request: OptimizeRequest) -> str:
@@ -92,14 +97,34 @@ def forget_lost_results(
                 connection.execute(sa.update(jobs).where(lost).values(builder=None))
 
 
+def answers(connection: sa.Connection, job: Asked, result: Row) -> bool:
+    """A result that leaves a gate undecided is measured anew, unless it was measured longer for
+    these very gates. Even then it is if they would fail it, so that trying again can help."""
+    gates = job.request.gates
+    if gates is None or (gates == as_job(result).request.gates and not gates.fail_undecided):
+        return True
+    return not is_undecided(connection, job, _report_of(connection, result))
+
+
+def check_workload(connection: sa.Connection, request: OptimizeRequest, result: Row) -> None:
+    """An earlier result knows the names of the model's default workloads."""
+    if request.gates and request.gates.workload:
+        measured = workloads_in(_report_of(connection, result))
+        require_workload([request.gates], [each.workload.name for each in measured])
+
+
+def _report_of(connection: sa.Connection, result: Row) -> Report:
+    body = connection.execute(sa.select(reports.c.body).where(reports.c.job_id == result["id"]))
+    return Report.model_validate_json(body.scalar_one())
+
+
 def take_result(connection: sa.Connection, row: Row, result: Row) -> None:
     origin = result["reused_from"] or result["id"]
-    body = connection.execute(sa.select(reports.c.body).where(reports.c.job_id == result["id"]))
     add_event(connection, row["id"], Log(message=f"Reusing the result of job {origin}."))
     outcomes.succeed(
         connection,
         row,
-        Report.model_validate_json(body.scalar_one()),
+        _report_of(connection, result),
         result["artifact_key"],
         reused_from=origin,
         builder=result["builder"],

@@ -186,7 +186,10 @@ class Intake:
         source = None if request.force else same.source
 
         result = reuse.find_result(connection, same.recipe, source, same.builders)
-        if not result:
+        if result and not submission.is_push:  # A push learns of it from its failed gate.
+            reuse.check_workload(connection, request, result)
+        if not (result and reuse.answers(connection, submission, result)):
+            result = None
             self._require_room(connection)
         twin = None if result else reuse.find_unfinished(connection, same.recipe, source)
 

@@ -172,6 +172,7 @@ def _build(
     is_upload = upload_hash(attempt.request.model_id)
     order.base_roots = () if is_upload else deployment.settings.model_roots
     order.trusted_code = deployment.settings.trusted_code
+    order.goals = attempt.goals
     if isinstance(request.samples, str):
         order.samples = fetch(request.samples, "samples.zip")
         order.sample_file = deployment.jobs.uploads.get(request.samples).sample_file

@@ -2,6 +2,7 @@
 
 import time
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -13,20 +14,30 @@ from onnxkiln_workers.exporters.generation import onnx_generation
 from onnxkiln_workers.pipeline.benchmark.timing import Rounds, interleave, median_of, speedup_of
 from onnxkiln_workers.pipeline.runtime.sessions import CPU, CUDA, within_the_cpu_limit
 
+# One sitting, of some seconds and at most some runs. It gives the figures of all sittings so far.
+Race = Callable[[float, int], Generation]
 
-def time_in_loader(
-    plain: Path, folder: Path, provider: Provider, prompt: Prompt, seconds: float
-) -> Generation:
+
+def race_in_loader(plain: Path, folder: Path, provider: Provider, prompt: Prompt) -> Race:
     providers = [CUDA if provider == "cuda" else CPU]
     with within_the_cpu_limit():
         baseline, optimized = (onnx_generation.load(side, providers) for side in (plain, folder))
     # The plain graphs have no configs beside them.
     baseline.config, baseline.generation_config = optimized.config, optimized.generation_config
     sides = _Generating(baseline, prompt), _Generating(optimized, prompt)
-    with warnings.catch_warnings(action="ignore"):  # The report's notes have them.
-        whole = interleave(*sides, seconds, clock=time.perf_counter)
-    first = Rounds(*(side.first_tokens(whole.baseline.shape) for side in sides))
-    return generation_of(LOADER, prompt, first, whole)
+    first: Rounds | None = None
+    whole: Rounds | None = None
+
+    def race(seconds: float, max_runs: int) -> Generation:
+        nonlocal first, whole
+        before = len(whole.baseline) if whole else 0
+        with warnings.catch_warnings(action="ignore"):  # The report's notes have them.
+            whole = interleave(*sides, seconds, whole, clock=time.perf_counter, max_runs=max_runs)
+        added = whole.baseline[before:].shape
+        first = Rounds(*(side.first_tokens(added) for side in sides)).after(first)
+        return generation_of(LOADER, prompt, first, whole)
+
+    return race
 
 
 def generation_of(loader: str, prompt: Prompt, first: Rounds, whole: Rounds) -> Generation:

@@ -1,23 +1,26 @@
 """Time a build against the bundle's plain graphs, on a quiet host."""
 
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import geometric_mean
 from timeit import timeit
 
 from onnxkiln_workers.contract.errors import ErrorCode, KilnError, one_line
 from onnxkiln_workers.contract.measurements import Benchmark, Footprint, WorkloadResult
+from onnxkiln_workers.contract.orders import Goal
 from onnxkiln_workers.contract.progress import Emit, Log
 from onnxkiln_workers.exporters.bundle.cases import Load
 from onnxkiln_workers.exporters.bundle.folder import Bundle
 from onnxkiln_workers.exporters.bundle.manifest import Graph
 from onnxkiln_workers.passes.run import count_operators
+from onnxkiln_workers.pipeline.benchmark.overtime import overtime
 from onnxkiln_workers.pipeline.benchmark.slowdown import LEAST_FOR_ONE, LEAST_OVERALL
 from onnxkiln_workers.pipeline.benchmark.timing import (
     CONFIDENCE,
     LONG_RUN_SECONDS,
+    MAX_RUNS,
     MIN_ROUNDS,
     Rounds,
     interleave,
@@ -30,6 +33,7 @@ from onnxkiln_workers.pipeline.runtime.host_lock import heavy_work, quiet_host
 from onnxkiln_workers.pipeline.runtime.machine import cpu_limit, release_free_memory
 from onnxkiln_workers.pipeline.runtime.progress import counted, doing
 from onnxkiln_workers.pipeline.runtime.runner import GraphRunner
+from onnxkiln_workers.reporting.gates import undecided_workloads
 from onnxkiln_workers.targets import Target
 
 # The time spent measuring grows with the model's size, between these limits. A fast workload has
@@ -40,39 +44,67 @@ MIN_SECONDS, MAX_SECONDS, SECONDS_PER_MB = 2.0, 20.0, 0.5
 LOAD_ORDERS = ((0, 1), (1, 0))
 
 
-def benchmark(bundle: Bundle, folder: Path, target: Target, emit: Emit) -> Benchmark:
+@dataclass
+class Sittings:
+    """One build's measurements so far, to which more can be added."""
+
+    bundle: Bundle
+    folder: Path
+    target: Target
+    rounds: dict[int, Rounds] = field(default_factory=dict)  # by the workload's index
+    load_ms: tuple[list[float], ...] = field(default_factory=lambda: ([], []))
+
+    def add(self, loads: Mapping[int, Load], seconds: float, max_runs: int = MAX_RUNS) -> None:
+        each = seconds / len(loads) / len(LOAD_ORDERS)
+        for turn, order in enumerate(LOAD_ORDERS):
+            runners = {side: self._load(side) for side in order}
+            release_free_memory()
+            for done, (index, load) in enumerate(loads.items(), turn * len(loads) + 1):
+                doing("timing", done, len(loads) * len(LOAD_ORDERS))
+                self._sit(runners, index, load, each, max_runs)
+            del runners  # before the next two are loaded
+
+    def _load(self, side: int) -> GraphRunner:
+        doing("loading the graphs")
+        release_free_memory()
+        folder, start = (self.bundle.plain, self.folder)[side], time.perf_counter()
+        runner = GraphRunner(folder, self.bundle.manifest.graphs, self.target, timed=True)
+        self.load_ms[side].append(1000 * (time.perf_counter() - start))
+        return runner
+
+    def _sit(
+        self, runners: Mapping[int, GraphRunner], index: int, load: Load, seconds: float, runs: int
+    ) -> None:
+        # In the order BA, as the warm-up that follows is AB.
+        (optimized, its), (plain, own) = (_replay(runners[side], load) for side in (1, 0))
+        self.rounds[index] = interleave(
+            plain, optimized, seconds, self.rounds.get(index), (own, its), time.perf_counter, runs
+        )
+
+
+def benchmark(
+    bundle: Bundle,
+    folder: Path,
+    target: Target,
+    emit: Emit,
+    kept: dict[Path, Sittings] | None = None,
+) -> Benchmark:
+    """`kept` gets the sittings, for `measure_longer`."""
     graphs, loads, folders = bundle.manifest.graphs, bundle.loads(), (bundle.plain, folder)
     with heavy_work(emit):
         # Reading the files also puts both into the page cache, before their loading is timed.
         sizes, nodes = zip(*(_size_and_nodes(side, graphs) for side in folders), strict=True)
     budget = min(max(MIN_SECONDS, SECONDS_PER_MB * sizes[0] / 1e6), MAX_SECONDS)
-    seconds = budget / len(loads) / len(LOAD_ORDERS)
-    load_ms: tuple[list[float], ...] = ([], [])
-    rounds: dict[int, Rounds] = {}
-
-    def measure_in_load_order(order: Sequence[int], done: int) -> None:
-        runners = {}
-        for side in order:
-            doing("loading the graphs")
-            release_free_memory()
-            start = time.perf_counter()
-            runners[side] = GraphRunner(folders[side], graphs, target, timed=True)
-            load_ms[side].append(1000 * (time.perf_counter() - start))
-        release_free_memory()
-        for index, load in enumerate(loads):
-            doing("timing", done + index + 1, len(loads) * len(LOAD_ORDERS))
-            # In the order BA, as the warm-up that follows is AB.
-            (optimized, its), (plain, own) = (_replay(runners[side], load) for side in (1, 0))
-            rounds[index] = interleave(plain, optimized, seconds, rounds.get(index), (own, its))
-
+    sittings = Sittings(bundle, folder, target)
     with quiet_host(emit):
-        for turn, order in enumerate(LOAD_ORDERS):
-            measure_in_load_order(order, turn * len(loads))
-    results = list(map(_result, loads, rounds.values()))
+        sittings.add(dict(enumerate(loads)), budget)
+    if kept is not None:
+        kept[folder] = sittings
+    results = list(map(_result, loads, sittings.rounds.values()))
     for result in results:
         emit(Log(message=_summary(result)))
     before, after = (
-        Footprint(size_bytes=sizes[side], load_ms=min(load_ms[side]), nodes=nodes[side])
+        Footprint(size_bytes=sizes[side], load_ms=min(sittings.load_ms[side]), nodes=nodes[side])
         for side in (0, 1)
     )
     return Benchmark(
@@ -80,10 +112,30 @@ def benchmark(bundle: Bundle, folder: Path, target: Target, emit: Emit) -> Bench
         threads=cpu_limit(),
         confidence=CONFIDENCE,
         workloads=results,
-        speedup=speedup_of(list(rounds.values())),
+        speedup=speedup_of(list(sittings.rounds.values())),
         baseline=before,
         optimized=after,
     )
+
+
+def measure_longer(
+    sittings: Sittings, found: Benchmark, goals: Sequence[Goal], emit: Emit
+) -> Benchmark:
+    """With more rounds of each workload on which a gate is undecided."""
+    results = list(found.workloads)
+    if not undecided_workloads(goals, results):
+        return found
+    loads = dict(enumerate(sittings.bundle.loads()))
+    with quiet_host(emit):
+        for seconds, max_runs in overtime(lambda: undecided_workloads(goals, results), emit):
+            names = undecided_workloads(goals, results)
+            chosen = {index: load for index, load in loads.items() if load.workload.name in names}
+            sittings.add(chosen, seconds, max_runs)
+            for index, load in chosen.items():
+                results[index] = _result(load, sittings.rounds[index])
+                emit(Log(message=_summary(results[index])))
+    speedup = speedup_of(list(sittings.rounds.values()))
+    return found.model_copy(update={"workloads": results, "speedup": speedup})
 
 
 def may_be_slower(bundle: Bundle, folder: Path, target: Target, emit: Emit) -> bool:

@@ -34,6 +34,14 @@ class Rounds:
     baseline: np.ndarray
     optimized: np.ndarray
 
+    def after(self, earlier: "Rounds | None") -> "Rounds":
+        if earlier is None:
+            return self
+        return Rounds(
+            np.vstack([earlier.baseline, self.baseline]),
+            np.vstack([earlier.optimized, self.optimized]),
+        )
+
 
 def interleave(
     baseline: Callable[[], object],
@@ -42,6 +50,7 @@ def interleave(
     earlier: Rounds | None = None,
     first: Sequence[float] | None = None,
     clock: Callable[[], float] = time.perf_counter,
+    max_runs: int = MAX_RUNS,
 ) -> Rounds:
     """One sitting: warm both up, then alternate for about `seconds`, or until there are enough
     runs. The rounds are added to those of an `earlier` sitting. `first` is the time of each
@@ -70,7 +79,7 @@ def interleave(
     gc.disable()
     try:
         while (done := len(turns[0])) < MIN_ROUNDS or (
-            done * per_turn < MAX_RUNS and clock() < deadline
+            done * per_turn < max_runs and clock() < deadline
         ):
             # AB, BA, AB...: neither always runs on the caches that the other left.
             for side in (0, 1) if (before + done) % 2 == 0 else (1, 0):
@@ -78,9 +87,7 @@ def interleave(
     finally:
         if collecting:
             gc.enable()
-    if earlier is None:
-        return Rounds(np.array(turns[0]), np.array(turns[1]))
-    return Rounds(np.vstack([earlier.baseline, turns[0]]), np.vstack([earlier.optimized, turns[1]]))
+    return Rounds(np.array(turns[0]), np.array(turns[1])).after(earlier)
 
 
 def timing_of(seconds: np.ndarray, items: int) -> Timing:
@@ -117,7 +124,7 @@ def speedup_of(workloads: Sequence[Rounds]) -> Interval:
 
 def _resampled_medians(rounds: np.ndarray, seed: int) -> np.ndarray:
     drawn = np.random.default_rng(seed).integers(len(rounds), size=(RESAMPLES, len(rounds)))
-    return np.median(rounds[drawn].reshape(RESAMPLES, -1), axis=1)
+    return np.median(rounds[drawn].reshape(RESAMPLES, -1), axis=1, overwrite_input=True)
 
 
 def _interval(value: float, resampled: np.ndarray) -> Interval:

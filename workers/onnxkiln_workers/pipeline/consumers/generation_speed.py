@@ -1,15 +1,22 @@
 """Add a whole generation to a finished artifact's benchmark, in the loader that its card shows."""
 
+from collections.abc import Sequence
+
 from onnxkiln_workers.contract.errors import KilnError, one_line
+from onnxkiln_workers.contract.measurements import Generation
+from onnxkiln_workers.contract.orders import Goal
 from onnxkiln_workers.contract.progress import Emit, Log
 from onnxkiln_workers.exporters.bundle.generation import LOADER, TIMED, Prompt
-from onnxkiln_workers.pipeline.benchmark.generation import time_in_loader
+from onnxkiln_workers.pipeline.benchmark.generation import Race, race_in_loader
+from onnxkiln_workers.pipeline.benchmark.overtime import overtime
+from onnxkiln_workers.pipeline.benchmark.timing import MAX_RUNS
 from onnxkiln_workers.pipeline.consumers.delivery import Delivery
 from onnxkiln_workers.pipeline.consumers.genai.engine import RUNTIME
-from onnxkiln_workers.pipeline.consumers.genai.timing import time_in_engine
+from onnxkiln_workers.pipeline.consumers.genai.timing import race_in_engine
 from onnxkiln_workers.pipeline.runtime.host_lock import quiet_host
 from onnxkiln_workers.pipeline.runtime.machine import release_free_memory
 from onnxkiln_workers.pipeline.runtime.progress import doing
+from onnxkiln_workers.reporting.gates import is_generation_undecided
 from onnxkiln_workers.reporting.generation import in_a_line
 from onnxkiln_workers.targets.genai import ENGINE
 
@@ -18,7 +25,7 @@ MAX_SECONDS, SECONDS_PER_MB = 6.0, 0.05
 _UNTIMED = "A whole generation could not be timed ({})."
 
 
-def time_generation(delivery: Delivery, emit: Emit) -> None:
+def time_generation(delivery: Delivery, goals: Sequence[Goal], emit: Emit) -> None:
     """A loader that fails here costs the figures and not the artifact, which has been checked."""
     bundle, report, folder = delivery.bundle, delivery.report, delivery.build.folder
     target = delivery.verifier.target
@@ -36,9 +43,10 @@ def time_generation(delivery: Delivery, emit: Emit) -> None:
         with quiet_host(emit):
             doing("timing a generation")
             if target.consumer == "genai":
-                found = time_in_engine(bundle, folder, target, prompt, seconds)
+                race = race_in_engine(bundle, folder, target, prompt)
             else:
-                found = time_in_loader(bundle.plain, folder, target.provider, prompt, seconds)
+                race = race_in_loader(bundle.plain, folder, target.provider, prompt)
+            found = until_decided(race, seconds, goals, emit)
     except (KilnError, MemoryError):
         raise
     except Exception as error:
@@ -47,3 +55,14 @@ def time_generation(delivery: Delivery, emit: Emit) -> None:
         return
     report.benchmark.generation = found
     emit(Log(message=f"generation: {in_a_line(found.optimized)}, {found.optimized.runs} runs"))
+
+
+def until_decided(race: Race, seconds: float, goals: Sequence[Goal], emit: Emit) -> Generation:
+    found = race(seconds, MAX_RUNS)
+
+    def is_undecided() -> bool:
+        return is_generation_undecided(goals, found)
+
+    for step in overtime(is_undecided, emit):
+        found = race(*step)
+    return found

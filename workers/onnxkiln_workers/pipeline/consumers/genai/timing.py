@@ -11,7 +11,7 @@ from onnxkiln_workers.contract.measurements import Generation
 from onnxkiln_workers.exporters.bundle.folder import Bundle
 from onnxkiln_workers.exporters.bundle.generation import Prompt
 from onnxkiln_workers.exporters.bundle.stored import read_config
-from onnxkiln_workers.pipeline.benchmark.generation import generation_of
+from onnxkiln_workers.pipeline.benchmark.generation import Race, generation_of
 from onnxkiln_workers.pipeline.benchmark.timing import MIN_ROUNDS, Rounds
 from onnxkiln_workers.pipeline.consumers.genai.engine import fetch_engine
 from onnxkiln_workers.pipeline.runtime.graph_files import link_or_copy
@@ -22,9 +22,22 @@ from onnxkiln_workers.targets.genai import ENGINE
 _CONFIG = "genai_config.json"
 
 
-def time_in_engine(
+def race_in_engine(bundle: Bundle, folder: Path, target: Target, prompt: Prompt) -> Race:
+    sittings: list[np.ndarray] = []
+
+    def race(seconds: float, _max_runs: int) -> Generation:  # The engine's pauses keep runs few.
+        sittings.append(_sit(bundle, folder, target, prompt, seconds))
+        times = np.moveaxis(np.concatenate(sittings, axis=1), -1, 0)
+        first, whole = (Rounds(*sides[..., None]) for sides in times)
+        return generation_of(ENGINE, prompt, first, whole)
+
+    return race
+
+
+def _sit(
     bundle: Bundle, folder: Path, target: Target, prompt: Prompt, seconds: float
-) -> Generation:
+) -> np.ndarray:
+    """By side and run, the seconds until the first token and until the last."""
     config = read_config(folder / _CONFIG)
     config["search"]["past_present_share_buffer"] = False
     with TemporaryDirectory(dir=folder.parent) as scratch:
@@ -40,5 +53,4 @@ def time_in_engine(
             rounds=MIN_ROUNDS,
             seconds=seconds,
         )
-    first, whole = (Rounds(*sides[..., None]) for sides in np.moveaxis(times, -1, 0))
-    return generation_of(ENGINE, prompt, first, whole)
+    return np.array(times)

@@ -77,7 +77,7 @@ def _in_words(line: ParityCase) -> ParityCase:
     """Parity's own figures are those of fp32."""
     if not line.passed or not line.error:
         return line
-    detail = f"In the lower precision, {line.error:.1e} where {line.bound:.1e} is allowed."
+    detail = "In the lower precision, {} where {} is allowed.".format(*line.figures)
     return judge(line.name, line.output, [Finding(0.0, detail)])
 
 
