@@ -41,6 +41,7 @@ x-worker: &worker
     ONNXKILN_CALLBACK_SECRET: ""
     ONNXKILN_GITHUB_TOKEN: ""
     ONNXKILN_PUBLISH_TOKEN: ""
+  # A job's scratch files lie in the container's own layer, so Docker's disk needs room for them.
   volumes:
     - models:/models
     - benchmark-lock:/lock
@@ -71,6 +72,7 @@ services:
     image: postgres:17
     environment:
       POSTGRES_USER: onnxkiln
+      # Read at the first start alone. To change it later, use ALTER ROLE.
       POSTGRES_PASSWORD: *database-password
     volumes:
       - database:/var/lib/postgresql/data

@@ -37,7 +37,11 @@ keyless = APIRouter(tags=["health"])
 
 @router.get("/metrics", summary="Figures for Prometheus", response_class=PlainTextResponse)
 def metrics(deployment: Deployed) -> Response:
-    """The queue's length, the workers, the jobs' outcomes, and the time that each stage takes."""
+    """The queue's length, the workers, the jobs' outcomes, and the time that each stage takes.
+
+    They come from the database, so counters survive restarts and the deletion of jobs. A run that
+    several jobs share counts once in the stages' times.
+    """
     return Response(
         generate_latest(_Figures(deployment.engine)), media_type=CONTENT_TYPE_PLAIN_0_0_4
     )

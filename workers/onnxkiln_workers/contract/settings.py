@@ -44,21 +44,59 @@ def _default_home() -> Path:
 class PipelineSettings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix=PREFIX, env_ignore_empty=True, frozen=True)
 
-    max_model_bytes: Size = ByteSize(100 * 10**9)
-    job_memory_bytes: Size | None = None
-    libraries: Path | None = None
+    max_model_bytes: Size = Field(
+        ByteSize(100 * 10**9),
+        description="The files that a job would load, judged before the weights are downloaded. "
+        "It also holds for `onnxkiln optimize`.",
+    )
+    job_memory_bytes: Size | None = Field(
+        None,
+        description="What a job's processes hold together, without mapped files and GPU memory.",
+    )
+    libraries: Path | None = Field(
+        None,
+        description="Where transformers 5 and the targets' runtimes go; by default, the Python "
+        "environment.",
+    )
 
 
 class Settings(PipelineSettings):
-    home: Path = Field(default_factory=_default_home)
-    database_url: SecretStr | None = None
-    storage_url: str | None = None
+    home: Path = Field(
+        default_factory=_default_home,
+        description="On a local disk, one for each machine. Under `scratch`, a job needs room for "
+        "its plain export and its artifact, and an upload for twice its size. By "
+        "default it is in XDG_DATA_HOME.",
+    )
+    database_url: SecretStr | None = Field(
+        None,
+        description="The user must own the database. The password is percent-encoded, or in "
+        "PGPASSWORD; libpq's options, such as ?sslmode=require, apply. Jobs do not "
+        "move over from SQLite.",
+    )
+    storage_url: str | None = Field(
+        None,
+        description="For artifacts and uploads, also beside SQLite. Without AWS_* keys, the "
+        "machine's role is used; ~/.aws is not read. To move here, copy the files of "
+        "`artifacts/` under the prefix.",
+    )
     log_format: LogFormat = "auto"
     api_keys: Annotated[tuple[SecretStr, ...], NoDecode] = ()
     allowed_hosts: Annotated[tuple[str, ...], NoDecode] = ()
-    model_roots: Annotated[tuple[Path, ...], NoDecode] = ()
-    trusted_code: Annotated[tuple[str, ...], NoDecode] = ()
-    job_timeout_seconds: float = Field(2 * 3600, gt=0, allow_inf_nan=False)
+    model_roots: Annotated[tuple[Path, ...], NoDecode] = Field(
+        (),
+        description="With commas or colons, and the same on every machine. Checked on submission "
+        "and when the job starts. For a snapshot in the Hub's cache, the root must "
+        "include the model's `blobs` folder.",
+    )
+    trusted_code: Annotated[tuple[str, ...], NoDecode] = Field(
+        (), description="Whole commit hashes. The workers read it."
+    )
+    job_timeout_seconds: float = Field(
+        2 * 3600,
+        gt=0,
+        allow_inf_nan=False,
+        description="For one attempt, with its downloads and its wait for another's benchmark.",
+    )
     triggers_file: Path | None = None
     webhook_secret_huggingface: SecretStr | None = None
     webhook_secret_github: SecretStr | None = None
@@ -67,19 +105,30 @@ class Settings(PipelineSettings):
     callback_secret: SecretStr | None = None  # After the inbound secrets: it is checked on them.
     callback_hosts: Annotated[tuple[str, ...], NoDecode] = ()
     github_token: SecretStr | None = None
-    github_api_url: str = "https://api.github.com"
+    github_api_url: str = Field(
+        "https://api.github.com", description="For GitHub Enterprise Server: https://HOST/api/v3."
+    )
     public_url: str | None = None
     publish_token: SecretStr | None = None
     publish_repositories: Annotated[tuple[str, ...], NoDecode] = ()
 
-    read_timeout_seconds: float = Field(60, gt=0, allow_inf_nan=False)
-    max_request_bytes: Size = ByteSize(8 << 20)
+    read_timeout_seconds: float = Field(
+        60,
+        gt=0,
+        allow_inf_nan=False,
+        description="For a request's headers in all, and for each pause in its body.",
+    )
+    max_request_bytes: Size = Field(ByteSize(8 << 20), description="Also at /webhooks/ci.")
     max_webhook_bytes: Size = ByteSize(25 << 20)  # GitHub sends no more.
     max_json_depth: int = Field(_DEEPEST_JSON, ge=4, le=_DEEPEST_JSON)  # A request has 4 levels.
     max_samples: int = Field(SampleLimits.count, ge=1)
     max_sample_characters: int = Field(SampleLimits.characters, ge=1)
-    max_samples_bytes: Size = ByteSize(SampleLimits.bytes)
-    max_upload_bytes: Size = ByteSize(10 * 10**9)
+    max_samples_bytes: Size = Field(
+        ByteSize(SampleLimits.bytes), description="An upload of samples, as sent and unpacked."
+    )
+    max_upload_bytes: Size = Field(
+        ByteSize(10 * 10**9), description="An uploaded model, as sent and unpacked."
+    )
     # Each is an open file while it arrives, and a process often gets 1,024.
     max_upload_files: int = Field(512, ge=1)
     max_sample_pixels: int = Field(SampleLimits.pixels, ge=1)
@@ -87,15 +136,39 @@ class Settings(PipelineSettings):
     # The request's own bounds cannot be raised; stored requests are read under those alone.
     max_workloads: int = Field(MAX_WORKLOADS, ge=1, le=MAX_WORKLOADS)
     max_batch_size: int = Field(MAX_BATCH_SIZE, ge=1, le=MAX_BATCH_SIZE)
-    max_length: int = Field(MAX_LENGTH, ge=1, le=MAX_LENGTH)
-    max_workload_tokens: int = Field(MAX_WORKLOAD_TOKENS, ge=1, le=MAX_WORKLOAD_TOKENS)
-    max_queued_jobs: int = Field(1000, ge=1)
+    max_length: int = Field(
+        MAX_LENGTH, ge=1, le=MAX_LENGTH, description="The tokens in a row, and in its cache."
+    )
+    max_workload_tokens: int = Field(
+        MAX_WORKLOAD_TOKENS, ge=1, le=MAX_WORKLOAD_TOKENS, description="With padding and cache."
+    )
+    max_queued_jobs: int = Field(
+        1000,
+        ge=1,
+        description="Jobs that share another's run count too. A reused result is never refused.",
+    )
 
-    artifact_retention_days: Days | None = None
-    artifact_retention_bytes: Size | None = None
-    upload_retention_days: Days = 30
-    model_cache_retention_days: Days | None = None
-    model_cache_retention_bytes: Size | None = None
+    artifact_retention_days: Days | None = Field(
+        None, description="Since it was last built or reused. One that waits to be published stays."
+    )
+    artifact_retention_bytes: Size | None = Field(
+        None,
+        description="Uploads count too, and unused ones go after their first hour. The latest "
+        "artifact stays, and so does one that waits to be published.",
+    )
+    upload_retention_days: Days = Field(
+        30, description="It stays while a job that is unfinished or has an artifact names it."
+    )
+    model_cache_retention_days: Days | None = Field(
+        None,
+        description="Only the files that onnxkiln downloaded go, and none that a job is using. "
+        "They are listed in each model's `.onnxkiln` folder; delete that to keep "
+        "them.",
+    )
+    model_cache_retention_bytes: Size | None = Field(
+        None,
+        description="The least recently used commits go first. Only onnxkiln's downloads count.",
+    )
 
     @property
     def scratch(self) -> Path:

@@ -23,7 +23,8 @@ from onnxkiln_workers.jobs.db.tables import now
 OUTAGE = (sa.exc.OperationalError, sa.exc.TimeoutError)
 # A process that stalls in a transaction loses its locks well before it is taken for dead.
 STALL_SECONDS = 20
-# Writers take turns; a slow disk must delay a request, not fail it.
+# Writers take turns; a slow disk must delay a request, not fail it. With SQLite, a process that
+# stalls during a write holds up all the others.
 _BUSY_SECONDS = 30
 # PostgreSQL allows 100 connections by default, for all processes together.
 _POOL = {"pool_size": 8, "max_overflow": 8, "pool_timeout": _BUSY_SECONDS}
