@@ -11,7 +11,7 @@ from tests.service.receiver import receiving
 REQUESTS = {
     "main": [{}],
     "gpu": [{"provider": "cuda"}],
-    "expired": [{"samples": "0" * 64}],
+    "expired": [{"samples": "0" * 64, "text_column": "review"}],
     "two": [{}, {"precision": "int8"}],
 }
 MODEL = {"model_id": "test/measured", "revision": "$commit"}

@@ -113,7 +113,11 @@ class Intake:
         if not isinstance(request.samples, str):  # Only an upload can have labels.
             require_labels(request.accuracy, None)
         elif request.text_column:
-            require_column(request.text_column, self.uploads.get(request.samples).sample_file)
+            try:
+                require_column(request.text_column, self.uploads.get(request.samples).sample_file)
+            except KilnError as refusal:
+                if refusal.code != ErrorCode.SAMPLES_NOT_FOUND:  # `_start` deals with that.
+                    raise
         if not isinstance(request.samples, list):
             return request
         # The request is repeated in every listing, status event and callback; its texts are not.
