@@ -19,8 +19,8 @@ def test_the_job_says_that_nothing_works_on_it_until_another_worker_comes(stage)
         worker.process.kill()
         held.wait_until_gone()
     with writing(stage.home.engine) as connection:  # In place of waiting that long.
-        a_minute_ago = datetime.now(UTC) - timedelta(minutes=1)
-        connection.execute(sa.update(workers).values(heartbeat_at=a_minute_ago))
+        long_ago = datetime.now(UTC) - timedelta(hours=1)
+        connection.execute(sa.update(workers).values(heartbeat_at=long_ago))
 
     job = service.job(job_id)
     assert (job["status"], job["worker_lost_at"]) == ("running", job["started_at"])

@@ -16,7 +16,7 @@ def test_an_expand_that_one_pass_adds_and_another_removes_is_listed():
     )
     _, report = apply(model, PASSES)
     assert report.passes[1].changes[EXPANDS_REMOVED] == 2
-    assert describe_expands(report) == "2 of 3 removed; 1 came from a rewrite"
+    assert describe_expands(report) == "2 of 3 removed; passes had added 1"
 
 
 def test_an_expand_that_clean_up_removes_is_put_down_to_it():

@@ -88,7 +88,7 @@ def describe_expands(graph: GraphReport) -> str:
     return (
         f"{removed} of {len(graph.expands)} removed"
         + (f", {by_others} of them by other passes" if by_others > 0 else "")
-        + (f"; {added} came from a rewrite" if added > 0 else "")
+        + (f"; passes had added {added}" if added > 0 else "")
     )
 
 
