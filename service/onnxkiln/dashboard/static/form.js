@@ -55,6 +55,7 @@
     const body = new URLSearchParams(new FormData(form));
     body.set("files", [...picker.files].map((file) => file.name).join("/"));
     const response = await fetch("/ui/command", { method: "POST", body, signal: AbortSignal.timeout(10000) });
+    if (response.status === 413) return {}; // Asking again would not help.
     if (!response.ok) throw new Error(response.statusText);
     return response.json();
   }
@@ -70,7 +71,8 @@
     }
     const mistakes = { ...answer.mistakes, ...tooLarge };
     showMistakes(mistakes);
-    showCommand(Object.keys(mistakes).length ? "" : answer.command, noCommand.dataset.wrong);
+    if (Object.keys(mistakes).length) showCommand("", noCommand.dataset.wrong);
+    else showCommand(answer.command ?? "", noCommand.dataset.unchecked);
     const [list, names] = [byId("workload-names"), answer.workloads ?? []];
     // Replacing them closes the open list.
     if (String(names) !== String([...list.options].map((option) => option.value))) {
