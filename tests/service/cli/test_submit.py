@@ -65,7 +65,7 @@ def test_every_request_field_has_a_flag_and_the_job_is_alone_on_stdout(service, 
             *("--passes", "clean-up", "--workload", '{"name": "single", "lengths": [8]}'),
             *("--min-speedup", "1.5", "--max-latency-ms", "6", "--max-size-bytes", "99999"),
             *("--min-fused-share", ".75", "--max-regression", "0", "--gate-workload", "single"),
-            *("--max-first-token-ms", "45", "--min-tokens-per-second", "20"),
+            *("--max-first-token-ms", "45", "--min-tokens-per-second", "20", "--fail-undecided"),
             *("--subfolder", "small", "--onnx-file", "onnx/model.onnx"),
             *("--outputs", "hidden_states", "--exporter", "traced", "--trust-remote-code"),
             *("--min-onnxruntime", "1.30"),
@@ -75,7 +75,8 @@ def test_every_request_field_has_a_flag_and_the_job_is_alone_on_stdout(service, 
         receiver.wait_for("/done")
     job = json.loads(result.stdout)
     assert job | {"deliveries": []} == service.job(job["id"]) | {"deliveries": []}
-    gates = dict(zip(Gates.model_fields, (1.5, 6, 99999, 0.75, 0, 45, 20, "single"), strict=True))
+    values = (1.5, 6, 99999, 0.75, 0, 45, 20, "single", True)
+    gates = dict(zip(Gates.model_fields, values, strict=True))
     assert job["request"] == {
         "model_id": "test/measured",
         "revision": "5a",
