@@ -56,6 +56,12 @@ def test_a_stored_data_folder_answers_as_it_did_and_its_queued_job_runs(stored, 
             assert_holds(service.job(job_id), then["job"])
             assert list(service.events(job_id)) == then["events"]
             assert service.http.get(f"/ui/jobs/{job_id}").status_code == 200
+            its_model = {"model": then["job"]["request"]["model_id"], "like": job_id}
+            history = service.http.get("/ui/history", params=its_model).text
+            assert f'id="job-{job_id}"' in history
+            assert ("Latency of" in history) or then is failed
+        both = {"job": [succeeded["job"]["id"], failed["job"]["id"]]}
+        assert "A succeeded. B failed" in service.http.get("/ui/compare", params=both).text
         model_id = succeeded["job"]["request"]["model_id"]
         found = service.http.get("/jobs", params={"model_id": model_id}).json()["jobs"]
         assert [job["id"] for job in found] == [ran["id"], succeeded["job"]["id"]]

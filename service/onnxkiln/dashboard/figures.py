@@ -90,6 +90,7 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "gate_figures": gate_wording.gate_figures,
     "outcome_of": gate_wording.outcome_of,
     "undecided_gates": gate_wording.undecided_gates,
+    "shortfall": gate_wording.shortfall,
     "how_read": sample_files.how_read,
     "generation_lengths": generation.lengths,
     "generation_line": generation.in_a_line,

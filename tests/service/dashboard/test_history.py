@@ -63,8 +63,9 @@ def test_a_revision_that_doubles_its_latency_shows_it_and_names_the_gate(stage, 
 
 
 def test_a_failed_revision_is_listed_with_its_reason_until_a_newer_one_passes(stage, model):
-    good, bad = stage.succeeded(model, timed("1")), disagreeing(stage, model, "2")
-    stage.succeeded(model, timed("1"), force=True)
+    stage.succeeded(model, timed("1"))
+    bad = disagreeing(stage, model, "2")
+    good = stage.succeeded(model, timed("1"), force=True)
     words = stage.words("/ui/history", model=model)
     assert "2 revisions" in words and f"22222222 {bad[:8]} Failed" in words
     for shown in (words, on_models(stage, model)):
@@ -72,7 +73,7 @@ def test_a_failed_revision_is_listed_with_its_reason_until_a_newer_one_passes(st
     assert TIMES not in on_models(stage, model)
     fixed = stage.succeeded(model, timed("3"))
     assert "Failed" not in on_models(stage, model)
-    assert predecessors(stage, model)[fixed] not in (good, bad)  # The rerun of the good one.
+    assert predecessors(stage, model)[fixed] == good
 
 
 def test_models_tells_of_other_options_that_failed_on_the_newest_revision(stage, model):
@@ -111,6 +112,15 @@ def test_the_line_breaks_where_the_machine_changes(stage, model):
     page = history(stage, model)
     assert "changed at 33333333." in page
     assert page.partition('id="speed"')[0].count('class="trace"') == 2  # One for each workload.
+    assert page.count('title="Against ') == 2  # Nor is a change given across the break.
+
+
+def test_an_undecided_gate_is_not_shown_as_passed(stage, model):
+    first = stage.succeeded(model, timed("1"))
+    second = stage.succeeded(model, timed("2"), gates={"min_speedup": 1.6})
+    assert "20.0 ms, left min_speedup undecided" in stage.words("/ui/history", model=model)
+    words = stage.words("/ui/compare", job=[first, second])
+    assert "B left min_speedup undecided." in words and f"{NOTHING} Undecided The" in words
 
 
 @pytest.mark.parametrize(
@@ -142,7 +152,10 @@ def test_a_comparison_keeps_the_good_figures_beside_a_failure(stage, model, repo
     good = stage.succeeded(model, timed("1"))
     bad = stage.failed("parity_failed", "The logits differ.", report, model)
     words = stage.words("/ui/compare", job=[good, bad])
-    assert "A succeeded. B failed (parity failed)." in words and "The logits differ." in words
+    assert (
+        "A succeeded. B failed with the error parity_failed." in words
+        and "The logits differ." in words
+    )
     for figure in ("1.50 to 1.66", "20.0 ms (128 tokens)", "Size 75.0 MB", "Load time 100 ms"):
         assert f"{figure} {NOTHING}" in words
     assert f"Size {NOTHING} 75.0 MB Nodes" in stage.words("/ui/compare", job=[bad, good])

@@ -10,6 +10,7 @@ from onnxkiln_workers.contract.measurements import Benchmark, Interval, Workload
 from onnxkiln_workers.contract.report import Machine, Report, Source
 from onnxkiln_workers.reporting.captions import ratio, trend
 from onnxkiln_workers.reporting.findings import size_change
+from onnxkiln_workers.reporting.gate_wording import shortfall
 
 
 class Measured(BaseModel):
@@ -68,18 +69,16 @@ def sum_up(jobs: Sequence[Job], reports: Sequence[Report | None]) -> str:
         figures = "A and B have the result of one run, so their figures are the same."
     else:
         figures = _figures(first, second)
-    missed = [state for state, job in zip(states, jobs, strict=True) if job.verdict == "failed"]
+    missed = [state for state, job in zip(states, jobs, strict=True) if shortfall(job.gates)]
     return " ".join([figures, *missed])
 
 
 def _state(job: Job) -> str:
     if job.error:
-        return f"failed ({job.error.code.replace('_', ' ')})"
-    if missed := [result.gate for result in job.gates if result.verdict == "failed"]:
-        return f"missed {_listed(missed)}"
-    return {"succeeded": "succeeded", "cancelled": "was cancelled"}.get(
-        job.status, f"is still {job.status}"
-    )
+        return f"failed with the error {job.error.code}"
+    if not job.finished:
+        return f"is still {job.status}"
+    return "was cancelled" if job.status == "cancelled" else shortfall(job.gates) or "succeeded"
 
 
 def _figures(first: Report, second: Report) -> str:
@@ -89,7 +88,7 @@ def _figures(first: Report, second: Report) -> str:
     size = size_change(second.benchmark.optimized.size_bytes, first.benchmark.optimized.size_bytes)
     if not (pairs := shared_workloads(first, second)):
         return f"Against A, B is {size}. No workload was timed in both."
-    where = "" if same_setup(first, second) else ", which was timed on another setup"
+    where = "" if same_setup(first, second) else ", which ran on another machine or setup"
     return f"Against A{where}, B runs {_speeds(pairs)}, and is {size}."
 
 

@@ -60,6 +60,14 @@ def undecided_gates(results: Sequence[GateResult]) -> list[str]:
     return [result.gate for result in results if result.undecided]
 
 
+def shortfall(results: Sequence[GateResult]) -> str:
+    """What a job did with the gates that it did not clearly meet; empty if there are none."""
+    undecided = ", ".join(undecided_gates(results))
+    missed = ", ".join(each.gate for each in results if outcome_of(each) == "failed")
+    clauses = (missed and f"missed {missed}", undecided and f"left {undecided} undecided")
+    return " and ".join(filter(None, clauses))
+
+
 def in_a_line(results: Sequence[GateResult]) -> str:
     """What matters most comes first, since a commit's status is cut short."""
     undecided = [result for result in results if result.undecided]

@@ -20,7 +20,7 @@ from onnxkiln_workers.jobs.db.history import (
     read_measured,
 )
 from onnxkiln_workers.reporting.charts import Axis
-from onnxkiln_workers.reporting.comparison import Measured, same_setup
+from onnxkiln_workers.reporting.comparison import same_setup
 
 _MAX_POINTS = 40
 _MAX_LABELS = 4  # As many commits as fit side by side on a phone.
@@ -56,6 +56,12 @@ def show_history(
     timed = {job_id: benchmark for job_id, benchmark in marks.items() if benchmark}
     speedups = {job_id: one.speedup for job_id, one in timed.items()}
     sizes = {job_id: _exact(one.optimized.size_bytes) for job_id, one in timed.items()}
+    drawn = [point for point in points if point.job.id in timed]
+
+    def timed_alike(*pair: Entry) -> bool:
+        found = [measured[entry.job.id] for entry in pair if entry.job.id in timed]
+        return len(found) == 2 and same_setup(*found)
+
     return render(
         request,
         "history.html",
@@ -70,7 +76,8 @@ def show_history(
         ],
         speedups=_plot(speedups, points, 1) if timed else None,
         sizes=_plot(sizes, points, 0) if timed else None,
-        moved=_on_another_machine([one for one in points if one.job.id in timed], measured),
+        timed_alike=timed_alike,
+        moved=[after for before, after in pairwise(drawn) if not timed_alike(before, after)],
     )
 
 
@@ -100,12 +107,3 @@ def _plot(figures: dict[str, Interval], points: Sequence[Entry], origin: float) 
 
 def _exact(value: float) -> Interval:
     return Interval(value=value, low=value, high=value)
-
-
-def _on_another_machine(timed: Sequence[Entry], measured: Mapping[str, Measured]) -> list[Entry]:
-    """The points that were not measured as the one before them was."""
-    return [
-        entry
-        for before, entry in pairwise(timed)
-        if not same_setup(measured[before.job.id], measured[entry.job.id])
-    ]
