@@ -30,6 +30,8 @@ inputs:
     description: A Hub repository, OWNER/NAME, to which the service pushes the artifact.
   samples:
     description: A file or folder of samples for the accuracy check, or the id of an upload.
+  text-column:
+    description: The samples' column that holds the texts. Found by its name by default.
   accuracy:
     description: Bounds of the accuracy check, such as mean_cosine=0.99, one on each line.
   benchmark:
@@ -112,6 +114,7 @@ runs:
         MIN_ONNXRUNTIME: ${{ inputs.min-onnxruntime }}
         PUBLISH: ${{ inputs.publish }}
         SAMPLES: ${{ inputs.samples }}
+        TEXT_COLUMN: ${{ inputs.text-column }}
         ACCURACY: ${{ inputs.accuracy }}
         BENCHMARK: ${{ inputs.benchmark }}
         FORCE: ${{ inputs.force }}
@@ -142,6 +145,7 @@ runs:
         add min-onnxruntime "$MIN_ONNXRUNTIME"
         add publish "$PUBLISH"
         add samples "$SAMPLES"
+        add text-column "$TEXT_COLUMN"
         while read -r line; do add accuracy "$line"; done <<<"$ACCURACY"
         case "$FORCE" in
           true | True | TRUE) flags+=(--force) ;;

@@ -67,7 +67,7 @@ def runner_temp(tmp_path_factory, python):
 def test_the_action_follows_the_verdict(
     service, python, runner_temp, tmp_path, limit, status, verdict
 ):
-    (tmp_path / "my texts.txt").write_text("one\ntwo\n")
+    (tmp_path / "my texts.txt").write_text("my words\none\ntwo\n")
     inputs = {
         "url": service.http.base_url,
         "api-key": KEY,
@@ -77,6 +77,7 @@ def test_the_action_follows_the_verdict(
         "precision": "int8",
         "provider": "cpu",
         "samples": "my texts.txt",
+        "text-column": "my words",
         "accuracy": "mean_cosine=0.99\nmin_cosine=0.9\n",
         "force": "true",
         "benchmark": "true",
@@ -102,6 +103,7 @@ def test_the_action_follows_the_verdict(
     request = service.job(outputs["job-id"])["request"]
     assert (request["revision"], request["workloads"][0]["name"]) == ("5$(exit)", "a b")
     assert (request["precision"], request["force"], request["logits"]) == ("int8", True, "last")
+    assert request["text_column"] == "my words"
     assert (request["subfolder"], request["onnx_file"]) == ("my part", "a b.onnx")
     assert request["accuracy"] == {"mean_cosine": 0.99, "min_cosine": 0.9}
     assert service.http.get(f"/samples/{request['samples']}").json()["count"] == 2

@@ -61,8 +61,17 @@ def test_the_named_column_is_read(name, content, column, texts):
         ("a.csv", "1,a\n0,b", "2,2", "one column twice"),
         ("a.csv", "a,a\n1,2", "a", "several columns named 'a'"),
         ("a.csv", "id,text\n1,a", "2", "has a header"),
-        ("a.csv", "1,a\n0,b", "3", "no column 3: its first row has 2"),
-        ("a.csv", "1,a\n0,b, c\n1,d", "2", "Line 2 .* more cells than the first row's 2"),
+        ("a.csv", "1,a\n0,b", "3", "no column 3: its rows have 2"),
+        ("a.csv", "1,a\n0,b, c\n1,d", "2", "Line 2 .* does not have 2 cells"),
+        ("a.csv", "May\na,1\nb,0", "1", "Line 1 .* if it is a title"),
+        ("a.txt", "Nr\tKommentar\n1\tGut\n2\tSehr gut", None, "no header .* --text-column"),
+        ("a.txt", "sep=;\nLand;Kommentar\nde;Gut", None, "no header .* --text-column"),
+        (
+            "a.txt",
+            "Kommentar\nGut, sehr gut\0\nLe café est cher\ngeht so.\n",
+            None,
+            "Line 2 .* NUL",
+        ),
         ("a.csv", "a,text\n,b", "a", "The column 'a' .* holds no text"),
         ("a.txt", "one\ntwo", "review", "no header that names 'review'"),
         ("a.jsonl", '"one"', "review", "has no fields"),
@@ -92,14 +101,19 @@ def test_prose_in_a_txt_is_lines(lines):
     [
         "lang\treview\nen\tgood",
         "lang,review\nen,good",
-        "lang, text\nen, good",
+        "user name, text\nan, good",
+        "lang, review\nen, good\nen, good",
         "label, review\npos, good",
         "Star Rating;Review Text\n5;good",
         "| lang | review |\n| --- | --- |\n| en | good |",
     ],
 )
 def test_an_export_in_a_txt_is_a_table(content):
-    assert read("a.txt", content).texts == (("good",),)
+    assert set(read("a.txt", content).texts) == {("good",)}
+
+
+def test_the_account_of_a_numbered_column_says_that_the_first_row_is_a_sample():
+    assert "from column 2, with no row as a header" in how_read(read("a.csv", "1,a", "2").file)
 
 
 def test_the_texts_column_is_not_also_their_label():

@@ -1,5 +1,6 @@
 """The labels of images and clips: in a table among them, in a file beside each, or their folders.
 
+The manifests of Hugging Face folders, Common Voice, NeMo, LibriSpeech and LJSpeech are such tables.
 None of this refuses an upload, as images and clips serve without labels.
 """
 
@@ -12,6 +13,7 @@ from itertools import islice
 from pathlib import PurePosixPath
 
 from onnxkiln_workers.contract.errors import KilnError
+from onnxkiln_workers.samples.headers import are_names, body_of, find_header
 from onnxkiln_workers.samples.labels import (
     cell_of,
     in_columns,
@@ -20,7 +22,6 @@ from onnxkiln_workers.samples.labels import (
     labels_of,
 )
 from onnxkiln_workers.samples.refusals import invalid, shown
-from onnxkiln_workers.samples.tables import are_names, body_of, find_header
 from onnxkiln_workers.samples.text_files import decoded, json_values
 from onnxkiln_workers.samples.texts import key_of, lines_of, tidy_name, trimmed
 from onnxkiln_workers.samples.value import LabelKind, NamedFile, Samples

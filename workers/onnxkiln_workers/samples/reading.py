@@ -65,7 +65,11 @@ def read_uploads(
 
 @cache
 def built_in(kind: SampleKind) -> Samples:
-    """Any slice of them is as varied as the whole."""
+    """Any slice of them is as varied as the whole.
+
+    The texts have up to 150 words, and 8% are not in English. The images are drawn by
+    `tests/workers/samples/draw_pictures.py`, and `record_speech.py` there has espeak-ng speak.
+    """
     if folder := {"images": "images", "audio": "speech"}.get(kind):
         files = sorted((file.name, file.read_bytes()) for file in (_DATA / folder).iterdir())
         return Samples(kind, files=tuple(files))

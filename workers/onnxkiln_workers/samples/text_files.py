@@ -13,7 +13,8 @@ from onnxkiln_workers.contract.samples import MAX_COLUMN, LeftOut, SampleFile, S
 from onnxkiln_workers.samples.columns import Record, doubting_guesses, record, text_columns
 from onnxkiln_workers.samples.labels import in_columns
 from onnxkiln_workers.samples.refusals import check_count, invalid, shown
-from onnxkiln_workers.samples.tables import FENCE, is_export, read_table
+from onnxkiln_workers.samples.spreadsheet_exports import is_export
+from onnxkiln_workers.samples.tables import FENCE, read_table
 from onnxkiln_workers.samples.texts import Row, collect, lines_of, trimmed
 from onnxkiln_workers.samples.value import Samples
 
@@ -76,7 +77,10 @@ def decoded(name: str, data: bytes) -> str:
 def _decode(data: bytes, source: str) -> str:
     import chardet
 
-    found = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=len(data) + 1)
+    # UTF-16 has a NUL in each line end. With fewer, a stray NUL would turn the text into Chinese.
+    has_stray_nul = 0 < data.count(b"\0") < data.count(b"\n")
+    allowed = [name for name in _ENCODINGS if not (has_stray_nul and name.startswith("utf-16-"))]
+    found = chardet.detect(data, include_encodings=allowed, max_bytes=len(data) + 1)
     try:
         # It names none for text that starts like a binary format, as "BMW" does.
         return data.decode(found["encoding"] or "utf-8")

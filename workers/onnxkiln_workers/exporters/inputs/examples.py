@@ -155,7 +155,7 @@ def _split(examples: list[Example], signature: Signature) -> tuple[list[Example]
 
 
 def _joined(examples: list[Example], others: list[Example]) -> list[Example]:
-    """Each text with a file, or each file with a text."""
+    """Each text with a file, or each file with a text. Each side is judged by itself."""
     pairs = (sorted(pair, key=lambda e: bool(e.ids)) for pair in zip(examples, cycle(others)))
     return [replace(file, ids=words.ids, types=words.types) for file, words in pairs]
 
