@@ -1,6 +1,7 @@
 import onnx_ir as ir
 import pytest
 
+from onnxkiln_workers.passes.attention.candidates import already_fused
 from tests.checkpoints import optimized
 from tests.zoo import save_model
 
@@ -24,8 +25,11 @@ def test_a_search_for_a_block_finds_what_it_became(name, options, tmp_path):
     folder, report = optimized(source, tmp_path, benchmark=False, **options)
 
     for graph in report.graphs:
-        nodes = list(ir.load(folder / graph.file).graph.all_nodes())
+        model = ir.load(folder / graph.file)
+        nodes = list(model.graph.all_nodes())
         assert graph.attention
+        # Were the artifact given as a source, it would have as many blocks.
+        assert len(already_fused(model)) == sum(block.fused for block in graph.attention)
         for block in graph.attention:
             found = {node.op_type for node in nodes if node.name.startswith(f"{block.name}/")}
             assert (block.operator or "Softmax").rpartition(".")[2] in found, block.name

@@ -35,6 +35,7 @@ _MAX_STEPS = 24
 
 def already_fused(model: ir.Model) -> list[AttentionBlock]:
     """Attention, MultiHeadAttention, GroupQueryAttention, QAttention and their kin."""
+    others = {node for choice in model.graph.all_nodes() for node in _ways(model, choice)[1:]}
     return [
         AttentionBlock(
             name=nodes.label(node),
@@ -46,8 +47,22 @@ def already_fused(model: ir.Model) -> list[AttentionBlock]:
             kv_heads=_count(node, "kv_num_heads") or heads,
         )
         for node, branch in nodes.located(model)
-        if node.op_type.endswith("Attention") and node.op_identifier() not in model.functions
+        if _is_fused(model, node) and node not in others
     ]
+
+
+def _is_fused(model: ir.Model, node: ir.Node) -> bool:
+    return node.op_type.endswith("Attention") and node.op_identifier() not in model.functions
+
+
+def _ways(model: ir.Model, choice: ir.Node) -> list[ir.Node]:
+    """The operators of an If that only chooses how to run one block, as by the mask's padding."""
+    branches = [branch for _, branch in nodes.subgraphs(choice) if nodes.kind(choice) == "If"]
+    inside = [node for branch in branches for node in branch.all_nodes()]
+    is_one_block = all(
+        sum(_is_fused(model, node) for node in branch) <= 1 for branch in branches
+    ) and not any("MatMul" in node.op_type or node.op_type == "Gemm" for node in inside)
+    return [node for node in inside if _is_fused(model, node)] if is_one_block else []
 
 
 def is_attention(facts: Facts, softmax: ir.Node) -> bool:
