@@ -77,8 +77,8 @@ class WorkloadResult(BaseModel):
 
 
 class Footprint(BaseModel):
-    size_bytes: int
-    load_ms: float
+    size_bytes: int = Field(description="The graphs with their external data, and no other file.")
+    load_ms: float = Field(description="To create their sessions: the faster of two loads.")
     nodes: int
 
 
