@@ -111,7 +111,7 @@ class Connection:
     last_event: int = 0
     _away_since: float | None = None
 
-    def upload(self, name: str, content: bytes, text_column: str | None) -> str:
+    def upload(self, name: str, content: bytes, text_column: str | None = None) -> str:
         """Returns the id of the samples, which is the same however often they are sent."""
         fields = {"text_column": text_column} if text_column else None
         upload = self._upload("/samples", files={"files": (name, content)}, data=fields)
