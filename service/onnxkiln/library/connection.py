@@ -43,6 +43,10 @@ _FIRST_CONTACT_SECONDS = 5
 _AWAY = (408, 502, 503, 504)
 _WAIT_LONGER = "To wait longer, raise --reconnect-seconds (reconnect_seconds in Python)."
 _RATE_LIMITED = "A proxy before the service asks for fewer requests (HTTP 429)."
+_WORKER_LOST = (
+    "The job's worker has fallen silent, so nothing is working on it. Waiting for another worker "
+    "to take it over; if the service has none, start `onnxkiln worker`."
+)
 _TOO_LARGE_FOR_PROXY = (
     "A proxy before the service refuses a request of this size (HTTP 413). "
     "Send less, or raise its limit."
@@ -71,6 +75,7 @@ class RemoteJob(BaseModel):
     gates: list[GateResult] = []
     error: RemoteError | None = None
     queue_position: int | None = None
+    worker_lost_at: str | None = None
     reused_from: str | None = None
     finished_at: str | None = None
     publication: Publication | None = None
@@ -110,6 +115,7 @@ class Connection:
     deadline: float = math.inf
     last_event: int = 0
     _away_since: float | None = None
+    _worker_lost_at: str | None = None
 
     def upload(self, name: str, content: bytes, text_column: str | None = None) -> str:
         """Returns the id of the samples, which is the same however often they are sent."""
@@ -156,13 +162,23 @@ class Connection:
             ):
                 lines = takewhile(lambda _: self._until_deadline > silence, response.iter_lines())
                 for event in _events(lines):
+                    if event is None:  # A lost worker sends no event; only the job tells of it.
+                        self._look_at(job_id)
+                        continue
                     self.last_event = event.get("id", self.last_event)
                     with suppress(ValidationError):  # A status, or a kind that is new.
                         self.emit(_PROGRESS.validate_python(event))
-            return self._read_job(job_id)
+            return self._look_at(job_id)
 
         while (job := self._persist(follow)).finished_at is None:
             self.pause(f"Job {job_id} is still {job.status}.")
+        return job
+
+    def _look_at(self, job_id: str) -> RemoteJob:
+        job = self._read_job(job_id)
+        if job.worker_lost_at not in (None, self._worker_lost_at):
+            self.emit(Log(level="warning", message=_WORKER_LOST))
+        self._worker_lost_at = job.worker_lost_at
         return job
 
     def pause(self, state: str) -> None:
@@ -340,9 +356,12 @@ def _retry_after(response: httpx.Response) -> int:
     return int(seconds[:9]) if seconds.isdecimal() else 0
 
 
-def _events(lines: Iterable[str]) -> Iterator[dict[str, Any]]:
+def _events(lines: Iterable[str]) -> Iterator[dict[str, Any] | None]:
+    """None for a ping."""
     for line in lines:
-        if line.startswith("data:"):
+        if line.startswith(":"):
+            yield None
+        elif line.startswith("data:"):
             try:
                 yield json.loads(line.removeprefix("data:"))
             except ValueError:  # The stream was cut inside it; it is asked for again.

@@ -117,7 +117,7 @@ def test_a_push_is_awaited_for_ever_unless_it_keeps_failing(
 def test_an_upload_is_sent_whole_again_and_a_proxys_limit_is_named(scripted):
     client, requests, _ = scripted(httpx.WriteError("cut"), httpx.Response(413))
     with pytest.raises(WrongUsage, match="proxy"):
-        client.upload("a.txt", b"the texts")
+        client.upload("a.txt", b"the texts", None)
     assert b"the texts" in requests[1].content
 
 
@@ -141,6 +141,18 @@ def test_events_resume_and_unknown_kinds_are_passed_over(scripted):
     )
     assert client.wait("1").status == "succeeded"
     assert (requests[2].headers["last-event-id"], [log.message for log in shown]) == ("1", ["hi"])
+
+
+def test_a_lost_worker_is_told_of_once_while_the_stream_only_pings(scripted):
+    running = JOB | {"status": "running", "finished_at": None}
+    lost = running | {"worker_lost_at": "then"}
+    again = b'data: {"id": 1, "type": "log", "message": "again"}\n\n'
+    client, _, shown = scripted(
+        httpx.Response(200, content=b": ping - 12:00\n\n" * 3 + again),
+        *(httpx.Response(200, json=job) for job in (running, lost, lost, JOB)),
+    )
+    assert client.wait("1").status == "succeeded"
+    assert [log.message for log in shown] == [module._WORKER_LOST, "again"]
 
 
 def test_names_of_a_newer_service_are_shown_as_they_come(scripted):
