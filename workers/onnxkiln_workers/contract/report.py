@@ -46,6 +46,12 @@ class Machine(BaseModel):
     platform: str
     gpu: str | None = None
 
+    def kind(self, provider: Provider) -> dict[str, object]:
+        """What decides its speed. A worker names its GPU even for a job that does not use it."""
+        return self.model_dump(
+            exclude={"memory_bytes"} if provider == "cuda" else {"memory_bytes", "gpu"}
+        )
+
 
 class Requirements(BaseModel):
     provider: Provider

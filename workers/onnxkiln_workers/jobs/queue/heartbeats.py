@@ -28,10 +28,7 @@ class Worker(Abilities):
 
     def kind(self, provider: Provider) -> str:
         """Equal for workers that would build the same artifact, and measure the same figures."""
-        ignored = {"memory_bytes"} if provider == "cuda" else {"memory_bytes", "gpu"}
-        facts = json.dumps(
-            [self.machine.model_dump(exclude=ignored), self.versions], sort_keys=True
-        )
+        facts = json.dumps([self.machine.kind(provider), self.versions], sort_keys=True)
         return hashlib.sha256(facts.encode()).hexdigest()
 
 
@@ -87,11 +84,15 @@ def list_workers(engine: sa.Engine) -> list[Worker]:
 def require_worker_for(engine: sa.Engine, provider: Provider) -> None:
     """A job for CPUs waits for any worker; one for CUDA might wait for ever."""
     if provider != "cpu" and not any(provider in one.providers for one in list_workers(engine)):
-        raise KilnError(
-            ErrorCode.PROVIDER_UNAVAILABLE,
-            "CUDA was asked for, but no worker that has it is alive. Start `onnxkiln worker` with "
-            "onnxruntime-gpu on a machine with an NVIDIA GPU, or use the provider cpu.",
-        )
+        raise no_cuda_worker()
+
+
+def no_cuda_worker() -> KilnError:
+    return KilnError(
+        ErrorCode.PROVIDER_UNAVAILABLE,
+        "CUDA was asked for, but no worker that has it is alive. Start `onnxkiln worker` with "
+        "onnxruntime-gpu on a machine with an NVIDIA GPU, or use the provider cpu.",
+    )
 
 
 def _living(connection: sa.Connection) -> sa.ColumnElement[bool]:

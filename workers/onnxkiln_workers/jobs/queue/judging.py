@@ -5,7 +5,6 @@ from typing import Any
 import sqlalchemy as sa
 
 from onnxkiln_workers.contract.gates import GateResult, Gates
-from onnxkiln_workers.contract.graphs import Provider
 from onnxkiln_workers.contract.model_id import is_local
 from onnxkiln_workers.contract.orders import Goal
 from onnxkiln_workers.contract.report import Machine, Report
@@ -42,7 +41,7 @@ def _find_baseline(
     request, commit = job.request, commit_of(job, built)
     if request.gates is None or request.gates.max_regression is None or commit is None:
         return None
-    kind = _kind(machine, request.provider)
+    kind = machine.kind(request.provider)
     query = sa.select(jobs.c.id).where(jobs.c.verdict == "passed", same_model(request.model_id))
     for other_id in connection.scalars(query.order_by(jobs.c.number.desc())).all():
         row = find_row(connection, other_id)
@@ -54,17 +53,10 @@ def _find_baseline(
             continue
         body = connection.scalar(sa.select(reports.c.body).where(reports.c.job_id == other_id))
         its = Report.model_validate_json(body) if body else None
-        if its_commit and its and _kind(its.machine, request.provider) == kind:
+        if its_commit and its and its.machine.kind(request.provider) == kind:
             return Baseline(other_id, its_commit, its)
     return None
 
 
 def _options(job: Asked, task: str) -> dict[str, Any]:
     return job.request.options() | {"task": task}
-
-
-def _kind(machine: Machine, provider: Provider) -> dict[str, Any]:
-    """A worker names its GPU even for a job that does not use it."""
-    return machine.model_dump(
-        exclude={"memory_bytes"} if provider == "cuda" else {"memory_bytes", "gpu"}
-    )

@@ -28,7 +28,7 @@ from onnxkiln_workers.jobs.notify.outbox import CommitStatus
 from onnxkiln_workers.jobs.publish.admission import expected_folder, token_for
 from onnxkiln_workers.jobs.queue import outcomes
 from onnxkiln_workers.jobs.queue.dbos_queue import Queue
-from onnxkiln_workers.jobs.queue.heartbeats import list_workers, require_worker_for
+from onnxkiln_workers.jobs.queue.heartbeats import list_workers, no_cuda_worker, require_worker_for
 from onnxkiln_workers.jobs.storage.backends import StorageError
 from onnxkiln_workers.jobs.storage.uploads import Uploads, use_upload
 from onnxkiln_workers.jobs.submit import reuse
@@ -180,8 +180,9 @@ class Intake:
     def _start(self, connection: sa.Connection, submission: Submission, same: _Identity) -> str:
         """Every refusal comes before the job is stored."""
         request = submission.request
-        if not same.builders:
-            require_worker_for(self.engine, request.provider)
+        # Not asked anew: in a burst, those who wait for this lock hold every other connection.
+        if request.provider == "cuda" and not same.builders:
+            raise no_cuda_worker()
         lock_recipe(connection, same.recipe)
         if isinstance(request.samples, str):
             use_upload(connection, request.samples)
