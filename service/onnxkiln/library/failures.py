@@ -21,8 +21,11 @@ def checking_usage() -> Iterator[None]:
 
 
 def missed_gates(gates: Sequence[GateResult]) -> KilnError:
-    missed = (f"{gate.gate}: {gate.message}" for gate in gates if gate.verdict == "failed")
-    return KilnError(ErrorCode.GATE_FAILED, " ".join(["The artifact missed a gate.", *missed]))
+    failed = [gate for gate in gates if gate.verdict == "failed"]
+    is_noise = failed and all(gate.undecided for gate in failed)
+    cause = "Noise left a gate undecided." if is_noise else "The artifact missed a gate."
+    details = (f"{gate.gate}: {gate.message}" for gate in failed)
+    return KilnError(ErrorCode.GATE_FAILED, " ".join([cause, *details]))
 
 
 def is_posix() -> bool:

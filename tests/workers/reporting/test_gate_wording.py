@@ -1,5 +1,6 @@
 import pytest
 
+from onnxkiln.library.failures import missed_gates
 from onnxkiln_workers.contract.gates import GateResult, Gates, verdict_of
 from onnxkiln_workers.contract.measurements import Parity, ParityCase
 from onnxkiln_workers.contract.validation import InvalidInput, validate
@@ -58,6 +59,19 @@ def test_a_result_stored_before_the_field_existed_is_undecided_too():
     stored = {"gate": "min_speedup", "verdict": "passed", "limit": 5, "message": ""}
     assert GateResult(**stored, low=0.05, high=19).undecided
     assert not GateResult(**stored, low=5, high=19).undecided
+
+
+def test_a_regression_of_exactly_the_limit_passes_and_reads_so():
+    then, now = (report(benchmark=benchmark(single=(ms, 0))) for ms in (100, 105))
+    [result] = judge(Gates(max_regression=0.05), now, Baseline("1", "c" * 40, then))
+    assert (result.verdict, result.undecided) == ("passed", False)
+    assert "is +5.0% (+5.0% to +5.0%); the most allowed is +5.0%." in result.message
+
+
+def test_a_gate_that_failed_as_undecided_is_not_called_missed():
+    results = judge(Gates(min_speedup=1.5, max_size_bytes=1, fail_undecided=True), NOISY)
+    assert missed_gates(results[:1]).message.startswith("Noise left a gate undecided. min_speedup")
+    assert missed_gates(results).message.startswith("The artifact missed a gate.")
 
 
 def test_a_baseline_that_no_measurement_could_beat_is_named():

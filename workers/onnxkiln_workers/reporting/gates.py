@@ -163,9 +163,10 @@ def _each(
 
 
 def _change(limit: float, then: Interval, now: Interval, name: str) -> GateResult:
-    change = Interval(
-        value=now.value / then.value - 1, low=now.low / then.high - 1, high=now.high / then.low - 1
-    )
+    pairs = (now.value, then.value), (now.low, then.high), (now.high, then.low)
+    # Unrounded, 105 ms after 100 ms is 0.05000000000000004, and misses a limit of 0.05.
+    value, low, high = (round(after / before - 1, 12) for after, before in pairs)
+    change = Interval(value=value, low=low, high=high)
     result = _judged("max_regression", limit, change, f"on {name!r}", name)
     if then.low < now.value / (1 + limit) < then.high:
         result.message += (

@@ -18,6 +18,7 @@ from onnxkiln_workers.reporting.captions import (
     fallback_counts,
     fused_count,
     gain,
+    plural,
     printable,
     reference,
     score_lines,
@@ -169,7 +170,7 @@ def overall_gain(report: Report, benchmark: Benchmark) -> str:
 
 def _speed(report: Report) -> Iterator[Line]:
     if benchmark := report.benchmark:
-        where = f"on {benchmark.provider} with {benchmark.threads} threads"
+        where = f"on {benchmark.provider} with {plural(benchmark.threads, 'thread')}"
         yield "Speed-up", f"{overall_gain(report, benchmark)}, {where}"
         for result in benchmark.workloads:
             times = f"{result.baseline.p50_ms.value:.2f} -> {result.optimized.p50_ms.value:.2f} ms"
