@@ -1,15 +1,17 @@
-"""A real model's revisions: pushed, fetched from the mock Hub, reported to GitHub, and shown."""
+"""A model's revisions: pushed, fetched from the mock Hub, reported to GitHub, and shown."""
 
 import re
 
+import numpy as np
 import pytest
+from onnx import helper
 
 from onnxkiln.dashboard.figures import number
 from tests.mock_hub import Repo, serve_hub
 from tests.service.hooks.senders import SETTINGS, github
 from tests.service.processes import serving
 from tests.service.receiver import receiving
-from tests.zoo import save_model
+from tests.workers.pipeline.foreign import save_graph, tensor
 
 pytestmark = pytest.mark.wide
 
@@ -22,16 +24,26 @@ triggers:
     request:
       model_id: acme/reranker
       revision: $commit
-      workloads: [{name: pair, lengths: [9, 4]}]
+      workloads: [{name: pair, batch_size: 2}]
       gates: {max_regression: 1000, max_size_bytes: %d}
 """
 
 
+def save_layers(folder, count):
+    """An ONNX file goes through the whole pipeline without importing PyTorch, which is slow."""
+    folder.mkdir()
+    nodes = [helper.make_node("MatMul", [f"x{n}", f"w{n}"], [f"x{n + 1}"]) for n in range(count)]
+    random = np.random.default_rng(0)
+    weights = {f"w{n}": random.normal(0, 0.1, (128, 128)).astype(np.float32) for n in range(count)}
+    ends = ([tensor(name, ["batch", 128])] for name in ("x0", f"x{count}"))
+    save_graph(folder / "model.onnx", nodes, *ends, weights)
+    return folder
+
+
 def test_a_series_of_revisions_gets_its_statuses_and_its_history(tmp_path):
-    first = save_model("bert", tmp_path / "first", num_hidden_layers=1)
-    deeper = save_model("bert", tmp_path / "deeper", num_hidden_layers=6)
-    broken = save_model("bert", tmp_path / "broken", num_hidden_layers=1)
-    (broken / "model.safetensors").write_bytes(b"cut short")
+    first, deeper = save_layers(tmp_path / "first", 1), save_layers(tmp_path / "deeper", 6)
+    broken = save_layers(tmp_path / "broken", 1)
+    (broken / "model.onnx").write_bytes(b"cut short")
     sizes = [sum(file.stat().st_size for file in folder.iterdir()) for folder in (first, deeper)]
     (tmp_path / "triggers.yml").write_text(TRIGGERS % (sum(sizes) // 2))
 
@@ -70,7 +82,7 @@ def test_a_series_of_revisions_gets_its_statuses_and_its_history(tmp_path):
 
     assert [status["state"] for status in (passed, missed, failed)] == ["success", *["failure"] * 2]
     assert "Missed max_size_bytes." in missed["description"]
-    assert "corrupt_weights" in failed["description"]
+    assert "not_onnx" in failed["description"]
     assert one["id"] in [gate["baseline_job_id"] for gate in two["gates"]]
     assert again["reused_from"] == one["id"] and "the result of one run" in reused
 
@@ -86,4 +98,4 @@ def test_a_series_of_revisions_gets_its_statuses_and_its_history(tmp_path):
     links = re.findall(r"/ui/compare\?job=(\w+)&amp;job=(\w+)", history)
     assert links == [(two["id"], three["id"]), (again["id"], two["id"])]
     for page in (history, models):
-        assert "33333333" in page and "Corrupt weights." in page
+        assert "33333333" in page and "Not onnx." in page
