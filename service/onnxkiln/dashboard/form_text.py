@@ -39,8 +39,11 @@ def read_workloads(text: str) -> list[dict[str, Any]]:
 
 
 def _read_workload(position: int, line: str) -> dict[str, Any]:
-    if unclear := _THOUSANDS.search(line.rpartition(":")[2]):
+    shape = line.rpartition(":")[2]
+    if unclear := _THOUSANDS.search(shape):
         first, second = unclear.groups()
+        if shape[: unclear.start()].rstrip().endswith(("batch", "cache")):
+            raise ValueError(f"Line {position} has {unclear[0]!r}. Write '{first}{second}'.")
         raise ValueError(
             f"Line {position} has {unclear[0]!r}, which could be one number or two. Write "
             f"'{first}{second}' for one, or '{first}, {int(second)}' for two rows."
@@ -72,7 +75,7 @@ def read_texts(text: str) -> list[Any]:
     width = min(len(rows[min(rows)]), 2)
     for position, texts in rows.items():
         if len(texts) != width:
-            found = f"Line {position} has {plural(len(texts) - 1, 'tab')}."
+            found = f"Line {position} has {plural(len(texts), 'text')}, not {width}."
             advice = "Write every line as one text, or every line as two with a tab between them."
             raise ValueError(f"{found} {advice}")
     return [texts if width == 2 else texts[0] for texts in rows.values()]

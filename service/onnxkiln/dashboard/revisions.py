@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from onnxkiln_workers.contract.errors import ErrorCode
 from onnxkiln_workers.jobs.db.history import Entry
 
 
@@ -26,6 +27,14 @@ class Series:
             return None
         earlier = reversed(self.points[: revisions.index(entry.revision)])
         return next((one for one in earlier if one.job.summary and _run(one) != _run(entry)), None)
+
+
+def was_found(entries: Sequence[Entry]) -> bool:
+    """Not so for a mistyped id, which the Hub may answer as it does a private model."""
+    return not all(
+        entry.found_nothing or (entry.job.error and entry.job.error.code == ErrorCode.MODEL_PRIVATE)
+        for entry in entries
+    )
 
 
 def series_of(entries: Sequence[Entry]) -> list[Series]:

@@ -120,9 +120,7 @@ def test_choices_that_cannot_work_together_are_marked_at_the_target(values, besi
     assert (submission.request, list(submission.mistakes)) == (None, [beside])
 
 
-@pytest.mark.parametrize(
-    "shape", ["1,024", "1 500", "1.024", "1, 024", "64, 2,048", "batch 1,000", "1 cache 4,096"]
-)
+@pytest.mark.parametrize("shape", ["1,024", "1 500", "1.024", "1, 024", "64, 2,048"])
 def test_digits_that_could_be_one_number_or_two_are_not_guessed_at(shape):
     mistakes = read_form({**MODEL, "workloads": f"long: {shape}"}).mistakes
     assert "could be one number or two" in mistakes["workloads"]
@@ -159,7 +157,10 @@ def test_a_limit_is_a_plain_number(name, text):
         ({"workloads": "a" * 65 + ": 1"}, "workloads", "The name in line 1: "),
         ({"workloads": "a: 8, b: 16"}, "workloads", "Line 1 holds several workloads."),
         ({"workloads": "model_id: 1\nmodel_id: 2"}, "workloads", "Two are named 'model_id'."),
-        ({"samples": "\n\nOne.\nTwo\tthree."}, "samples", "Line 4 has 1 tab."),
+        ({"samples": "\n\nOne.\nTwo\tthree."}, "samples", "Line 4 has 2 texts, not 1."),
+        ({"samples": "One\ttwo.\nThree\t\nFour\tfive."}, "samples", "Line 2 has 1 text, not 2."),
+        ({"workloads": "decode: 1 cache 1,024"}, "workloads", "has '1,024'. Write '1024'."),
+        ({"workloads": "images: batch 1 000"}, "workloads", "Write '1000'."),
         ({"gates.fail_undecided": "on"}, "gates.fail_undecided", "or untick “Fail a gate that"),
         ({"onnx_file": "a.txt"}, "onnx_file", "ONNX file: Give"),
         ({"gates.max_size_bytes": "0"}, "gates.max_size_bytes", "above 0, such as 500."),

@@ -6,6 +6,8 @@ from itertools import count
 import pytest
 
 from onnxkiln.dashboard.figures import MINUS, NOTHING
+from onnxkiln.dashboard.pages.history import MODELS_PER_PAGE
+from onnxkiln_workers.contract.report import FileEntry
 from onnxkiln_workers.reporting.captions import TIMES
 from tests.service.dashboard.phone import unreadable_cells
 from tests.service.dashboard.staged import a_report
@@ -106,6 +108,35 @@ def test_ids_that_differ_in_letter_case_have_one_history(stage, model):
     assert stage.words("/ui/history").lower().count(f" {model.partition('/')[2]} ") == 1
 
 
+def test_a_mistyped_id_is_no_model_but_one_that_became_private_stays(stage, model):
+    for name in (model, "acme/mistyped"):
+        stage.failed("model_private", "The Hub does not say which.", model_id=name)
+    assert "not found or private" in stage.words("/", q="acme/mistyped")
+    stage.succeeded(model, timed("1"))
+    stage.failed("model_private", "The token has expired.", model_id=model)
+    assert "Not found or private. The token has expired." in on_models(stage, model)
+    assert "mistyped" not in stage.words("/ui/history")
+
+
+def test_models_has_pages_that_reach_every_model(stage):
+    names = [f"paged/model-{number}" for number in range(MODELS_PER_PAGE + 1)]
+    for name in names:
+        stage.succeeded(name)
+    first = stage.service.http.get("/ui/history").text
+    second = stage.service.http.get(re.search(r'href="(\S+)">Older', first)[1]).text
+    listed = [re.findall(r"model=paged%2F([\w-]+)", page) for page in (first, second)]
+    assert [f"paged/{name}" for page in listed for name in page] == names[::-1]
+    assert len(listed[0]) == MODELS_PER_PAGE
+
+
+def test_a_comparison_shows_the_size_that_a_size_gate_judges(stage, model):
+    report = timed("1")
+    report.files.append(FileEntry(path="model.onnx", size_bytes=76_000_000, sha256="0"))
+    both = [stage.succeeded(model, report, force=True) for _ in "AB"]
+    words = stage.words("/ui/compare", job=both)
+    assert "Graph size 75.0 MB 75.0 MB Size of all files 76.0 MB 76.0 MB" in words
+
+
 def test_the_line_breaks_where_the_machine_changes(stage, model):
     for commit, cpu in zip("123", "aab", strict=True):
         stage.succeeded(model, timed(commit, cpu=cpu))
@@ -156,9 +187,14 @@ def test_a_comparison_keeps_the_good_figures_beside_a_failure(stage, model, repo
         "A succeeded. B failed with the error parity_failed." in words
         and "The logits differ." in words
     )
-    for figure in ("1.50 to 1.66", "20.0 ms (128 tokens)", "Size 75.0 MB", "Load time 100 ms"):
+    for figure in (
+        "1.50 to 1.66",
+        "20.0 ms (128 tokens)",
+        "Graph size 75.0 MB",
+        "Load time 100 ms",
+    ):
         assert f"{figure} {NOTHING}" in words
-    assert f"Size {NOTHING} 75.0 MB Nodes" in stage.words("/ui/compare", job=[bad, good])
+    assert f"Graph size {NOTHING} 75.0 MB Nodes" in stage.words("/ui/compare", job=[bad, good])
 
 
 @pytest.mark.wide

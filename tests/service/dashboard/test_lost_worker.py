@@ -16,6 +16,7 @@ def test_the_job_says_that_nothing_works_on_it_until_another_worker_comes(stage)
         job_id = service.submit("test/holds")
         held = service.held(job_id)
         assert service.job(job_id)["worker_lost_at"] is None
+        assert "No worker is running" not in stage.words("/")
         worker.process.kill()
         held.wait_until_gone()
     with writing(stage.home.engine) as connection:  # In place of waiting that long.
@@ -29,7 +30,8 @@ def test_the_job_says_that_nothing_works_on_it_until_another_worker_comes(stage)
     assert "Worker lost" in page and "Nothing is working on this job" in page
     assert "No worker is running" in page and "No worker is running" in stage.words("/ui/workers")
     assert "0 ms until its worker was lost" in page and "Export interrupted" in page
-    assert "Worker lost export 0 ms" in stage.words("/")
+    listing = stage.words("/")
+    assert "Worker lost export 0 ms" in listing and "No worker is running" in listing
 
     with working(backend):
         service.held(job_id, nth=2).release()

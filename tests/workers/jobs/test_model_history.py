@@ -4,7 +4,8 @@ from onnxkiln.dashboard.revisions import series_of
 from onnxkiln_workers.contract.errors import ErrorInfo
 from onnxkiln_workers.contract.job import Trigger
 from onnxkiln_workers.contract.request import OptimizeRequest
-from onnxkiln_workers.jobs.db.history import model_key, read_entries
+from onnxkiln_workers.jobs.db import history
+from onnxkiln_workers.jobs.db.history import model_key, read_entries, read_models
 from onnxkiln_workers.jobs.queue.attempts import begin_attempt
 from onnxkiln_workers.jobs.submit.submission import Submission
 from tests.service.scripted.scripted_figures import report
@@ -22,6 +23,17 @@ def test_a_model_has_its_failures_and_its_ids_in_any_case(home):
     [series] = series_of(read_entries(home.engine, "ACME/reranker"))
     assert [point.name for point in series.points] == ["11111111", "22222222"]
     assert read_entries(home.engine, "acme/\0") == []
+
+
+def test_a_busy_model_crowds_out_no_other(home, monkeypatch):
+    monkeypatch.setattr(history, "MAX_JOBS", 2)
+    for digit, model_id in enumerate(["acme/quiet", "acme/busy", "Acme/Busy", "acme/busy"]):
+        job = home.jobs.submit(OptimizeRequest(model_id=model_id, revision=str(digit) * 40))
+        begin_attempt(home.engine, job.id, "worker").succeed(report(commit=str(digit) * 40), job.id)
+    (number, busy), (_, quiet) = read_models(home.engine)
+    assert [[entry.name[0] for entry in its] for its in (busy, quiet)] == [["2", "3"], ["0"]]
+    assert read_entries(home.engine, "acme/quiet") == quiet
+    assert [entries for _, entries in read_models(home.engine, before=number)] == [quiet]
 
 
 def test_a_push_that_left_a_folder_as_it_was_is_not_compared_with_its_own_run(home, tmp_path):

@@ -1,6 +1,8 @@
+from onnxkiln_workers.contract.errors import ErrorInfo
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.jobs.db.listing import JobFilter
 from onnxkiln_workers.jobs.queue.attempts import begin_attempt
+from tests.mock_hub import Repo
 from tests.service.scripted.scripted_figures import report
 
 PAGE = "https://huggingface.co/acme/reranker"
@@ -40,3 +42,12 @@ def test_jobs_are_found_by_url_by_what_the_list_shows_and_by_several_words(home)
         (" ".join(map(chr, range(0x4E00, 0x4E00 + 250))), []),
     ]:
         assert [job.id for job in home.jobs.page(JobFilter(q=words)).jobs] == ids, words
+
+
+def test_a_job_that_failed_on_a_branch_is_found_by_its_commit(home, hub, tmp_path):
+    hub.repos["acme/reranker"] = Repo(tmp_path, COMMIT)
+    job_id = home.jobs.submit(OptimizeRequest(model_id="acme/reranker")).id
+    begin_attempt(home.engine, job_id, "worker").fail(
+        ErrorInfo(code="export_failed", message="No.")
+    )
+    assert [job.id for job in home.jobs.page(JobFilter(q=COMMIT[:8])).jobs] == [job_id]

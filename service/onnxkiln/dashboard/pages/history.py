@@ -3,25 +3,21 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import islice, pairwise
 
 from fastapi import Request, Response
 
 from onnxkiln.api.state import Deployed
 from onnxkiln.dashboard.rendering import page_router, render
-from onnxkiln.dashboard.revisions import Series, series_of
+from onnxkiln.dashboard.revisions import series_of, was_found
 from onnxkiln_workers.contract.measurements import Benchmark, Interval
 from onnxkiln_workers.contract.request import Workload
-from onnxkiln_workers.jobs.db.history import (
-    MAX_JOBS,
-    Entry,
-    model_key,
-    read_entries,
-    read_measured,
-)
+from onnxkiln_workers.jobs.db.history import Entry, read_entries, read_measured, read_models
+from onnxkiln_workers.jobs.deployment import Deployment
 from onnxkiln_workers.reporting.charts import Axis
 from onnxkiln_workers.reporting.comparison import same_setup
 
+MODELS_PER_PAGE = 25
 _MAX_POINTS = 40
 _MAX_LABELS = 4  # As many commits as fit side by side on a phone.
 _TOP, _BOTTOM = 26, 172
@@ -37,13 +33,15 @@ class Plot:
 
 @router.get("/ui/history")
 def show_history(
-    request: Request, deployment: Deployed, model: str = "", like: str = ""
+    request: Request,
+    deployment: Deployed,
+    model: str = "",
+    like: str = "",
+    before: int | None = None,
 ) -> Response:
-    entries = read_entries(deployment.engine, model or None)
     if not model:
-        cut_at = MAX_JOBS if len(entries) == MAX_JOBS else None
-        return render(request, "models.html", models=_by_model(entries), cut_at=cut_at)
-    choices = series_of(entries)
+        return _show_models(request, deployment, before)
+    choices = series_of(read_entries(deployment.engine, model))
     if not choices:
         return render(request, "history.html", model=model, series=None)
     liked = (one for one in choices if any(entry.job.id == like for entry in one.entries))
@@ -81,12 +79,18 @@ def show_history(
     )
 
 
-def _by_model(entries: Sequence[Entry]) -> list[list[Series]]:
-    """The model with the latest job first."""
-    models: dict[str, list[Entry]] = {}
-    for entry in reversed(entries):
-        models.setdefault(model_key(entry.job.request.model_id), []).insert(0, entry)
-    return [found for its in models.values() if (found := series_of(its))[0].points]
+def _show_models(request: Request, deployment: Deployment, before: int | None) -> Response:
+    real = (
+        (number, its) for number, its in read_models(deployment.engine, before) if was_found(its)
+    )
+    found = list(islice(real, MODELS_PER_PAGE + 1))
+    return render(
+        request,
+        "models.html",
+        models=[series_of(entries) for _, entries in found[:MODELS_PER_PAGE]],
+        before=before,
+        older=found[MODELS_PER_PAGE - 1][0] if len(found) > MODELS_PER_PAGE else None,
+    )
 
 
 def _latencies(timed: Mapping[str, Benchmark]) -> list[tuple[Workload, dict[str, Interval]]]:

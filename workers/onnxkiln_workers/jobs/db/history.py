@@ -1,6 +1,6 @@
 """Which jobs are of one model, and of which revision, for the regression gate and the history."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -15,7 +15,8 @@ from onnxkiln_workers.jobs.db.tables import jobs, reports
 from onnxkiln_workers.jobs.submit.source_ids import JOINED
 from onnxkiln_workers.reporting.comparison import Measured
 
-MAX_JOBS = 500
+MAX_JOBS = 500  # Of each model.
+_HAS_ENDED = jobs.c.status.in_(["succeeded", "failed"])
 # Uploads of one name are versions of one model, unless it is a name that every exporter gives.
 _DEFAULT_NAMES = ("model", "model.onnx", "onnx", "decoder_model", "decoder_model_merged")
 _NOT_FOUND = (ErrorCode.MODEL_NOT_FOUND, ErrorCode.REVISION_NOT_FOUND)
@@ -79,12 +80,29 @@ def commit_of(job: Asked, built: str | None) -> str | None:
     )
 
 
-def read_entries(engine: sa.Engine, model_id: str | None = None) -> list[Entry]:
-    """The latest of one model or of all, the oldest first."""
-    query = sa.select(jobs).where(jobs.c.status.in_(["succeeded", "failed"]))
-    if model_id is not None:
-        # PostgreSQL takes no NUL.
-        query = query.where(same_model(model_id) if model_id.isprintable() else sa.false())
+def read_entries(engine: sa.Engine, model_id: str) -> list[Entry]:
+    """One model's latest, the oldest first."""
+    # PostgreSQL takes no NUL.
+    return _read_entries(engine, same_model(model_id)) if model_id.isprintable() else []
+
+
+def read_models(engine: sa.Engine, before: int | None = None) -> Iterator[tuple[int, list[Entry]]]:
+    """The number of each model's latest job, highest first, and its entries, read on demand."""
+    latest = sa.func.max(jobs.c.number)
+    query = sa.select(jobs.c.model_id, latest).where(_HAS_ENDED).group_by(jobs.c.model_id)
+    models: dict[str, tuple[int, list[str]]] = {}
+    with engine.connect() as connection:
+        for model_id, number in connection.execute(query.order_by(latest.desc())):
+            _, ids = models.setdefault(model_key(model_id), (number, []))
+            ids.append(model_id)
+    for number, ids in models.values():
+        if before is None or number < before:
+            # Unlike `same_model`, this follows an index.
+            yield number, _read_entries(engine, jobs.c.model_id.in_(ids[:MAX_JOBS]))
+
+
+def _read_entries(engine: sa.Engine, of_the_model: sa.ColumnElement[bool]) -> list[Entry]:
+    query = sa.select(jobs).where(_HAS_ENDED, of_the_model)
     with engine.connect() as connection:
         latest = query.order_by(jobs.c.number.desc()).limit(MAX_JOBS)
         rows = connection.execute(latest).mappings().all()

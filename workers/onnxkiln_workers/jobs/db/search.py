@@ -12,7 +12,8 @@ def _fields(column: sa.ColumnElement[object], *names: str) -> list[sa.ColumnElem
 
 
 _REVISION, _SUBFOLDER = _fields(jobs.c.request, "revision", "subfolder")
-_COMMITS = (*_fields(jobs.c.summary, "commit"), *_fields(jobs.c.trigger, "commit"))
+# A job that has not succeeded has no summary, but its source starts with its commit.
+_COMMITS = (jobs.c.source, *_fields(jobs.c.summary, "commit"), *_fields(jobs.c.trigger, "commit"))
 # Not the error: PostgreSQL reads no field of a JSON value with a NUL, which a message may hold.
 _NAMES = (
     *(jobs.c.model_id, _REVISION, _SUBFOLDER),
