@@ -146,6 +146,20 @@ def test_the_line_breaks_where_the_machine_changes(stage, model):
     assert page.count('title="Against ') == 2  # Nor is a change given across the break.
 
 
+def test_a_gpu_that_a_job_did_not_use_is_no_other_machine(stage, model):
+    beside_a_gpu = timed("2")
+    beside_a_gpu.machine.gpu = "NVIDIA L4"
+    both = [stage.succeeded(model, report) for report in (timed("1"), beside_a_gpu)]
+    assert "changed at" not in history(stage, model)
+    assert "Against A, B runs" in stage.words("/ui/compare", job=both)
+
+
+def test_revisions_that_missed_the_same_gate_share_a_line_under_the_chart(stage, model):
+    for commit, ms in [("1", 20), ("2", 40), ("3", 40)]:
+        stage.succeeded(model, timed(commit, ms), gates=GATE)
+    assert "22222222, 33333333 missed max_regression" in stage.words("/ui/history", model=model)
+
+
 def test_an_undecided_gate_is_not_shown_as_passed(stage, model):
     first = stage.succeeded(model, timed("1"))
     second = stage.succeeded(model, timed("2"), gates={"min_speedup": 1.6})

@@ -52,7 +52,7 @@ def same_setup(first: Report | Measured, second: Report | Measured) -> bool:
     """Whether their latencies say anything about each other."""
     ours, theirs = (
         (
-            one.machine.model_dump(exclude={"memory_bytes"}),
+            one.machine.kind(one.benchmark.provider if one.benchmark else "cpu"),
             one.benchmark and (one.benchmark.provider, one.benchmark.threads),
         )
         for one in (first, second)
