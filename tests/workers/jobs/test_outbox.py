@@ -82,3 +82,13 @@ def test_a_pending_status_never_follows_the_final_one(home, job, skip):
     skip(10**6)
     assert claim_due(home.engine, 9) == []
     assert [d.status for d in home.jobs.get(job.id).deliveries] == ["failed", "delivered"]
+
+
+@pytest.mark.parametrize(("context", "left"), [("onnxkiln", "failed"), ("other", "pending")])
+def test_an_earlier_jobs_status_is_not_retried_over_a_later_ones(home, job, skip, context, left):
+    settle(home.engine, *claim_due(home.engine, 9), REFUSED)
+    status = CommitStatus("a/b", "c" * 40, context, None)
+    home.jobs.submit_all([Submission(OptimizeRequest(model_id="a/b"), None, status)])
+    skip(10**6)
+    assert (job.id in [m.job_id for m in claim_due(home.engine, 9)]) == (left == "pending")
+    assert [delivery.status for delivery in home.jobs.get(job.id).deliveries] == [left]

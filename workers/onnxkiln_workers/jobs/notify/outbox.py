@@ -47,6 +47,7 @@ def post(connection: sa.Connection, job: Job, commit_status: dict[str, Any] | No
     status = CommitStatus(**commit_status) if commit_status else None
     owed: list[dict[str, Any]] = []
     if status:
+        _drop_overtaken(connection, job, status)
         owed.append({"kind": "github_status", "target": status.path, "state": state_of(job)})
     if job.finished and job.request.callback_url:
         owed.append({"kind": "callback", "target": job.request.callback_url})
@@ -68,6 +69,22 @@ def post(connection: sa.Connection, job: Job, commit_status: dict[str, Any] | No
             )
         )
     return job
+
+
+def _drop_overtaken(connection: sa.Connection, job: Job, status: "CommitStatus") -> None:
+    """Retried late, an earlier job's status would overwrite this one's, as after a redelivery."""
+    number = sa.select(jobs.c.number).where(jobs.c.id == job.id).scalar_subquery()
+    waiting = (
+        sa.select(outbox.c.id, outbox.c.job_id, outbox.c.body)
+        .join(jobs, jobs.c.id == outbox.c.job_id)
+        .where(outbox.c.target == status.path, outbox.c.attempts > 0, jobs.c.number < number)
+    )
+    for message_id, job_id, body in connection.execute(waiting).all():
+        if json.loads(body)["context"] == status.context:
+            shown = _shown(connection, job_id)
+            connection.execute(sa.delete(outbox).where(outbox.c.id == message_id))
+            news = {"status": "failed", "next_attempt_at": None}
+            _show(connection, job_id, _updated(shown, message_id, news))
 
 
 def claim_due(engine: sa.Engine, limit: int) -> list[Message]:
@@ -109,10 +126,9 @@ def release(engine: sa.Engine, message: Message) -> None:
 def settle(engine: sa.Engine, message: Message, outcome: Outcome) -> None:
     """Record an attempt, and plan the next if there is to be one."""
     this = outbox.c.id == message.id
-    on_job = sa.select(jobs.c.deliveries).where(jobs.c.id == message.job_id)
     siblings = (outbox.c.job_id == message.job_id) & (outbox.c.kind == message.kind) & ~this
     with writing(engine) as connection:
-        shown = connection.scalar(on_job.with_for_update()) or []
+        shown = _shown(connection, message.job_id)
         before = connection.scalar(sa.select(outbox.c.attempts).where(this).with_for_update())
         if before is None:  # The claim ran out, and another process has settled it.
             return
@@ -132,8 +148,7 @@ def settle(engine: sa.Engine, message: Message, outcome: Outcome) -> None:
             "response_status": outcome.response_status,
             "error": outcome.error,
         }
-        deliveries = [Delivery(**one | (news if one["id"] == message.id else {})) for one in shown]
-        _show(connection, message.job_id, deliveries)
+        _show(connection, message.job_id, _updated(shown, message.id, news))
 
 
 def next_attempt(attempts: int, outcome: Outcome, time: datetime) -> datetime | None:
@@ -141,6 +156,16 @@ def next_attempt(attempts: int, outcome: Outcome, time: datetime) -> datetime | 
         return None
     asked = min(outcome.retry_after_seconds, BACK_OFF_SECONDS[-1])
     return time + timedelta(seconds=max(BACK_OFF_SECONDS[attempts - 1], asked))
+
+
+def _shown(connection: sa.Connection, job_id: str) -> list[dict[str, Any]]:
+    """Locks the job, which comes before any of its messages."""
+    on_job = sa.select(jobs.c.deliveries).where(jobs.c.id == job_id)
+    return connection.scalar(on_job.with_for_update()) or []
+
+
+def _updated(shown: list[dict[str, Any]], message_id: str, news: dict[str, Any]) -> list[Delivery]:
+    return [Delivery(**one | (news if one["id"] == message_id else {})) for one in shown]
 
 
 def _show(connection: sa.Connection, job_id: str, deliveries: list[Delivery]) -> None:
