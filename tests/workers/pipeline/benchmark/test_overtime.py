@@ -132,6 +132,21 @@ def test_a_generation_is_timed_until_its_gate_is_decided(plain_export, monkeypat
     assert ["Measuring longer" in event.message for event in events] == [True]
 
 
+@pytest.mark.parametrize(("gates", "runs"), [({}, 3), ({"max_first_token_ms": 1e6}, 6)])
+def test_three_generations_decide_no_gate(plain_export, gates, runs):
+    folder = plain_export("gpt2")[1]
+    race = race_in_loader(folder, folder, "cpu", Prompt({"input_ids": np.array([[5]])}, 2))
+    sittings = []
+
+    def one_run_a_round(seconds, max_runs):
+        sittings.append(found := race(seconds, max_runs))
+        found.optimized.runs = 3 * len(sittings)
+        return found
+
+    found = until_decided(one_run_a_round, 0, [Goal(gates=Gates(**gates))], print)
+    assert found.optimized.runs == runs
+
+
 def test_a_candidate_whose_lead_was_noise_gives_way_and_the_other_is_measured_too(tmp_path):
     def build(name, ms):
         return Build(tmp_path / name, (), [], benchmark=benchmark(single=(ms, 0.1)))

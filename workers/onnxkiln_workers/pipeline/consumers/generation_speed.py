@@ -22,6 +22,8 @@ from onnxkiln_workers.targets.genai import ENGINE
 
 # The time spent measuring grows with the model's size. Its fewest rounds may overrun it.
 MAX_SECONDS, SECONDS_PER_MB = 6.0, 0.05
+# The true median lies outside the range of three runs one time in four, and of six in thirty-two.
+_RUNS_FOR_A_GATE = 6
 _UNTIMED = "A whole generation could not be timed ({})."
 
 
@@ -59,6 +61,8 @@ def time_generation(delivery: Delivery, goals: Sequence[Goal], emit: Emit) -> No
 
 def until_decided(race: Race, seconds: float, goals: Sequence[Goal], emit: Emit) -> Generation:
     found = race(seconds, MAX_RUNS)
+    if found.optimized.runs < _RUNS_FOR_A_GATE and any(g.gates.generation_gates for g in goals):
+        found = race(0, MAX_RUNS)
 
     def is_undecided() -> bool:
         return is_generation_undecided(goals, found)
