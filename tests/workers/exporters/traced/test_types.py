@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.coverage.page import page
+from benchmarks.coverage.page import write_page
 from benchmarks.coverage.sweep import sweep
 
 pytestmark = pytest.mark.wide
@@ -36,7 +36,10 @@ def test_it_has_parity_and_every_block_is_fused(results, name):
     assert result["blocks"] or name == "mamba2"
 
 
-def test_the_page_counts_only_types_with_parity(results):
-    text = page([results[name] for name in ("llama", "lfm2", "made_up")])
-    assert "| With parity | 2: 1 through Optimum, 1 [traced]" in text
-    assert text.endswith("`made_up`\n")
+def test_the_page_counts_only_types_with_parity(results, tmp_path):
+    write_page(tmp_path / "page.md", [results[name] for name in ("llama", "lfm2", "made_up")])
+    assert "| With parity | 2: 1 through Optimum, 1 traced |" in (tmp_path / "page.md").read_text()
+    assert (tmp_path / "page.csv").read_text().splitlines()[-2:] == [
+        "llama,parity,text-generation,optimum,2 of 2,",
+        "made_up,no class,,,,",
+    ]
