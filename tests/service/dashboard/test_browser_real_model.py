@@ -21,7 +21,7 @@ def test_a_model_becomes_a_download_a_graph_and_a_snippet_that_runs(page, tmp_pa
     with serving(tmp_path, ONNXKILN_MODEL_ROOTS=model.parent) as service:
         page.goto(str(service.http.base_url))
         page.get_by_text("Options", exact=True).click()
-        page.get_by_label("Workloads").fill("pair: 9, 4")
+        page.get_by_label("Workloads").fill("pair: 77, 4, 4, 4, 4, 4")
         page.get_by_label("Precision").select_option("auto")
         samples = tmp_path / "samples.txt"
         samples.write_text("".join(f"The kiln was lit {n} times.\n" for n in range(24)))
@@ -52,10 +52,13 @@ def test_a_model_becomes_a_download_a_graph_and_a_snippet_that_runs(page, tmp_pa
         page.get_by_role("link", name="View graph").click()
         netron = page.frame_locator("iframe")
         expect(netron.locator("body.default")).to_be_attached()  # It has been laid out.
-        fused = netron.locator("#canvas .node-item").filter(has_text=re.compile("^Attention"))
+        # Attention that skips padding lies inside an If, unless the benchmark drops that pass.
+        fused = netron.locator("#canvas .node-item").filter(has_text=re.compile("^(Attention|If)"))
         expect(fused).to_have_count(blocks)
         fused.first.click()
+        names = "|".join(re.escape(block["name"]) for block in report["graphs"][0]["attention"])
         expect(netron.locator("#sidebar")).to_contain_text("ai.onnx v23")
+        expect(netron.locator("#sidebar")).to_contain_text(re.compile(names))
         netron.locator("#sidebar-closebutton").click()
         assert page.context.cookies() == []
         page.close()

@@ -33,5 +33,7 @@ def test_a_search_for_a_block_finds_what_it_became(name, options, tmp_path):
         for block in graph.attention:
             found = {node.op_type for node in nodes if node.name.startswith(f"{block.name}/")}
             assert (block.operator or "Softmax").rpartition(".")[2] in found, block.name
+            if block.branch is None:  # A viewer searches only the graph that it shows.
+                assert any(node.name.startswith(f"{block.name}/") for node in model.graph)
         products = [node.name for node in nodes if node.op_type == "MatMulNBits"]
         assert all("/MatMul/" in each for each in products)

@@ -14,8 +14,9 @@ from onnxkiln_workers.passes.analysis import nodes
 from onnxkiln_workers.passes.editing.prune import prune
 
 # New nodes of these kinds are named after what they replace, so that a search for a block or a
-# layer of the report finds them: `/layer.0/attention/Softmax/kiln_22`.
-_SOUGHT = re.compile("Attention|Softmax|MatMul|Conv|MoE|Normalization|RotaryEmbedding")
+# layer of the report finds them: `/layer.0/attention/Softmax/kiln_22`. A viewer does not search
+# inside an If.
+_SOUGHT = re.compile("^If$|Attention|Softmax|MatMul|Conv|MoE|Normalization|RotaryEmbedding")
 _OWN_SUFFIX = re.compile(r"/(kiln|engine)_\d+$")
 
 
