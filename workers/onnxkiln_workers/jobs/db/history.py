@@ -12,7 +12,7 @@ from onnxkiln_workers.contract.model_id import UPLOAD_PREFIX, is_local, model_na
 from onnxkiln_workers.contract.request import OptimizeRequest
 from onnxkiln_workers.jobs.db.job_rows import Row, as_job
 from onnxkiln_workers.jobs.db.tables import jobs, reports
-from onnxkiln_workers.jobs.submit.source_ids import JOINED
+from onnxkiln_workers.jobs.submit.source_ids import without_base
 from onnxkiln_workers.reporting.comparison import Measured
 
 MAX_JOBS = 500  # Of each model.
@@ -120,7 +120,7 @@ def read_measured(engine: sa.Engine, job_ids: Collection[str]) -> dict[str, Meas
 
 def _entry(row: Row, failed: Measured | None) -> Entry:
     job = as_job(row)
-    submitted = (row["source"] or "").partition(JOINED)[0] or None
+    submitted = without_base(row["source"])
     if built := job.summary or (failed and failed.source):
         commit = commit_of(job, built.commit)
         return Entry(job, built.task, commit, commit or submitted or job.id)

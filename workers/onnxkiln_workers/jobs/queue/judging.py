@@ -11,7 +11,7 @@ from onnxkiln_workers.contract.report import Machine, Report
 from onnxkiln_workers.jobs.db.history import Asked, commit_of, same_model
 from onnxkiln_workers.jobs.db.job_rows import Row, as_job, find_row
 from onnxkiln_workers.jobs.db.tables import jobs, reports
-from onnxkiln_workers.jobs.submit.source_ids import JOINED
+from onnxkiln_workers.jobs.submit.source_ids import without_base
 from onnxkiln_workers.reporting.gates import Baseline, judge, workloads_in
 
 
@@ -28,7 +28,7 @@ def is_undecided(connection: sa.Connection, job: Asked, report: Report) -> bool:
 def goal_of(connection: sa.Connection, row: Row, machine: Machine | None) -> Goal:
     """Before the run, when an inferred task is not known yet: the baseline may have any."""
     job = as_job(row)
-    commit = None if is_local(job.request.model_id) else (row["source"] or "").partition(JOINED)[0]
+    commit = None if is_local(job.request.model_id) else without_base(row["source"])
     baseline = machine and _find_baseline(connection, job, commit, job.request.task, machine)
     earlier = workloads_in(baseline.report) if baseline else []
     return Goal(gates=job.request.gates or Gates(), baseline=earlier)

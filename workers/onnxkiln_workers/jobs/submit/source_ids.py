@@ -68,6 +68,11 @@ def joined(adapter: str | None, base: str | None) -> str | None:
     return f"{adapter}{JOINED}{base}" if adapter and base else None
 
 
+def without_base(source: str | None) -> str | None:
+    """The model's own commit or hash, of one that may be `joined`."""
+    return (source or "").partition(JOINED)[0] or None
+
+
 def local_base(request: OptimizeRequest) -> str | None:
     """The folder that a local adapter names. A report gives only its last part."""
     config = Path(request.model_id, request.subfolder or "", "adapter_config.json")
