@@ -59,6 +59,12 @@ class Interval(BaseModel):
     low: float
     high: float
 
+    def over(self, other: "Interval") -> "Interval":
+        """The ratio. It excludes 1 only if the two do not overlap."""
+        return Interval(
+            value=self.value / other.value, low=self.low / other.high, high=self.high / other.low
+        )
+
 
 class Timing(BaseModel):
     runs: int

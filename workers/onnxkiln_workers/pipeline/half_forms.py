@@ -37,8 +37,7 @@ def relative_to(reference: Benchmark, benchmark: Benchmark) -> Benchmark:
     """With its speed-ups over another build that was timed against the same baseline."""
 
     def over(own: Interval, other: Interval) -> dict[str, Interval]:
-        value, low, high = own.value / other.value, own.low / other.high, own.high / other.low
-        return {"speedup": Interval(value=value, low=low, high=high)}
+        return {"speedup": own.over(other)}
 
     pairs = zip(benchmark.workloads, reference.workloads, strict=True)
     workloads = [own.model_copy(update=over(own.speedup, other.speedup)) for own, other in pairs]

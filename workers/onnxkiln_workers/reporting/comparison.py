@@ -30,9 +30,8 @@ class Pair:
 
     @property
     def speedup(self) -> Interval:
-        """Of the second over the first. It excludes 1 only if their intervals do not overlap."""
-        a, b = self.first.optimized.p50_ms, self.second.optimized.p50_ms
-        return Interval(value=a.value / b.value, low=a.low / b.high, high=a.high / b.low)
+        """Of the second over the first."""
+        return self.first.optimized.p50_ms.over(self.second.optimized.p50_ms)
 
 
 def shared_workloads(first: Report, second: Report) -> list[Pair]:

@@ -163,10 +163,8 @@ def _each(
 
 
 def _change(limit: float, then: Interval, now: Interval, name: str) -> GateResult:
-    pairs = (now.value, then.value), (now.low, then.high), (now.high, then.low)
     # Unrounded, 105 ms after 100 ms is 0.05000000000000004, and misses a limit of 0.05.
-    value, low, high = (round(after / before - 1, 12) for after, before in pairs)
-    change = Interval(value=value, low=low, high=high)
+    change = Interval(**{end: round(ratio - 1, 12) for end, ratio in now.over(then)})
     result = _judged("max_regression", limit, change, f"on {name!r}", name)
     if then.low < now.value / (1 + limit) < then.high:
         result.message += (
